@@ -1,0 +1,163 @@
+"""Moves a collator to and from a folder or a Hub repository, sparing whatever else is there."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import huggingface_hub
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+from ..vocabulary import Vocabulary, tokens_by_id
+from . import card, source
+from .settings import FILE_NAME, read_settings, save_settings
+
+if TYPE_CHECKING:
+    from ..collator import MLMCollator
+
+Collator = TypeVar("Collator", bound="MLMCollator")
+
+_DOWNLOAD_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
+
+
+@dataclass(frozen=True)
+class Place:
+    """A folder on disk or in a Hub repository."""
+
+    name: str
+    on_disk: bool
+    subfolder: str = ""
+    download: dict[str, Any] = field(default_factory=dict)
+
+    def file(self, name: str) -> Path | None:
+        if self.on_disk:
+            path = Path(self.name, self.subfolder, name)
+            return path if path.is_file() else None
+        try:
+            fetch = huggingface_hub.hf_hub_download
+            return Path(fetch(self.name, name, subfolder=self.subfolder, **self.download))
+        except LocalEntryNotFoundError:  # the Hub was not reached, so nobody knows
+            raise
+        except EntryNotFoundError:
+            return None
+
+    def text(self, name: str) -> str | None:
+        path = self.file(name)
+        return None if path is None else path.read_bytes().decode(errors="surrogateescape")
+
+    def has_tokenizer(self) -> bool:
+        return any(map(self.file, _TOKENIZER_FILES))
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(
+            self.name, subfolder=self.subfolder, trust_remote_code=False, **self.download
+        )
+
+
+def save(collator: MLMCollator, folder: str | os.PathLike[str], *, include_code: bool) -> None:
+    with TemporaryDirectory() as stage:
+        _stage(collator, Path(stage), Place(os.fspath(folder), on_disk=True), include_code)
+        for file in filter(Path.is_file, Path(stage).rglob("*")):
+            target = Path(folder, file.relative_to(stage))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)
+
+
+def push(
+    collator: MLMCollator,
+    repo_id: str,
+    *,
+    private: bool | None = None,
+    token: str | bool | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    commit_message: str = "Upload the collator",
+    create_pr: bool = False,
+    include_code: bool = False,
+) -> huggingface_hub.CommitInfo:
+    """Create the repository, and the branch `revision`, where needed, and make one commit."""
+    subfolder = subfolder or ""
+    if Path(subfolder).is_absolute() or ".." in Path(subfolder).parts:
+        raise ValueError(f"subfolder must lie inside the repository, got {subfolder!r}.")
+    api = huggingface_hub.HfApi(token=token)
+    repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+    if revision not in (None, "main") and not revision.startswith("refs/"):
+        api.create_branch(repo_id, branch=revision, exist_ok=True)
+    place = Place(repo_id, False, subfolder, {"revision": revision, "token": token})
+    with TemporaryDirectory() as stage:
+        _stage(collator, Path(stage), place, include_code)
+        existing = replace(place, subfolder="").text("README.md")
+        readme = card.updated(existing, collator, repo_id, subfolder, include_code=include_code)
+        if readme != existing:
+            Path(stage, "README.md").write_bytes(readme.encode(errors="surrogateescape"))
+        return api.upload_folder(
+            repo_id=repo_id,
+            folder_path=stage,
+            revision=revision,
+            commit_message=commit_message,
+            create_pr=create_pr,
+        )
+
+
+def _stage(collator: MLMCollator, stage: Path, place: Place, include_code: bool) -> None:
+    """Write into `stage` the files that `place` is to get. A refusal thus changes nothing."""
+    folder = stage / place.subfolder
+    folder.mkdir(parents=True, exist_ok=True)
+    save_settings(collator, folder)
+    if collator.tokenizer is not None:
+        if not (place.file("config.json") and place.has_tokenizer()):
+            collator.tokenizer.save_pretrained(folder)
+        elif not same_vocabulary(place.tokenizer(), collator.tokenizer):
+            raise ValueError(
+                f"{place.name} holds a model with another tokenizer, which this collator's would "
+                "replace. Save the collator to a folder of its own."
+            )
+    if include_code:
+        source.copy_to(stage, existing_project=replace(place, subfolder="").text("pyproject.toml"))
+
+
+def same_vocabulary(*tokenizers: Any) -> bool:
+    """Whether the tokenizers have the same tokens, with the same ones special."""
+    tokens = [tuple(tokens_by_id(tokenizer)) for tokenizer in tokenizers]
+    facts = {Vocabulary.from_tokenizer(tokenizer, list(tokens[0])) for tokenizer in tokenizers}
+    return len(set(tokens)) == len(facts) == 1
+
+
+def load(
+    cls: type[Collator],
+    name: str | os.PathLike[str],
+    *,
+    subfolder: str | None = None,
+    **arguments: Any,
+) -> Collator:
+    download = {key: arguments.pop(key) for key in _DOWNLOAD_ARGUMENTS if key in arguments}
+    is_path = isinstance(name, os.PathLike) or os.path.isabs(name) or name.startswith(".")
+    place = Place(os.fspath(name), is_path or os.path.isdir(name), subfolder or "", download)
+    path = place.file(FILE_NAME)
+    if path is None:
+        raise FileNotFoundError(
+            f"There is no {FILE_NAME} in {Path(name, place.subfolder)}. Name a folder or "
+            "repository that save_pretrained, push_to_hub or MLMTrainer wrote."
+        )
+    settings = read_settings(path)
+
+    tokenizer = arguments.pop("tokenizer", settings.vocabulary)
+    if tokenizer is None:
+        if not place.has_tokenizer():
+            raise FileNotFoundError(f"{name} lacks the collator's tokenizer. Pass tokenizer=.")
+        tokenizer = place.tokenizer()
+        tokenizer.padding_side = settings.padding_side
+    options = dict(settings.options)
+    if "whole_word_mask" in arguments and (
+        arguments["whole_word_mask"] or options.get("unit") == "word"
+    ):
+        options["unit"] = "token"  # so that the override decides
+    collator = cls(tokenizer, **(options | arguments))
+    return collator if settings.fixed_seed is None else collator.fixed(settings.fixed_seed)

@@ -1,0 +1,1 @@
+"""Seeing what a collator does: `auditing` measures its rates, `explaining` shows an example."""

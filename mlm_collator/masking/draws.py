@@ -1,0 +1,95 @@
+"""Counter-based randomness: a draw is a hash of the salt, a sequence's tokens and an index.
+
+There is no generator state, so a sequence's draws cannot depend on its batch, its padding or the
+process that masks it. Only integer arithmetic is used, which no NumPy release will change.
+Changing anything here changes users' evaluation sets; the golden test guards against that.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from functools import lru_cache
+
+import numpy as np
+
+from .groups import Array, Groups
+
+
+class Purpose(IntEnum):
+    """Each decision has its own stream, so that no two are correlated."""
+
+    COUNT = 0
+    ORDER = 1
+    ARC = 2
+    TREATMENT = 3
+    REPLACEMENT = 4
+    SPAN_LENGTH = 5
+    PARITY = 6
+
+
+# 0-d arrays, because NumPy converts a scalar operand again on every call.
+def _constants(dtype: type, *values: int) -> list[Array]:
+    return [np.array(value, dtype) for value in values]
+
+
+# The constants of Wellons' lowbias32 and of the SplitMix64 finaliser: shift, multiply, shift, ...
+_MIXERS = {
+    4: _constants(np.uint32, 16, 0x7FEB352D, 15, 0x846CA68B, 16),
+    8: _constants(np.uint64, 30, 0xBF58476D1CE4E5B9, 27, 0x94D049BB133111EB, 31),
+}
+_STEP = np.array(0x9E3779B9, np.uint32)  # 2**32 over the golden ratio; odd, so steps never repeat
+_ZERO = np.array(0, np.uint32)
+_STREAMS = np.arange(1, len(Purpose) + 1, dtype=np.uint64)[:, None] * np.uint64(0x9E3779B97F4A7C15)
+
+
+def _mix(words: Array) -> Array:
+    """Scramble unsigned words in place. This is a bijection: distinct words stay distinct."""
+    shift1, factor1, shift2, factor2, shift3 = _MIXERS[words.itemsize]
+    words ^= words >> shift1
+    words *= factor1
+    words ^= words >> shift2
+    words *= factor2
+    words ^= words >> shift3
+    return words
+
+
+def _counters(items: Groups, keys: Array) -> Array:
+    """key, key + step, key + 2 * step, ... for the items of each sequence, modulo 2**32."""
+    counters = items.spread(keys - items.starts.astype(np.uint32) * _STEP)
+    counters += _steps(1 << len(counters).bit_length())[: len(counters)]
+    return counters
+
+
+@lru_cache(maxsize=8)
+def _steps(count: int) -> Array:
+    return np.arange(count, dtype=np.uint32) * _STEP
+
+
+class Draws:
+    """All the random numbers for one batch.
+
+    Sequences with the same tokens and salt draw alike, unless `numbered` mixes in each sequence's
+    place in the batch.
+    """
+
+    def __init__(self, salt: int, tokens: Array, sequences: Groups, *, numbered: bool) -> None:
+        placed = _counters(sequences, _ZERO)
+        placed += tokens.astype(np.uint32)
+        digests = sequences.reduce(np.add, _mix(placed)).astype(np.uint64)
+        if numbered:
+            digests += np.arange(0, len(sequences) << 32, 1 << 32, dtype=np.uint64)
+        digests ^= np.uint64(salt)
+        self._keys = _mix(digests + _STREAMS).astype(np.uint32)  # (purpose, sequence)
+        self._fractions = (self._keys >> 7 | 1) * 2.0**-25
+
+    def fractions(self, purpose: Purpose) -> Array:
+        """One uniform number per sequence, at least 2**-25 away from both 0 and 1.
+
+        That margin is wider than the rounding error of `rate * length`, so adding a fraction and
+        rounding down turns 0.15 * 100 into 15 every time.
+        """
+        return self._fractions[purpose]
+
+    def words(self, purpose: Purpose, items: Groups) -> Array:
+        """One uniform 32-bit word per item, with no two alike in a sequence."""
+        return _mix(_counters(items, self._keys[purpose]))
