@@ -1,0 +1,1 @@
+"""Training and evaluation through transformers' Trainer. Start reading at `trainer.MLMTrainer`."""
