@@ -1,0 +1,23 @@
+"""The training command. Start reading at `run.run`.
+
+arguments -> output folder -> sources -> tokenizer -> model -> rows -> MLMTrainer -> summary
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+from ..commandline import one_line_errors
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        from .arguments import parse
+        from .run import run
+
+        with one_line_errors():
+            run(parse(sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:
+        print("\nStopped. Add --resume_from_checkpoint to carry on.", file=sys.stderr)
+        sys.exit(130)
