@@ -176,7 +176,8 @@ class MLMTrainer(Trainer):
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._forget_evaluation_setup()
         with self._targets_only():
-            return super()._inner_training_loop(*args, **kwargs)
+            output = super()._inner_training_loop(*args, **kwargs)
+        return output._replace(training_loss=output.metrics["train_loss"])
 
     def _forget_evaluation_setup(self) -> None:
         """Accelerate prepares a model once. If that was to evaluate, nothing syncs the ranks."""
@@ -243,6 +244,9 @@ class MLMTrainer(Trainer):
         view = self._epochs.view
         if "loss" in logs and view is not None and view.rate_schedule:
             logs["mlm_probability"] = view.mlm_probability
+        if "train_loss" in logs:  # Trainer adds the steps since its last log from this rank alone
+            own = torch.tensor(logs["train_loss"], device=self.args.device)
+            logs["train_loss"] = self.accelerator.reduce(own, "mean").item()
         super().log(logs, *args, **kwargs)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:

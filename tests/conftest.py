@@ -1,0 +1,21 @@
+import os
+import tempfile
+
+import pytest
+
+# Set before the libraries load. Workers and launched ranks inherit them.
+_CACHE = tempfile.TemporaryDirectory(prefix="mlm-tests-")
+os.environ["HF_DATASETS_CACHE"] = _CACHE.name
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+from hypothesis import settings  # noqa: E402
+from support import load_tokenizer  # noqa: E402
+
+settings.register_profile("quick", max_examples=150, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def bert():
+    return load_tokenizer("bert")

@@ -1,0 +1,102 @@
+"""The real huggingface_hub client, in its own process, against a Hub on a loopback port."""
+
+import json
+import re
+import sys
+
+import huggingface_hub
+import pytest
+from loopback_hub import TOKEN, serve
+from support import ROOT, fresh_environment, run, toy_text, write_lines
+
+pytestmark = pytest.mark.skipif(
+    huggingface_hub.__version__ < "1", reason="this client checks cards against the real Hub"
+)
+PRELUDE = f"""
+import pytest
+from support import *
+TOKEN = {TOKEN!r}
+load = MLMCollator.from_pretrained
+"""
+
+
+@pytest.fixture
+def hub():
+    with serve() as server:
+        yield server
+
+
+def client(hub, tmp_path, code):
+    run([sys.executable, "-c", PRELUDE + code], env=hub.environment(tmp_path / "home"), cwd=tmp_path)
+
+
+def test_push_then_load(hub, tmp_path):
+    hub.repos["user/model"]["main"]["README.md"] = b"My model\r\n"
+    client(hub, tmp_path, """
+collator = MLMCollator(toy_tokenizer(), unit="word", mlm_probability=0.3)
+rows = toy_tokenizer()(toy_text(5))
+collator.push_to_hub("words", token=TOKEN)
+assert same_batch(load("user/words").fixed()(rows), collator.fixed()(rows))
+assert load("user/words", local_files_only=True, seed=4).seed == 4
+
+collator.mlm_probability = 0.4
+collator.push_to_hub("user/words", token=TOKEN, revision="more")
+assert [load("user/words", revision=r).mlm_probability for r in ("main", "more")] == [0.3, 0.4]
+
+collator.push_to_hub("user/model", token=TOKEN, subfolder="masking")
+assert load("user/model", subfolder="masking").options == collator.options
+with pytest.raises(FileNotFoundError, match="no mlm_collator.json"):
+    load("user/model")
+
+toy_collator().push_to_hub("user/secret", token=TOKEN, private=True, subfolder="```<b>")
+assert load("user/secret", token=TOKEN, subfolder="```<b>").vocabulary.size == VOCAB
+with pytest.raises(Exception, match="Repository Not Found"):
+    load("user/secret")
+""")  # fmt: skip
+
+    main, more = (hub.repos["user/words"][name]["README.md"].decode() for name in ("main", "more"))
+    assert "| mlm_probability | `0.3` |" in main
+    assert "from_pretrained('user/words')" in main
+    delivered = [float(re.search(r"interval\) +([\d.]+)%", card)[1]) for card in (main, more)]
+    assert delivered == pytest.approx([30, 40], abs=0.05)
+    assert more.count("## Settings") == 1
+    assert hub.repos["user/model"]["main"]["README.md"] == b"My model\r\n"
+    card = hub.repos["user/secret"]["main"]["README.md"].decode()
+    assert [line[:5] for line in card.splitlines() if "<b>" in line] == ["    c"]
+
+
+def test_the_repository_alone_is_enough_to_install_and_load(hub, tmp_path):
+    client(hub, tmp_path, """
+toy_collator(mlm_probability=0.25).push_to_hub("user/coded", token=TOKEN, include_code=True)
+import huggingface_hub
+huggingface_hub.snapshot_download("user/coded", local_dir="collator")
+""")  # fmt: skip
+    python, outside = fresh_environment(tmp_path / "venv"), {"cwd": tmp_path}
+    outside["env"] = hub.environment(tmp_path / "home") | {"PYTHONPATH": ""}
+    run([python, "-m", "pip", "install", "--ignore-installed", "--no-deps", "./collator"], **outside)
+    code = """
+import mlm_collator
+collator = mlm_collator.MLMCollator.from_pretrained("user/coded")
+collator.save_pretrained("again", include_code=True)
+print(mlm_collator.__file__, int((collator([[9] * 100])["labels"] == 9).sum()))
+"""
+    where, targets = run([python, "-c", code], **outside).stdout.split()
+    assert (where.startswith(str(tmp_path / "venv")), targets) == (True, "25")
+    assert "Apache" in (tmp_path / "again" / "mlm_collator" / "LICENSE").read_text()
+
+
+def test_train_py_publishes_its_collator_and_trains_with_a_published_one(hub, tmp_path):
+    text = write_lines(tmp_path / "text.txt", toy_text())
+    train = [sys.executable, ROOT / "train.py", "--train_file", text, "--max_steps=2", "--max_seq_length=16"]
+    push = ["--push_to_hub", "--hub_model_id=user/bert", f"--hub_token={TOKEN}", "--unit=word"]
+    settings = {"env": hub.environment(tmp_path / "home"), "cwd": tmp_path}
+    run([*train, *push, "--output_dir=first"], **settings)
+    files = hub.repos["user/bert"]["main"]
+    assert {"mlm_collator.json", "model.safetensors", "tokenizer.json", "loss.png"} <= files.keys()
+    assert not any(TOKEN.encode() in content for content in files.values())
+
+    run([*train, "--collator_name_or_path=user/bert", "--mlm_probability=0.4"], **settings)
+    options = json.loads((tmp_path / "mlm-output" / "mlm_collator.json").read_text())["options"]
+    assert (options["unit"], options["mlm_probability"]) == ("word", 0.4)
+    vocabularies = (json.loads(each)["model"] for each in (files["tokenizer.json"], (tmp_path / "mlm-output" / "tokenizer.json").read_bytes()))
+    assert next(vocabularies) == next(vocabularies)

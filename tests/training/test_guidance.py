@@ -1,0 +1,67 @@
+"""Rate schedules, and the columns that guide the masking, under MLMTrainer."""
+
+import datasets
+import pytest
+from support import toy_collator, toy_rows, toy_trainer
+
+from mlm_collator.arrow import FastDataset
+
+
+def record_labels(trainer):
+    seen, compute_loss = [], trainer.compute_loss
+
+    def recording(model, inputs, **rest):
+        seen.append(inputs["labels"] != -100)
+        return compute_loss(model, inputs, **rest)
+
+    trainer.compute_loss = recording
+    return seen
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    ("kind", "schedule", "counts"),
+    [
+        ("linear", {0: 0.3, 1: 0.15}, [30, 27, 24, 21, 18]),
+        ("phases", {0: 0.3, 0.4: 0.05, 0.8: 0.1}, [30, 30, 5, 5, 10]),
+    ],
+)
+def test_the_rate_follows_the_step_and_is_logged(tmp_path, workers, kind, schedule, counts):
+    collator = toy_collator(rate_schedule=schedule, rate_schedule_type=kind)
+    settings = {"max_steps": 5, "gradient_accumulation_steps": 2, "logging_steps": 1}
+    rows = toy_rows(64, 100, 100)
+    trainer = toy_trainer(tmp_path, None, collator, rows, dataloader_num_workers=workers, **settings)
+    seen = record_labels(trainer)
+    trainer.train()
+    assert [set(target.sum(1).tolist()) for target in seen] == [{n} for n in counts for _ in "ab"]
+    logged = [entry["mlm_probability"] for entry in trainer.state.log_history if "loss" in entry]
+    assert logged == pytest.approx([n / 100 for n in counts])
+    assert trainer.evaluate()["eval_targets"] == 64 * 15
+
+
+def test_outside_mlm_trainer_a_schedule_is_not_ignored_in_silence():
+    with pytest.warns(UserWarning, match="Only MLMTrainer follows"):
+        toy_collator(rate_schedule={0: 0.3})(toy_rows(1))
+
+
+@pytest.mark.parametrize("form", ["list", "dataset", "stream"])
+@pytest.mark.parametrize("schedule", [None, {0: 0.15}])
+def test_the_users_columns_reach_the_collator(tmp_path, form, schedule):
+    guide = {
+        "special_tokens_mask": [1] * 11 + [0] * 51,
+        "labels": [0] * 11 + [-100] * 10 + [0] * 41,
+        "word_ids": [(at + 1) // 2 for at in range(62)],
+        "unused": "text",
+    }
+    rows = [row | guide for row in toy_rows(64, 60, 60)]
+    rows = rows if form == "list" else datasets.Dataset.from_list(rows)
+    rows = rows.to_iterable_dataset() if form == "stream" else rows
+    collator = toy_collator(unit="word", rate_schedule=schedule)
+    trainer = toy_trainer(tmp_path, None, collator, rows, max_steps=8)
+    seen = record_labels(trainer)
+    trainer.train()
+    assert isinstance(trainer.get_train_dataloader().dataset, FastDataset) == (form == "dataset")
+    for target in seen:
+        assert not target[:, :21].any()
+        assert target.sum(1).tolist() == [6] * 8
+        assert target[:, 21:61:2].equal(target[:, 22:61:2])

@@ -1,0 +1,54 @@
+"""0 or 2 workers, 1 or 2 gloo ranks, map-style or streaming: all with real processes."""
+
+import json
+from pathlib import Path
+
+import pytest
+from runs import ROWS
+from support import launch_command, run, toy_collator, unpadded
+
+pytestmark = pytest.mark.xdist_group("ranks")
+CELLS = [(n, f"{kind}-{w}") for n in (1, 2) for kind in ("map", "stream") for w in (0, 2)]
+
+
+@pytest.fixture(scope="module")
+def worlds(tmp_path_factory):
+    """Number of ranks -> what each rank reported."""
+    reports = {}
+    for ranks in (1, 2):
+        folder = tmp_path_factory.mktemp("ranks")
+        run([*launch_command(ranks), Path(__file__).with_name("rank_script.py"), folder, ranks])
+        reports[ranks] = [json.loads((folder / f"rank-{n}.json").read_text()) for n in range(ranks)]
+    return reports
+
+
+@pytest.mark.parametrize(("ranks", "cell"), CELLS)
+def test_an_examples_mask_depends_only_on_the_epoch(worlds, ranks, cell):
+    peer = toy_collator().per_epoch(42)
+    for epoch in (0, 1):
+        peer.set_epoch(epoch)
+        seen = [(x, y) for rank in worlds[ranks] for step, x, y in rank[cell]["seen"] if step // 6 == epoch]
+        assert sorted(seen) == sorted(unpadded(peer(ROWS)))
+
+
+@pytest.mark.parametrize(("ranks", "cell"), CELLS)
+def test_all_ranks_end_with_the_same_bits_resumed_or_not(worlds, ranks, cell):
+    ends = [rank[cell][run] for rank in worlds[ranks] for run in ("weights", "resumed")]
+    assert all(end == ends[0] for end in ends)
+
+
+@pytest.mark.parametrize(("ranks", "cell"), CELLS)
+def test_evaluation_counts_every_target_once(worlds, ranks, cell):
+    for rank in worlds[ranks]:
+        assert rank[cell]["targets"] == (toy_collator().fixed()(ROWS)["labels"] != -100).sum()
+        assert rank[cell]["loss"] == pytest.approx(worlds[1][0]["map-0"]["loss"], abs=1e-6)
+
+
+def test_two_ranks_take_the_step_that_one_takes(worlds):
+    for name in ("loss", "weights"):
+        assert worlds[2][1]["step"][name] == pytest.approx(worlds[1][0]["step"][name], abs=1e-6)
+
+
+def test_alone_the_collator_masks_apart_on_each_rank(worlds):
+    masks = [str(mask) for rank in worlds[2] for mask in rank["alone"]]
+    assert len(set(masks)) == len(masks) == 8
