@@ -109,7 +109,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def info(self, body, repo, revision="main"):
         files = self.server.files(repo, revision)
-        self.reply({"id": repo, "sha": commit(files), "siblings": [{"rfilename": f} for f in files]})
+        self.reply(
+            {"id": repo, "sha": commit(files), "siblings": [{"rfilename": f} for f in files]}
+        )
 
     def tree(self, body, repo, revision, folder=""):
         files = self.server.files(repo, revision).items()
@@ -126,7 +128,9 @@ class Handler(BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": commit(files)}
         if path not in files:
             return self.reply({}, 404, headers | {"X-Error-Code": "EntryNotFound"})
-        return self.reply(files[path], 200, headers | {"ETag": hashlib.sha1(files[path]).hexdigest()})
+        return self.reply(
+            files[path], 200, headers | {"ETag": hashlib.sha1(files[path]).hexdigest()}
+        )
 
     def log_message(self, *_):
         pass

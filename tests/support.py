@@ -178,7 +178,9 @@ def toy_text(lines=300, seed=0):
     rng = np.random.default_rng(seed)
     pairs = ["red fox", "old owl", "big bear", "wet frog", "shy deer", "grey wolf"]
     verbs = ["runs from", "looks at", "sits by", "talks to"]
-    return [f"the {rng.choice(pairs)} {rng.choice(verbs)} a {rng.choice(pairs)}." for _ in range(lines)]
+    return [
+        f"the {rng.choice(pairs)} {rng.choice(verbs)} a {rng.choice(pairs)}." for _ in range(lines)
+    ]
 
 
 def write_lines(path, lines):

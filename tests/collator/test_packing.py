@@ -38,7 +38,9 @@ def test_every_sequence_is_kept_whole(form):
     packed = list(pack_dataset(dataset, 64))
     assert max(len(row["input_ids"]) for row in packed) == 64
     assert sorted(part for row in packed for part in sequences(row)) == sorted(ids)
-    assert all(p == list(range(len(p))) for row in packed for p in sequences(row, row["position_ids"]))
+    assert all(
+        p == list(range(len(p))) for row in packed for p in sequences(row, row["position_ids"])
+    )
 
 
 def test_a_long_sequence_is_split_into_well_formed_pieces(bert):
@@ -51,7 +53,9 @@ def test_a_long_sequence_is_split_into_well_formed_pieces(bert):
 
 
 def test_real_paragraphs_fill_the_rows(bert):
-    dataset = datasets.Dataset.from_dict(dict(bert(corpus_lines("en_train.txt", 9000), verbose=False)))
+    dataset = datasets.Dataset.from_dict(
+        dict(bert(corpus_lines("en_train.txt", 9000), verbose=False))
+    )
     packed = pack_dataset(dataset, 256, bert)
     before, after = (np.concatenate(list(each["input_ids"])) for each in (dataset, packed))
     assert len(after) / (256 * len(packed)) > 0.98

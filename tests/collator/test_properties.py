@@ -40,7 +40,9 @@ def test_every_count_is_the_floor_or_the_ceiling_of_its_share(batch, rate, one, 
 
 
 @given(batches(), percent, strategies, units, seeds)
-def test_only_eligible_targets_change_and_their_labels_restore_them(batch, rate, strategy, unit, seed):
+def test_only_eligible_targets_change_and_their_labels_restore_them(
+    batch, rate, strategy, unit, seed
+):
     size, rows = batch[0], with_words(batch[1])
     collator = toy_collator(size, mlm_probability=float(rate), strategy=strategy, unit=unit)
     masked, original = collator.fixed(seed)(rows), collator.pad(rows)["input_ids"].numpy()

@@ -18,8 +18,16 @@ GOLDEN = json.loads((Path(__file__).parent / "golden_masks.json").read_text())
 LOADERS = {
     "no workers": {},
     "fork": {"num_workers": 2, "multiprocessing_context": "fork"},
-    "persistent fork": {"num_workers": 2, "multiprocessing_context": "fork", "persistent_workers": True},
-    "persistent spawn": {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True},
+    "persistent fork": {
+        "num_workers": 2,
+        "multiprocessing_context": "fork",
+        "persistent_workers": True,
+    },
+    "persistent spawn": {
+        "num_workers": 1,
+        "multiprocessing_context": "spawn",
+        "persistent_workers": True,
+    },
 }
 
 
@@ -60,7 +68,11 @@ def test_the_seed_or_else_torchs_decides():
 
 def test_the_global_generators_are_left_alone():
     def states():
-        return random.getstate(), np.random.get_state()[1:3].__repr__(), torch.get_rng_state().tolist()
+        return (
+            random.getstate(),
+            np.random.get_state()[1:3].__repr__(),
+            torch.get_rng_state().tolist(),
+        )
 
     before = states()
     toy_collator(seed=3)([ROW])

@@ -21,11 +21,15 @@ def runs(target):
 @pytest.mark.parametrize(("p", "shortest", "longest"), [(0.2, 1, 10), (0.5, 3, 6), (0.0, 2, 4)])
 def test_lengths_are_geometric_cut_and_renormalised(p, shortest, longest):
     options = {"span_p": p, "min_span_length": shortest, "max_span_length": longest}
-    target = outcome(toy_collator(10_000, unit="span", **options).fixed()(one_token_words(1500, 2000)))[0]
+    target = outcome(
+        toy_collator(10_000, unit="span", **options).fixed()(one_token_words(1500, 2000))
+    )[0]
     lengths = np.array([end - start for _, start, end in runs(target) if end < 2000])
     expected = (1 - p) ** np.arange(longest - shortest + 1)
     assert (lengths.min(), lengths.max()) == (shortest, longest)
-    assert np.bincount(lengths - shortest) / len(lengths) == pytest.approx(expected / expected.sum(), abs=0.005)
+    assert np.bincount(lengths - shortest) / len(lengths) == pytest.approx(
+        expected / expected.sum(), abs=0.005
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,16 @@ import numpy as np
 import pytest
 import torch
 from support import (
-    CLS, MASK, PAD, SEP, load_tokenizer, outcome, run, same_batch, toy_collator, toy_rows,
+    CLS,
+    MASK,
+    PAD,
+    SEP,
+    load_tokenizer,
+    outcome,
+    run,
+    same_batch,
+    toy_collator,
+    toy_rows,
 )  # fmt: skip
 from torch.utils.data import DataLoader
 from transformers import DataCollatorForLanguageModeling
@@ -130,7 +139,10 @@ def test_masking_a_padded_batch_leaves_it_untouched():
     collator, rows = toy_collator().fixed(), toy_rows(6)
     ids = collator.pad(rows)["input_ids"]
     before = ids.clone()
-    for inputs, labels in (collator.torch_mask_tokens(ids), collator.numpy_mask_tokens(ids.numpy())):
+    for inputs, labels in (
+        collator.torch_mask_tokens(ids),
+        collator.numpy_mask_tokens(ids.numpy()),
+    ):
         assert np.array_equal(inputs, collator(rows)["input_ids"])
         assert np.array_equal(labels, collator(rows)["labels"])
     assert torch.equal(ids, before)
@@ -156,7 +168,9 @@ def test_a_subclass_that_calls_super_masks_as_its_parent(bert):
             return super().torch_mask_tokens(inputs, special_tokens_mask, offset_mapping)
 
     rows = [bert(text) for text in TEXTS]
-    assert same_batch(Same(bert, unit="word").fixed()(rows), MLMCollator(bert, True, True).fixed()(rows))
+    assert same_batch(
+        Same(bert, unit="word").fixed()(rows), MLMCollator(bert, True, True).fixed()(rows)
+    )
 
 
 def test_attributes_can_change_between_calls():

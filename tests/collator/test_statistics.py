@@ -75,9 +75,12 @@ def test_mlm_has_the_distribution_of_labmls_own_class(rates):
 
     def strategy(x):
         options = {"strategy": "labml", "label_pad": "pad", "no_mask_tokens": [2]}
-        return type(toy_collator()).from_ids(
-            vocab_size=8, pad_token_id=PAD, mask_token_id=MASK, **options
-        ).fixed().torch_mask_tokens(x)
+        return (
+            type(toy_collator())
+            .from_ids(vocab_size=8, pad_token_id=PAD, mask_token_id=MASK, **options)
+            .fixed()
+            .torch_mask_tokens(x)
+        )
 
     theirs = joint_counts(labml_class()(**settings, **rates))
     for ours in map(joint_counts, [MLM(**settings, **rates)] + ([] if rates else [strategy])):

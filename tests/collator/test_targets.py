@@ -74,4 +74,9 @@ def test_replacements_are_never_unused_slots_or_the_original(bert):
 
 def test_a_row_of_a_million_tokens_is_exact():
     ids = np.random.default_rng(0).integers(4, 100, (1, 1_000_000))
-    assert [flags.sum() for flags in outcome(toy_collator()(ids))] == [150_000, 120_000, 15_000, 15_000]
+    assert [flags.sum() for flags in outcome(toy_collator()(ids))] == [
+        150_000,
+        120_000,
+        15_000,
+        15_000,
+    ]

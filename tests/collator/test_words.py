@@ -31,7 +31,9 @@ def test_pieces_join_and_punctuation_stands_alone(name):
     ]  # fmt: skip
 
 
-@pytest.mark.parametrize(("name", "emoji"), [("roberta", "🦒"), ("modernbert", "🦒"), ("xlm-r", "🐘")])
+@pytest.mark.parametrize(
+    ("name", "emoji"), [("roberta", "🦒"), ("modernbert", "🦒"), ("xlm-r", "🐘")]
+)
 def test_an_emoji_is_one_unit(name, emoji):
     assert units(name, f"nice {emoji} photo") == ["nice", emoji, "photo"]
 
@@ -47,7 +49,9 @@ def test_marks_and_bytes_stay_with_their_word(name, text):
 
 
 @pytest.mark.parametrize("name", ["mbert", "roberta", "xlm-r"])
-@pytest.mark.parametrize("text", ["今天的天气非常好我们一起去公园散步", "これはペンですがあれは本です"])
+@pytest.mark.parametrize(
+    "text", ["今天的天气非常好我们一起去公园散步", "これはペンですがあれは本です"]
+)
 def test_unspaced_scripts_are_not_one_word(name, text):
     found = units(name, text)
     assert "".join(found) == text
@@ -57,7 +61,11 @@ def test_unspaced_scripts_are_not_one_word(name, text):
 @pytest.mark.parametrize(
     ("name", "file"),
     [(name, "en_valid.txt") for name in ALL]
-    + [(name, file) for name in ("mbert", "xlm-r", "roberta") for file in ("ar_valid.txt", "zh_pud.txt")],
+    + [
+        (name, file)
+        for name in ("mbert", "xlm-r", "roberta")
+        for file in ("ar_valid.txt", "zh_pud.txt")
+    ],
 )
 def test_real_text_keeps_the_rate_and_the_split(name, file):
     tokenizer = load_tokenizer(name)
@@ -93,7 +101,10 @@ def test_long_words_are_chosen_and_treated_as_short_ones(strategy, split):
     sizes = np.array([1, 8, 1, 1, 2, 5, 1, 3, 1, 1, 2, 1, 4, 1])
     words = np.repeat(np.arange(len(sizes)), sizes)
     collator = toy_collator(10_000, unit="word", strategy=strategy, seed=0, min_predictions=0)
-    columns = {"input_ids": np.tile(words + 4, (100_000, 1)), "word_ids": np.tile(words, (100_000, 1))}
+    columns = {
+        "input_ids": np.tile(words + 4, (100_000, 1)),
+        "word_ids": np.tile(words, (100_000, 1)),
+    }
     target, *treated = outcome(collator(columns))
     assert target.mean(0) == pytest.approx(0.15, abs=0.004)
     for flags, share in zip(treated, split, strict=True):

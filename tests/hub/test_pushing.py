@@ -27,7 +27,9 @@ def hub():
 
 
 def client(hub, tmp_path, code):
-    run([sys.executable, "-c", PRELUDE + code], env=hub.environment(tmp_path / "home"), cwd=tmp_path)
+    run(
+        [sys.executable, "-c", PRELUDE + code], env=hub.environment(tmp_path / "home"), cwd=tmp_path
+    )
 
 
 def test_push_then_load(hub, tmp_path):
@@ -73,7 +75,9 @@ huggingface_hub.snapshot_download("user/coded", local_dir="collator")
 """)  # fmt: skip
     python, outside = fresh_environment(tmp_path / "venv"), {"cwd": tmp_path}
     outside["env"] = hub.environment(tmp_path / "home") | {"PYTHONPATH": ""}
-    run([python, "-m", "pip", "install", "--ignore-installed", "--no-deps", "./collator"], **outside)
+    run(
+        [python, "-m", "pip", "install", "--ignore-installed", "--no-deps", "./collator"], **outside
+    )
     code = """
 import mlm_collator
 collator = mlm_collator.MLMCollator.from_pretrained("user/coded")
@@ -87,7 +91,14 @@ print(mlm_collator.__file__, int((collator([[9] * 100])["labels"] == 9).sum()))
 
 def test_train_py_publishes_its_collator_and_trains_with_a_published_one(hub, tmp_path):
     text = write_lines(tmp_path / "text.txt", toy_text())
-    train = [sys.executable, ROOT / "train.py", "--train_file", text, "--max_steps=2", "--max_seq_length=16"]
+    train = [
+        sys.executable,
+        ROOT / "train.py",
+        "--train_file",
+        text,
+        "--max_steps=2",
+        "--max_seq_length=16",
+    ]
     push = ["--push_to_hub", "--hub_model_id=user/bert", f"--hub_token={TOKEN}", "--unit=word"]
     settings = {"env": hub.environment(tmp_path / "home"), "cwd": tmp_path}
     run([*train, *push, "--output_dir=first"], **settings)
@@ -98,5 +109,11 @@ def test_train_py_publishes_its_collator_and_trains_with_a_published_one(hub, tm
     run([*train, "--collator_name_or_path=user/bert", "--mlm_probability=0.4"], **settings)
     options = json.loads((tmp_path / "mlm-output" / "mlm_collator.json").read_text())["options"]
     assert (options["unit"], options["mlm_probability"]) == ("word", 0.4)
-    vocabularies = (json.loads(each)["model"] for each in (files["tokenizer.json"], (tmp_path / "mlm-output" / "tokenizer.json").read_bytes()))
+    vocabularies = (
+        json.loads(each)["model"]
+        for each in (
+            files["tokenizer.json"],
+            (tmp_path / "mlm-output" / "tokenizer.json").read_bytes(),
+        )
+    )
     assert next(vocabularies) == next(vocabularies)

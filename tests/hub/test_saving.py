@@ -4,7 +4,14 @@ from pathlib import Path
 
 import pytest
 from support import (
-    contents, load_tokenizer, same_batch, tiny_model, toy_collator, toy_rows, toy_tokenizer, with_words,
+    contents,
+    load_tokenizer,
+    same_batch,
+    tiny_model,
+    toy_collator,
+    toy_rows,
+    toy_tokenizer,
+    with_words,
 )  # fmt: skip
 
 from mlm_collator import MaskingCallback, MLMCollator
@@ -20,13 +27,17 @@ def test_a_version_1_file_opens_whole(tmp_path):
     assert (loaded.options, loaded.vocabulary) == (built.options, built.vocabulary)
     assert same_batch(loaded(ROWS), built(ROWS))
     loaded.save_pretrained(tmp_path / "again")
-    assert json.loads(contents(tmp_path / "again")["mlm_collator.json"]) == json.loads(VERSION_1.read_text())
+    assert json.loads(contents(tmp_path / "again")["mlm_collator.json"]) == json.loads(
+        VERSION_1.read_text()
+    )
 
 
 @pytest.mark.parametrize("name", ["bert", "roberta", "esm"])
 def test_a_loaded_collator_gives_the_same_fixed_masks(tmp_path, name):
     tokenizer = load_tokenizer(name, padding_side="left")
-    collator = MLMCollator(tokenizer, unit="token" if name == "esm" else "word", mlm_probability=0.4)
+    collator = MLMCollator(
+        tokenizer, unit="token" if name == "esm" else "word", mlm_probability=0.4
+    )
     collator.save_pretrained(tmp_path / "new" / "folder")
     loaded = MLMCollator.from_pretrained(tmp_path / "new", subfolder="folder")
     rows = tokenizer(["MKTAYIAKQR unbelievably broken kettles", "MKV"])
@@ -37,7 +48,10 @@ def test_arguments_override_what_was_saved(tmp_path):
     toy_collator(unit="word", mlm_probability=0.3).save_pretrained(tmp_path)
     loaded = MLMCollator.from_pretrained(tmp_path, strategy="labml", whole_word_mask=False)
     assert loaded.options == toy_collator(mlm_probability=0.3, strategy="labml").options
-    assert MLMCollator.from_pretrained(tmp_path, tokenizer=toy_tokenizer()).tokenizer is toy_tokenizer()
+    assert (
+        MLMCollator.from_pretrained(tmp_path, tokenizer=toy_tokenizer()).tokenizer
+        is toy_tokenizer()
+    )
 
 
 def test_a_callback_does_not_make_the_saved_collator_fixed(tmp_path):
@@ -64,9 +78,12 @@ def test_saving_beside_a_model_adds_one_file(model_folder):
 
 
 @pytest.mark.parametrize(
-    ("shift", "include_code", "message"), [(-30, False, "another tokenizer"), (0, True, "pyproject.toml")]
+    ("shift", "include_code", "message"),
+    [(-30, False, "another tokenizer"), (0, True, "pyproject.toml")],
 )
-def test_a_save_that_would_replace_a_models_file_changes_nothing(model_folder, shift, include_code, message):
+def test_a_save_that_would_replace_a_models_file_changes_nothing(
+    model_folder, shift, include_code, message
+):
     before = contents(model_folder)
     with pytest.raises(ValueError, match=message):
         MLMCollator(toy_tokenizer(shift)).save_pretrained(model_folder, include_code=include_code)

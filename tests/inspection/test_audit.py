@@ -14,7 +14,11 @@ ROWS = toy_rows(2000, 20, 100, vocab_size=5000)
 
 def test_every_figure_on_a_batch_that_can_be_counted_by_eye():
     def fixed_answer(examples):
-        inputs = [[CLS, MASK, MASK, 12, SEP, SEP], [MASK, 20, 21, SEP, PAD, PAD], [CLS, 9, SEP, 0, 0, 0]]
+        inputs = [
+            [CLS, MASK, MASK, 12, SEP, SEP],
+            [MASK, 20, 21, SEP, PAD, PAD],
+            [CLS, 9, SEP, 0, 0, 0],
+        ]
         labels = [[-100, 10, 11, 12, 13, -100], [CLS, -100, 21, -100, -100, -100], [-100] * 6]
         return np.array(inputs), np.array(labels)
 
@@ -52,7 +56,9 @@ def test_labmls_class_shows_its_81_10_9():
     torch.manual_seed(0)
     mlm = MLM(padding_token=PAD, mask_token=MASK, no_mask_tokens=[CLS, SEP], n_tokens=5000)
     report = audit(mlm, ROWS, repeats=8)
-    assert list(map(float, (report.masked, report.random, report.kept))) == pytest.approx([0.81, 0.1, 0.09], abs=0.003)
+    assert list(map(float, (report.masked, report.random, report.kept))) == pytest.approx(
+        [0.81, 0.1, 0.09], abs=0.003
+    )
     assert report.masked.low > 0.8
 
 
@@ -71,7 +77,10 @@ def test_the_rate_is_over_what_is_eligible_and_not_truncated():
 def test_compares_ours_with_the_stock_collator(tmp_path):
     tokenizer = load_tokenizer("bert", padding_side="left")
     texts = ["the kettle is broken", "it is"] * 200
-    collators = {"ours $\\oops$": MLMCollator(tokenizer), "stock": DataCollatorForLanguageModeling(tokenizer)}
+    collators = {
+        "ours $\\oops$": MLMCollator(tokenizer),
+        "stock": DataCollatorForLanguageModeling(tokenizer),
+    }
     dataset = datasets.Dataset.from_dict({"text": texts, **tokenizer(texts)})
     for examples in (texts, dataset, dataset[:], dataset.to_list()):
         torch.manual_seed(0)

@@ -12,7 +12,16 @@ from mlm_collator.inspection.command import main
 def test_the_stages_are_those_of_a_real_call():
     collator, row = toy_collator(mlm_probability=0.5).fixed(), toy_rows(1, 20, 20)[0]
     stages, batch = explain(collator, row).stages, collator([row])
-    assert list(stages) == ["tokens", "eligible", "selected", "mask", "random", "keep", "inputs", "labels"]
+    assert list(stages) == [
+        "tokens",
+        "eligible",
+        "selected",
+        "mask",
+        "random",
+        "keep",
+        "inputs",
+        "labels",
+    ]
     assert [sum(stages[name]) for name in list(stages)[1:6]] == [20, 10, 8, 1, 1]
     assert list(map(int, stages["inputs"])) == batch["input_ids"][0].tolist()
     assert list(map(int, stages["labels"])) == batch["labels"][0].tolist()
@@ -29,7 +38,9 @@ def test_text_is_aligned_and_fits_the_terminal(bert, monkeypatch):
 
 
 def test_tokens_stay_text_in_html():
-    explanation = explain(MLMCollator(load_tokenizer("roberta"), mlm_probability=0.5), "<b> & </td> x y")
+    explanation = explain(
+        MLMCollator(load_tokenizer("roberta"), mlm_probability=0.5), "<b> & </td> x y"
+    )
     page = ElementTree.fromstring(explanation._repr_html_())
     assert {element.tag for element in page.iter()} == {"div", "table", "tr", "th", "td", "bdi"}
     assert {"<s>", "<mask>"} <= set(page.itertext())

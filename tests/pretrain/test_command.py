@@ -5,7 +5,15 @@ from pathlib import Path
 
 import datasets
 import pytest
-from support import HUB_NAMES, contents, load_tokenizer, tiny_model, toy_text, toy_tokenizer, write_lines
+from support import (
+    HUB_NAMES,
+    contents,
+    load_tokenizer,
+    tiny_model,
+    toy_text,
+    toy_tokenizer,
+    write_lines,
+)
 from transformers import AutoTokenizer, pipeline
 
 from mlm_collator import MLMCollator
@@ -69,7 +77,9 @@ def test_run_mlms_flags_keep_their_meaning():
     expected = toy_tokenizer()(toy_text(), truncation=True, max_length=6)["input_ids"]
     assert [list(part["input_ids"]) for part in setup.corpus] == [expected[30:], expected[:30]]
     limits = "--max_train_samples=7 --max_eval_samples=3 --preprocessing_num_workers=2"
-    setup = prepared(f"{TEXT} --validation_file text.txt --line_by_line --pad_to_max_length --max_seq_length=50 {limits}")
+    setup = prepared(
+        f"{TEXT} --validation_file text.txt --line_by_line --pad_to_max_length --max_seq_length=50 {limits}"
+    )
     assert list(map(len, setup.corpus)) == [7, 3]
     assert setup.collator(setup.corpus.train[:2])["input_ids"].shape == (2, 50)
 
@@ -156,7 +166,11 @@ def test_do_train_alone_does_not_evaluate():
 
 def test_a_json_file_holds_the_arguments_and_flags_override_it():
     values = {"train_file": "text.txt", "line_by_line": True, "max_steps": 7, "learning_rate": 1e-3}
-    values |= {"rate_schedule": {"0": 0.3, "1": 0.1}, "lr_scheduler_kwargs": {"power": 2}, "token": None}
+    values |= {
+        "rate_schedule": {"0": 0.3, "1": 0.1},
+        "lr_scheduler_kwargs": {"power": 2},
+        "token": None,
+    }
     Path("job.json").write_text(json.dumps(values), encoding="utf-8-sig")
     job = parse(["job.json", "--max_steps=9"])
     assert (job.data.train_file, job.data.line_by_line) == (["text.txt"], True)
@@ -168,7 +182,9 @@ def test_help_opens_with_the_flags_that_matter(capsys):
     with pytest.raises(SystemExit):
         main(["--help"])
     text = capsys.readouterr().out
-    assert all(flag in text[:1500] for flag in ("--train_file", "--model_name_or_path", "--output_dir"))
+    assert all(
+        flag in text[:1500] for flag in ("--train_file", "--model_name_or_path", "--output_dir")
+    )
     assert all(flag in text for flag in ("--span_p", "--adam_epsilon", "--streaming"))
 
 
@@ -184,7 +200,10 @@ def test_help_opens_with_the_flags_that_matter(capsys):
         (f"{TEXT} --max_seq_lenght=3", "unrecognized arguments: --max_seq_lenght"),
         (f"{TEXT} --streaming --max_steps=-1", "Add --max_steps"),
         (f"{TEXT} --do_eval", "nothing to train or evaluate"),
-        (f"{TEXT} --model_name_or_path=model --max_seq_length=131", "beyond the model's 130 positions"),
+        (
+            f"{TEXT} --model_name_or_path=model --max_seq_length=131",
+            "beyond the model's 130 positions",
+        ),
         (f"{TEXT} --model_name_or_path=model --tokenizer_name=other", "does not fit model"),
         (f"{TEXT} --collator_name_or_path=other --tokenizer_name=tokenizer", "another tokenizer"),
         (f"{TEXT} --resume_from_checkpoint", "no whole checkpoint"),

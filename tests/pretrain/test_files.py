@@ -16,7 +16,9 @@ TEXTS = ["NA", "007", "null", "2024-01-02", '"Quoted," she said; twice', "Größ
 
 def table(header, separator=",", rows=TEXTS):
     out = io.StringIO()
-    cells = [[text if "text" in name.lower() else n for name in header] for n, text in enumerate(rows)]
+    cells = [
+        [text if "text" in name.lower() else n for name in header] for n, text in enumerate(rows)
+    ]
     csv.writer(out, delimiter=separator, lineterminator="\n").writerows([header, *cells])
     return out.getvalue()
 
@@ -58,7 +60,12 @@ def test_parquet_and_saved_datasets_give_the_same_texts(tmp_path):
 
 def test_a_folder_is_read_in_order_and_says_what_it_skips(tmp_path):
     (tmp_path / "b").mkdir()
-    for name, text in {"b/c.csv": "text\ntwo", "a.txt": "one", ".hidden.txt": "no", "x.md": "no"}.items():
+    for name, text in {
+        "b/c.csv": "text\ntwo",
+        "a.txt": "one",
+        ".hidden.txt": "no",
+        "x.md": "no",
+    }.items():
         (tmp_path / name).write_text(text)
     with pytest.warns(UserWarning, match=r"Skipping 1 file.*x\.md"):
         assert read(tmp_path) == ["one", "two"]
@@ -69,8 +76,18 @@ def test_a_folder_is_read_in_order_and_says_what_it_skips(tmp_path):
     [
         ("a.txt", "café".encode("cp1252"), "not UTF-8.*--encoding", {"encoding": "cp1252"}),
         ("a.txt", "café".encode("utf-16"), "not UTF-8.*--encoding", {"encoding": "utf-16"}),
-        ("a.csv", "text\ncafe".encode("utf-16-le"), "not UTF-8.*--encoding", {"encoding": "utf-16-le"}),
-        ("a.csv", b"title,body\nx,cafe", "no column named 'text'.*--text_column", {"column": "Body"}),
+        (
+            "a.csv",
+            "text\ncafe".encode("utf-16-le"),
+            "not UTF-8.*--encoding",
+            {"encoding": "utf-16-le"},
+        ),
+        (
+            "a.csv",
+            b"title,body\nx,cafe",
+            "no column named 'text'.*--text_column",
+            {"column": "Body"},
+        ),
         ("a.csv", b"text,Text\nx,cafe", "several columns.*--text_column", {"column": "Text"}),
         ("a.csv", b"id;body\n1;cafe", "separator.*--separator", {"column": "body"}),
         ("a.csv", b"text\ncafe, tea", "Line 2 .* 2 cells.*--separator", {"separator": "\t"}),
@@ -86,7 +103,9 @@ def test_a_folder_is_read_in_order_and_says_what_it_skips(tmp_path):
         ("a.parquet", b"cafe", "not a whole Parquet file", None),
     ],
 )
-def test_an_unclear_file_gets_its_cause_and_a_remedy_that_works(tmp_path, name, content, message, remedy):
+def test_an_unclear_file_gets_its_cause_and_a_remedy_that_works(
+    tmp_path, name, content, message, remedy
+):
     (path := tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message) as error:
         read(path)

@@ -30,7 +30,12 @@ def matrix_cell(folder, ranks, **cell):
 
 
 def one_step(folder, ranks):
-    settings = {"max_steps": 1, "gradient_accumulation_steps": 2, "optim": "sgd", "learning_rate": 1}
+    settings = {
+        "max_steps": 1,
+        "gradient_accumulation_steps": 2,
+        "optim": "sgd",
+        "learning_rate": 1,
+    }
     trainer = make_trainer(folder, dropout=0, per_device_train_batch_size=12 // ranks, **settings)
     return {"loss": trainer.train().training_loss, "weights": fingerprint(trainer)}
 
@@ -39,7 +44,9 @@ def hand_written_loop():
     masks = []
     for workers in (0, 2):
         torch.manual_seed(0)
-        loader = DataLoader([ROWS[0]["input_ids"] * 9] * 4, collate_fn=toy_collator(seed=7), num_workers=workers)
+        loader = DataLoader(
+            [ROWS[0]["input_ids"] * 9] * 4, collate_fn=toy_collator(seed=7), num_workers=workers
+        )
         masks += [batch["labels"].tolist() for batch in Accelerator(cpu=True).prepare(loader)]
     return masks
 
@@ -50,5 +57,7 @@ if __name__ == "__main__":
     for stream in (False, True):
         for workers in (0, 2):
             name = f"{'stream' if stream else 'map'}-{workers}"
-            results[name] = matrix_cell(folder / name, ranks, stream=stream, dataloader_num_workers=workers)
+            results[name] = matrix_cell(
+                folder / name, ranks, stream=stream, dataloader_num_workers=workers
+            )
     (folder / f"rank-{Accelerator(cpu=True).process_index}.json").write_text(json.dumps(results))

@@ -21,7 +21,12 @@ def expected():
     for prefix, flags in zip(["", "masked_", "random_", "kept_"], outcome(batch), strict=True):
         loss = torch.nn.functional.cross_entropy(logits[flags], labels[flags]).item()
         accuracy = (logits[flags].argmax(1) == labels[flags]).double().mean().item()
-        values = {"loss": loss, "perplexity": math.exp(loss), "accuracy": accuracy, "targets": flags.sum()}
+        values = {
+            "loss": loss,
+            "perplexity": math.exp(loss),
+            "accuracy": accuracy,
+            "targets": flags.sum(),
+        }
         metrics |= {f"eval_{prefix}{name}": value for name, value in values.items()}
     return metrics
 
@@ -61,7 +66,9 @@ def test_compute_metrics_and_predict_get_what_they_get_from_trainer(tmp_path, ex
     trainer = toy_trainer(tmp_path, None, collator, ROWS, extra)
     assert trainer.evaluate()["eval_mine"] == pytest.approx(expected["eval_accuracy"])
     ours = trainer.predict(ROWS)
-    stock = Trainer(tiny_model(), training_arguments(tmp_path), toy_collator().fixed()).predict(ROWS)
+    stock = Trainer(tiny_model(), training_arguments(tmp_path), toy_collator().fixed()).predict(
+        ROWS
+    )
     assert np.array_equal(ours.label_ids, stock.label_ids)
     assert np.allclose(ours.predictions, stock.predictions)
     assert ours.metrics["test_loss"] == pytest.approx(expected["eval_loss"])

@@ -10,7 +10,10 @@ from mlm_collator import MLM, pack_dataset
 from mlm_collator.training.head import Slots
 
 ROWS = datasets.Dataset.from_list(with_words(toy_rows(64, 5, 60)))
-needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+needs_gpu = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+]
 
 
 def gpu_test(test):
@@ -39,14 +42,24 @@ def fresh_compiler(monkeypatch):
         ({}, True),
     ],
 )
-def test_compiled_training_traces_once_and_learns_the_same(tmp_path, fresh_compiler, options, packed):
+def test_compiled_training_traces_once_and_learns_the_same(
+    tmp_path, fresh_compiler, options, packed
+):
     def train(steps, **settings):
         collator = toy_collator(max_length=64, padding="max_length", **options)
         rows = pack_dataset(ROWS, 64) if packed else ROWS
-        settings |= {"max_steps": steps, "dataloader_drop_last": True, "optim": "sgd", "learning_rate": 0.1}
+        settings |= {
+            "max_steps": steps,
+            "dataloader_drop_last": True,
+            "optim": "sgd",
+            "learning_rate": 0.1,
+        }
         trainer = toy_trainer(tmp_path, None, collator, rows, **settings)
         graphs, step = [], trainer.training_step
-        trainer.training_step = lambda *a: (step(*a), graphs.append(counters["stats"]["unique_graphs"]))[0]
+        trainer.training_step = lambda *a: (
+            step(*a),
+            graphs.append(counters["stats"]["unique_graphs"]),
+        )[0]
         trainer.train()
         return weights(trainer.model), graphs
 
@@ -95,4 +108,6 @@ def test_bf16_training_agrees_with_the_cpu(tmp_path, packed):
 def test_masked_tensors_stay_on_their_device():
     ids = torch.randint(4, 100, (4, 50), device="cuda")
     mlm = MLM(padding_token=0, mask_token=1, no_mask_tokens=[], n_tokens=100)
-    assert {part.device for part in (*mlm(ids), *toy_collator().torch_mask_tokens(ids))} == {ids.device}
+    assert {part.device for part in (*mlm(ids), *toy_collator().torch_mask_tokens(ids))} == {
+        ids.device
+    }

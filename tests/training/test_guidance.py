@@ -30,7 +30,9 @@ def test_the_rate_follows_the_step_and_is_logged(tmp_path, workers, kind, schedu
     collator = toy_collator(rate_schedule=schedule, rate_schedule_type=kind)
     settings = {"max_steps": 5, "gradient_accumulation_steps": 2, "logging_steps": 1}
     rows = toy_rows(64, 100, 100)
-    trainer = toy_trainer(tmp_path, None, collator, rows, dataloader_num_workers=workers, **settings)
+    trainer = toy_trainer(
+        tmp_path, None, collator, rows, dataloader_num_workers=workers, **settings
+    )
     seen = record_labels(trainer)
     trainer.train()
     assert [set(target.sum(1).tolist()) for target in seen] == [{n} for n in counts for _ in "ab"]

@@ -2,8 +2,21 @@
 
 import pytest
 import torch
-from support import VOCAB, tiny_model, toy_collator, toy_rows, toy_trainer, training_arguments, weights
-from transformers import AutoModelForMaskedLM, BertForMaskedLM, DataCollatorForLanguageModeling, Trainer
+from support import (
+    VOCAB,
+    tiny_model,
+    toy_collator,
+    toy_rows,
+    toy_trainer,
+    training_arguments,
+    weights,
+)
+from transformers import (
+    AutoModelForMaskedLM,
+    BertForMaskedLM,
+    DataCollatorForLanguageModeling,
+    Trainer,
+)
 
 from mlm_collator import MLMCollator, MLMTrainer
 
@@ -37,7 +50,9 @@ def test_loss_and_gradients_equal_the_ordinary_ones(tmp_path, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_checkpoints_load_in_plain_transformers(tmp_path, family):
-    trainer = toy_trainer(tmp_path, tiny_model(family), max_steps=2, save_strategy="steps", save_steps=2)
+    trainer = toy_trainer(
+        tmp_path, tiny_model(family), max_steps=2, save_strategy="steps", save_steps=2
+    )
     trainer.train()
     loaded = AutoModelForMaskedLM.from_pretrained(tmp_path / "checkpoint-2")
     batch = toy_collator()(toy_rows(2))
@@ -48,7 +63,9 @@ def test_checkpoints_load_in_plain_transformers(tmp_path, family):
 @pytest.mark.parametrize("family", ["bert", "modernbert", "albert"])
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize(("accumulation", "label_pad"), [(1, -100), (4, -100), (4, "pad")])
-def test_a_step_is_the_mean_over_all_its_targets(tmp_path, family, smoothing, accumulation, label_pad):
+def test_a_step_is_the_mean_over_all_its_targets(
+    tmp_path, family, smoothing, accumulation, label_pad
+):
     rows, model = toy_rows(8, 3, 90), tiny_model(family)
     batch = dict(toy_collator().per_epoch(42)(rows))
     labels = batch.pop("labels").flatten()
@@ -92,7 +109,9 @@ def test_a_models_own_loss_and_a_users_loss_function_are_used(tmp_path):
     penalised = Penalised(tiny_model().config)
     penalised.load_state_dict(tiny_model().state_dict())
     plain, own, users = (
-        toy_trainer(tmp_path, max_steps=1, gradient_accumulation_steps=2, **how).train().training_loss
+        toy_trainer(tmp_path, max_steps=1, gradient_accumulation_steps=2, **how)
+        .train()
+        .training_loss
         for how in ({}, {"model": penalised}, {"extra": {"compute_loss_func": doubled}})
     )
     assert (own, users) == pytest.approx((plain + 10, 2 * plain), abs=1e-4)

@@ -37,7 +37,12 @@ def test_packed_logits_equal_unpacked_ones(tmp_path, family, attention):
 
 @pytest.mark.parametrize("family", ["bert", "roberta"])
 def test_a_packed_step_equals_an_unpacked_one(tmp_path, family):
-    settings = {"max_steps": 1, "per_device_train_batch_size": 24, "optim": "sgd", "learning_rate": 1}
+    settings = {
+        "max_steps": 1,
+        "per_device_train_batch_size": 24,
+        "optim": "sgd",
+        "learning_rate": 1,
+    }
     models = [tiny_model(family), tiny_model(family)]
     for model, rows in zip(models, (PACKED, ROWS), strict=True):
         toy_trainer(tmp_path, model, rows=rows, **settings).train()

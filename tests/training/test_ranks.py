@@ -27,7 +27,12 @@ def test_an_examples_mask_depends_only_on_the_epoch(worlds, ranks, cell):
     peer = toy_collator().per_epoch(42)
     for epoch in (0, 1):
         peer.set_epoch(epoch)
-        seen = [(x, y) for rank in worlds[ranks] for step, x, y in rank[cell]["seen"] if step // 6 == epoch]
+        seen = [
+            (x, y)
+            for rank in worlds[ranks]
+            for step, x, y in rank[cell]["seen"]
+            if step // 6 == epoch
+        ]
         assert sorted(seen) == sorted(unpadded(peer(ROWS)))
 
 

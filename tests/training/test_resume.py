@@ -7,7 +7,15 @@ from pathlib import Path
 import pytest
 import transformers
 from runs import ROWS, make_trainer
-from support import run, tiny_model, toy_collator, toy_trainer, training_arguments, unpadded, weights
+from support import (
+    run,
+    tiny_model,
+    toy_collator,
+    toy_trainer,
+    training_arguments,
+    unpadded,
+    weights,
+)
 from transformers import Trainer
 
 from mlm_collator import MaskingCallback
@@ -20,9 +28,13 @@ SCHEDULE = {"rate_schedule": {0: 0.5, 1: 0.1}}
 
 
 @pytest.mark.parametrize("stock", [False, True])
-@pytest.mark.parametrize("settings", [{}, PERSISTENT, {"stream": True}, {"stream": True} | PERSISTENT])
+@pytest.mark.parametrize(
+    "settings", [{}, PERSISTENT, {"stream": True}, {"stream": True} | PERSISTENT]
+)
 def test_each_epoch_has_the_masks_of_its_seed_and_number(tmp_path, stock, settings):
-    trainer = make_trainer(tmp_path, stock=stock, max_steps=18, seed=9, save_strategy="no", **settings)
+    trainer = make_trainer(
+        tmp_path, stock=stock, max_steps=18, seed=9, save_strategy="no", **settings
+    )
     trainer.train()
     peer = toy_collator().per_epoch(9)
     for epoch in range(3):
@@ -94,14 +106,21 @@ def test_the_callback_refuses_what_only_mlm_trainer_can_do(tmp_path, options, me
     collator = toy_collator(**options)
     callbacks = [MaskingCallback(collator)]
     with pytest.raises(ValueError, match=message):
-        Trainer(tiny_model(), training_arguments(tmp_path), collator, ROWS, callbacks=callbacks).train()
-    assert toy_trainer(tmp_path, None, collator, ROWS, {"callbacks": callbacks}).train().global_step == 9
+        Trainer(
+            tiny_model(), training_arguments(tmp_path), collator, ROWS, callbacks=callbacks
+        ).train()
+    assert (
+        toy_trainer(tmp_path, None, collator, ROWS, {"callbacks": callbacks}).train().global_step
+        == 9
+    )
 
 
 def test_the_callback_must_be_given_the_trainers_collator(tmp_path):
     callbacks = [MaskingCallback(toy_collator())]
     with pytest.raises(ValueError, match="same object"):
-        Trainer(tiny_model(), training_arguments(tmp_path), toy_collator(), ROWS, callbacks=callbacks).train()
+        Trainer(
+            tiny_model(), training_arguments(tmp_path), toy_collator(), ROWS, callbacks=callbacks
+        ).train()
 
 
 def test_mlm_trainer_leaves_the_users_collator_as_it_was(tmp_path):
