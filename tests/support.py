@@ -188,11 +188,16 @@ def write_lines(path, lines):
     return path
 
 
-@cache
 def toy_tokenizer(shift=0):
+    """The same object each time, since two trainings give different ids."""
+    return _trained_tokenizer(100 + shift)
+
+
+@cache
+def _trained_tokenizer(size):
     from mlm_collator.pretrain.tokenizer import train, wrap
 
-    return wrap(train(toy_text(), "wordpiece", 100 + shift), 128)
+    return wrap(train(toy_text(), "wordpiece", size), 128)
 
 
 def contents(folder):

@@ -155,6 +155,8 @@ def parse(argv: Sequence[str]) -> Job:
     do_train = given.get("do_train", not given.get("do_eval"))
     can_evaluate = data.validation_split_percentage > 0 or bool(data.validation_file)
     do_eval = given.get("do_eval", can_evaluate and not given.get("do_train"))
+    if token := given.pop("hub_token", None):  # Trainer would publish it in training_args.bin
+        os.environ["HF_TOKEN"] = token
     training = TrainingArguments(**_training_values(given, data))
     job = Job(
         data,

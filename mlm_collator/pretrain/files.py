@@ -19,6 +19,7 @@ from typing import Any
 
 MAX_LINE_LENGTH = 2**27  # characters
 
+_SAMPLE = 20  # lines in which to look for the columns
 _SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|"}  # the usual one first
 _JSON = (".jsonl", ".ndjson", ".json")
 _FORMATS = (".txt", ".text", ".parquet", *_SEPARATORS, *_JSON)
@@ -150,7 +151,7 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
 
 def _table_cells(path: Path, lines: Iterator[str], reading: Reading) -> Iterator[str]:
     csv.field_size_limit(MAX_LINE_LENGTH)
-    start = list(islice(lines, 20))
+    start = list(islice(lines, _SAMPLE))
     quoting: Any = csv.QUOTE_MINIMAL if reading.quotes else csv.QUOTE_NONE
     separator = _separator(path, start, reading)
     table = csv.reader(chain(start, lines), delimiter=separator, quoting=quoting, strict=True)
@@ -196,30 +197,42 @@ def _separator(path: Path, start: list[str], reading: Reading) -> str:
 
 
 def _json_cells(path: Path, lines: Iterator[str], reading: Reading) -> Iterator[str | None]:
-    column = None
-    for number, line in enumerate(lines, 1):
-        try:
-            row = json.loads(line.strip() or "null", parse_int=_Number, parse_float=_Number)
-        except (json.JSONDecodeError, RecursionError):
-            row = line
-        if not row:
-            continue
-        if not isinstance(row, dict):
-            raise ValueError(
-                f"Line {number} of {path} is not a JSON object. Write JSON Lines: one object a "
-                'line, such as {"text": "..."}.'
-            )
-        if column is None:
-            if not any(row.values()):
-                continue
-            strings = [name for name, value in row.items() if type(value) in (str, type(None))]
-            column = text_column(path, _matches(row, reading) or strings, reading)
-        cell = row[column] if column in row else next(map(row.get, _matches(row, reading)), None)
+    rows = _json_objects(path, lines)
+    start = list(islice(rows, _SAMPLE))  # more than one, as writers may leave out a null
+    if not start:
+        return
+    values = [item for _, row in start for item in row.items()]
+    strings = dict.fromkeys(name for name, value in values if type(value) is str)
+    named = max((_matches(row, reading) for _, row in start), key=len)
+    column = text_column(path, named or list(strings), reading)
+    lacking = 0
+    for number, row in chain(start, rows):
+        keys = [column] if column in row else _matches(row, reading)
+        lacking += not keys
+        cell = row[keys[0]] if keys else None
         if cell is not None and not isinstance(cell, str):
             raise ValueError(
                 f"Line {number} of {path} has no text in {column!r}, but {cell!r:.60}."
             )
         yield cell and str(cell)
+    if lacking:
+        warnings.warn(f"Skipping {lacking:,} row(s) of {path} with no {column!r}.", stacklevel=2)
+
+
+def _json_objects(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object that holds anything, with the number of its line."""
+    for number, line in enumerate(lines, 1):
+        try:
+            row = json.loads(line.strip() or "null", parse_int=_Number, parse_float=_Number)
+        except (json.JSONDecodeError, RecursionError):
+            row = line
+        if row and not isinstance(row, dict):
+            raise ValueError(
+                f"Line {number} of {path} is not a JSON object. Write JSON Lines: one object a "
+                'line, such as {"text": "..."}.'
+            )
+        if row and any(row.values()):
+            yield number, row
 
 
 class _Number(str):

@@ -121,14 +121,11 @@ def _blocks(table: pa.Table, frame: Frame, length: int) -> pa.Table:
     """Running text cut into rows, each framed by the special tokens. The last row may be short."""
     ids = pc.list_flatten(table["input_ids"]).to_numpy()
     text = Groups(np.append(np.arange(0, len(ids), frame.room(length)), len(ids)))
-    places = (
-        np.repeat(text.bounds[1:], len(frame.closing)),
-        np.repeat(text.starts, len(frame.opening)),
-    )
-    tokens = frame.closing * len(text) + frame.opening * len(
-        text
-    )  # closings first, where they meet
-    framed = np.insert(ids, np.concatenate(places), tokens)
+    ends = text.bounds[1:].repeat(len(frame.closing))
+    starts = text.starts.repeat(len(frame.opening))
+    # Closings are listed first, so that where two rows meet they come before the opening.
+    tokens = frame.closing * len(text) + frame.opening * len(text)
+    framed = np.insert(ids, np.concatenate([ends, starts]), tokens)
     bounds = Groups.of_sizes(text.sizes + len(frame.opening) + len(frame.closing)).bounds
     return pa.table({"input_ids": list_array(framed, bounds)})
 

@@ -58,7 +58,7 @@ def load(job: Job) -> Corpus:
     else:
         paths = [Path(path) for path in data.train_file or filter(None, [data.dataset_name])]
         train = _from_paths(_split_folders(paths, ("train",)), job, cutter)
-        held_out = _split_folders(list(filter(_has_splits, paths)), _VALIDATION_SPLITS, True)
+        held_out = [folder for path in paths if (folder := _split(path, _VALIDATION_SPLITS))]
         corpus = Corpus(train, None if data.validation_file else _from_paths(held_out, job, cutter))
     if data.validation_file:
         paths = _split_folders(list(map(Path, data.validation_file)), _VALIDATION_SPLITS)
@@ -74,15 +74,18 @@ def _is_saved(path: Path) -> bool:
     return _has_splits(path) or files.is_saved_dataset(path)
 
 
-def _split_folders(paths: list[Path], names: tuple[str, ...], optional: bool = False) -> list[Path]:
-    """Replace each saved `DatasetDict` by the folder of the first of these splits that it has."""
-    found = []
-    for path in paths:
-        splits = [path / name for name in names if (path / name).is_dir()]
-        if _has_splits(path) and not splits and not optional:
+def _split(path: Path, names: tuple[str, ...]) -> Path | None:
+    """In a saved `DatasetDict`, the folder of the first of these splits that it has."""
+    folders = (path / name for name in names if _has_splits(path))
+    return next(filter(Path.is_dir, folders), None)
+
+
+def _split_folders(paths: list[Path], names: tuple[str, ...]) -> list[Path]:
+    """Replace each saved `DatasetDict` by one of its splits."""
+    for path in filter(_has_splits, paths):
+        if _split(path, names) is None:
             raise ValueError(f"{path} has no {names[0]} split. Name the folder of one that it has.")
-        found += splits[:1] if _has_splits(path) else [path]
-    return found
+    return [_split(path, names) or path for path in paths]
 
 
 def _from_paths(paths: list[Path], job: Job, cutter: Cutter) -> Any:

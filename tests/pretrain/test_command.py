@@ -77,9 +77,8 @@ def test_run_mlms_flags_keep_their_meaning():
     expected = toy_tokenizer()(toy_text(), truncation=True, max_length=6)["input_ids"]
     assert [list(part["input_ids"]) for part in setup.corpus] == [expected[30:], expected[:30]]
     limits = "--max_train_samples=7 --max_eval_samples=3 --preprocessing_num_workers=2"
-    setup = prepared(
-        f"{TEXT} --validation_file text.txt --line_by_line --pad_to_max_length --max_seq_length=50 {limits}"
-    )
+    padded = "--line_by_line --pad_to_max_length --max_seq_length=50"
+    setup = prepared(f"{TEXT} --validation_file text.txt {padded} {limits}")
     assert list(map(len, setup.corpus)) == [7, 3]
     assert setup.collator(setup.corpus.train[:2])["input_ids"].shape == (2, 50)
 

@@ -97,7 +97,6 @@ def test_a_folder_is_read_in_order_and_says_what_it_skips(tmp_path):
         ("a.csv", b"A first sentence.\nA second.", "no column named", None),
         ("a.jsonl", b'{"a": "x", "b": "cafe"}', "--text_column", {"column": "b"}),
         ("a.jsonl", b'{"text": "x"}\n{"text": "cut sho', "Line 2 .* not a JSON object", None),
-        ("a.jsonl", b'{"text": "x"}\n{"body": "cafe"}', "Line 2 .* no text in 'text'", None),
         ("a.jsonl", b'{"text": ["x"]}', "Line 1 .* no text", None),
         ("a.txt.gz", gzip.compress(b"cafe")[:-4], "not a whole gzip file", None),
         ("a.parquet", b"cafe", "not a whole Parquet file", None),
@@ -111,6 +110,12 @@ def test_an_unclear_file_gets_its_cause_and_a_remedy_that_works(
         read(path)
     assert name in str(error.value)
     assert remedy is None or "caf" in read(path, **remedy)[0]
+
+
+def test_json_rows_that_leave_out_the_text_are_counted(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"id": "a"}\n{"id": "b", "text": "cafe"}')
+    with pytest.warns(UserWarning, match=r"Skipping 1 row.* no 'text'"):
+        assert read(path) == ["cafe"]
 
 
 def test_a_line_above_the_limit_is_refused(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""A mask depends on the seed, the epoch and the example, so a resumed run ends as an unbroken one."""
+"""A mask depends on seed, epoch and example, so a resumed run ends as an unbroken one."""
 
 import signal
 import sys
