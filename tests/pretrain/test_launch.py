@@ -41,7 +41,9 @@ def test_accelerate_reads_the_configs(name, machines):
 def test_an_interrupted_run_resumes_to_the_same_model(stop):
     flags = [*FLAGS, "--max_steps=60", "--save_steps=7"]
     script = Path(__file__).with_name("interrupted_script.py")
-    assert "Traceback" not in run([sys.executable, script, int(stop), *flags], succeeds=False).stderr
+    assert (
+        "Traceback" not in run([sys.executable, script, int(stop), *flags], succeeds=False).stderr
+    )
     assert Path("mlm-output/checkpoint-21/model.safetensors").exists()
     job = [sys.executable, ROOT / "train.py", *flags]
     assert not Path("mlm-output/model.safetensors").exists()

@@ -1,0 +1,39 @@
+"""Runs the benchmarks, and prints their figures as Markdown tables."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from . import collation, gpu, scale, training, words
+from .inputs import Texts
+from .results import Result, draw_speedups, print_table
+
+BENCHMARKS = {
+    "collation": collation.measure,
+    "training": training.measure,
+    "scale": scale.measure,
+    "words": words.measure,
+    "gpu": gpu.measure,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
+    parser.add_argument("--data", type=Path, help="The corpora. Default: Python's own docs.")
+    parser.add_argument("--chart", type=Path, help="Where to draw the speed-ups.")
+    flags = parser.parse_args()
+    if flags.data and not flags.data.is_dir():
+        parser.error(f"--data {flags.data} is not a folder.")
+
+    texts, results = Texts(flags.data), []
+    for name in flags.only:
+        print(f"\n## {name}\n")
+        results += print_table(BENCHMARKS[name](texts))
+    if flags.chart:
+        draw_speedups([row for row in results if isinstance(row, Result)], flags.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""Measured figures beside their targets, as a table and as a chart."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    value: float
+    detail: str
+    style: str = "{:.1f}×"
+    at_least: float = -math.inf
+    at_most: float = math.inf
+    is_speedup: bool = False  # over transformers' own classes
+
+    def cells(self) -> dict[str, str]:
+        limits = {"≥": self.at_least, "≤": self.at_most}
+        target = [
+            f"{sign} {self.style.format(n)}" for sign, n in limits.items() if math.isfinite(n)
+        ]
+        if not self.at_least <= self.value <= self.at_most:
+            target.append("missed")
+        return {
+            "measure": self.name,
+            "result": self.style.format(self.value),
+            "target": ", ".join(target),
+            "detail": self.detail,
+        }
+
+
+Row = Result | dict[str, str]
+
+
+def print_table(rows: Iterable[Row]) -> list[Row]:
+    """Print each row as soon as it is measured."""
+    printed: list[Row] = []
+    for row in rows:
+        cells = row.cells() if isinstance(row, Result) else row
+        if not printed:
+            print("|", " | ".join(cells), "|\n|" + "---|" * len(cells))
+        print("|", " | ".join(cells.values()), "|", flush=True)
+        printed.append(row)
+    return printed
+
+
+def draw_speedups(results: list[Result], path: Path) -> None:
+    shown = [result for result in results if result.is_speedup]
+    figure = Figure(figsize=(8, 0.9 + 0.36 * len(shown)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh([result.name for result in shown], [result.value for result in shown], 0.65)
+    axes.bar_label(bars, fmt="{:.1f}×", padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.set_xlabel("times as fast as transformers' collator and Trainer")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
