@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from . import collation, gpu, scale, training, words
 from .inputs import Texts
-from .results import Result, draw_speedups, print_table
+from .results import Result, Row, draw_speedups, print_table
 
-BENCHMARKS = {
+BENCHMARKS: dict[str, Callable[[Texts], Iterable[Row]]] = {
     "collation": collation.measure,
     "training": training.measure,
     "scale": scale.measure,

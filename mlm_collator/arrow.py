@@ -124,16 +124,20 @@ class TableReader:
                 return read_column(name, [self._chunks[c][name][at].as_py() for c, at in places])
             values, offsets = view
             parts.append(values[offsets[at] : offsets[at + 1]])
-        return Ragged(np.concatenate(parts), np.fromiter(map(len, parts), np.int64, len(parts)))
+        joined = np.frombuffer(b"".join(parts), parts[0].format)
+        return Ragged(joined, np.fromiter(map(len, parts), np.int64, len(parts)))
 
 
-class _Views(dict[int, tuple[Array, Sequence[int]] | None]):
+_View = tuple[memoryview, Sequence[int]]  # indexing and slicing these costs less than for arrays
+
+
+class _Views(dict[int, _View | None]):
     """Chunk number -> a column's values and offsets, in place. None unless it is lists of ids."""
 
     def __init__(self, chunks: list[pa.RecordBatch], name: str) -> None:
         self._chunks, self._name = chunks, name
 
-    def __missing__(self, chunk: int) -> tuple[Array, Sequence[int]] | None:
+    def __missing__(self, chunk: int) -> _View | None:
         rows, view = self._chunks[chunk][self._name], None
         is_list = isinstance(rows.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
         if (
@@ -145,8 +149,8 @@ class _Views(dict[int, tuple[Array, Sequence[int]] | None]):
                 size = rows.type.list_size
                 offsets: Sequence[int] = range(rows.offset * size, len(rows.values) + 1, size)
             else:
-                offsets = memoryview(rows.offsets.to_numpy())  # yields Python ints, which are quick
-            view = rows.values.to_numpy(), offsets
+                offsets = memoryview(rows.offsets.to_numpy())
+            view = memoryview(rows.values.to_numpy()), offsets
         self[chunk] = view
         return view
 

@@ -1,15 +1,14 @@
 """Examples, in any of the forms that users hold them, as flat NumPy columns.
 
-Reading Python integers is most of what a batch costs, so lists go through `bytes` and `struct`,
+Reading Python integers is most of what a batch costs, so lists go through `bytearray` and `array`,
 which are several times faster than `np.array`.
 """
 
 from __future__ import annotations
 
-import struct
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -101,9 +100,12 @@ def read_column(name: str, rows: Any) -> Column:
         if name != "input_ids":
             with suppress(TypeError, ValueError):  # masks and segment ids fit in a byte
                 return Ragged(np.frombuffer(b"".join(map(bytearray, rows)), np.uint8), lengths)
-        with suppress(struct.error, TypeError):
-            packed = b"".join([_packer(len(row))(*row) for row in rows])
-            return Ragged(np.frombuffer(packed, np.int64), lengths)
+        for code in "Qq":  # unsigned integers are read three times as fast
+            with suppress(TypeError, OverflowError):
+                integers = array(code)
+                for row in rows:
+                    integers.fromlist(row)
+                return Ragged(np.frombuffer(integers, np.int64), lengths)
     try:
         values = np.concatenate([to_numpy(row) for row in rows if len(row)] or [np.empty(0, int)])
     except ValueError:
@@ -123,8 +125,3 @@ def _without_none(word_ids: Any) -> Any:
     if hasattr(word_ids, "ndim"):  # `datasets` turns None into NaN in arrays and tensors
         return np.nan_to_num(to_numpy(word_ids).astype(float), nan=NO_WORD).astype(np.int64)
     return [NO_WORD if word is None else word for word in word_ids]
-
-
-@lru_cache(maxsize=8192)
-def _packer(length: int) -> Any:
-    return struct.Struct(f"{length}q").pack

@@ -16,6 +16,7 @@ from .recipe import Recipe
 from .units import Units
 
 _TOP = 2.0**32 - 1  # the highest score
+_LAST_KEY = np.uint64(2**64 - 1)
 
 
 class Selection(NamedTuple):
@@ -102,17 +103,17 @@ def _every_other(spans: Units, counts: Array, draws: Draws) -> Units:
 
 def _sort(scores: Array, sequences: Groups) -> Array:
     """The order that sorts each sequence by score. Scores never tie, so it is unique."""
-    keys = sequences.spread(np.arange(0, len(sequences) << 32, 1 << 32))
-    keys += scores
-    index_bits = len(keys).bit_length()
-    if len(sequences) << index_bits >= 2**31:
-        return keys.argsort()
-    # Three times faster, where there is room: sort keys that carry their index in the low bits.
-    keys <<= index_bits
-    keys += np.arange(len(keys))
-    keys.sort()
-    keys &= (1 << index_bits) - 1
-    return keys
+    width = max(sequences.sizes.tolist())
+    if len(sequences) * width > 8 * len(scores):  # too uneven to lay out as a table
+        return (sequences.spread(np.arange(len(sequences)) << 32) + scores).argsort()
+    # Several times faster: a row for each sequence, of keys that carry their index in the low bits.
+    keys = np.arange(len(scores), dtype=np.uint64)
+    keys |= np.left_shift(scores, 32, dtype=np.uint64)
+    filled = np.arange(width) < sequences.sizes[:, None]
+    table = np.full(filled.shape, _LAST_KEY)
+    table[filled] = keys
+    table.sort()
+    return table[filled].view(np.int64) & 0xFFFFFFFF
 
 
 def _lowest(scores: Array, sequences: Groups, chosen: Groups) -> Array:

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
-from support import PAD, outcome, toy_collator, unpadded, with_words
+from support import PAD, outcome, toy_collator, toy_rows, unpadded, with_words
 
 percent = st.integers(0, 100).map(lambda n: Fraction(n, 100))
 seeds = st.integers(0, 2**64)
@@ -60,6 +60,13 @@ def test_a_fixed_mask_does_not_depend_on_the_batch(batch, strategy, unit, seed):
     alone = [unpadded(collator([row]))[0] for row in rows]
     collator.pad_to_multiple_of = 512
     assert unpadded(collator(rows[::-1]))[::-1] == alone
+
+
+@given(units, seeds)
+def test_nor_does_it_when_one_row_dwarfs_the_rest(unit, seed):
+    rows = with_words([*toy_rows(1, 2000, 2000), *toy_rows(15, 5, 9)])
+    collator = toy_collator(unit=unit).fixed(seed)
+    assert unpadded(collator(rows)) == [unpadded(collator([row]))[0] for row in rows]
 
 
 @given(batches(), strategies, units, st.integers(1, 20), seeds)
