@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 import zlib
 from collections.abc import Iterator
-from itertools import islice
+from itertools import compress, islice
 from typing import Any, NamedTuple, TypeGuard
 
 import datasets
@@ -78,10 +78,16 @@ def _split_stream(stream: Any, percentage: float) -> tuple[Any, Any]:
     """By a hash of each row, which gives the same parts however the stream is sharded."""
     column = "input_ids" if is_tokenized(stream) else "text"
 
-    def is_held_out(row: dict[str, Any]) -> bool:
-        return zlib.crc32(str(row[column]).encode()) < percentage / 100 * 2**32
+    def part(held_out: bool) -> Any:
+        def keep(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
+            hashes = [zlib.crc32(str(value).encode()) for value in batch[column]]
+            wanted = [(each < percentage / 100 * 2**32) == held_out for each in hashes]
+            return {name: list(compress(values, wanted)) for name, values in batch.items()}
 
-    return stream.filter(lambda row: not is_held_out(row)), stream.filter(is_held_out)
+        # In datasets 3.6, `filter` fails on a stream that has been mapped.
+        return stream.map(keep, batched=True, features=stream.features)
+
+    return part(held_out=False), part(held_out=True)
 
 
 def _tokenized(rows: Any, tokenizer: Any, length: int, job: Job) -> Any:
