@@ -1,8 +1,9 @@
-"""What the two commands share: flags for the collator's options, and errors in one line."""
+"""What the two commands share: flags for the collator's options, and how they print."""
 
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -60,6 +61,12 @@ def add_masking_flags(parser: argparse.ArgumentParser) -> list[str]:
         "--whole_word_mask", type=true_or_false, nargs="?", const=True, help="As --unit word."
     )
     return [option.name for option in options] + ["whole_word_mask"]
+
+
+def print_any_text() -> None:
+    """Escape what the terminal's encoding lacks: a corpus's script must not end a run."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @contextmanager

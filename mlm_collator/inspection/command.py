@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
-from ..commandline import add_masking_flags, one_line_errors
+from ..commandline import add_masking_flags, one_line_errors, print_any_text
 from ..options import integer
 from ..pretrain import files
 
@@ -31,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    print_any_text()
     flags = vars(_parser().parse_args(argv))
     with one_line_errors():
         reading = files.Reading(flags.pop("encoding"), flags.pop("text_column"))

@@ -8,10 +8,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
-from ..commandline import one_line_errors
+from ..commandline import one_line_errors, print_any_text
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    print_any_text()
     try:
         from .arguments import parse
         from .run import run

@@ -138,7 +138,10 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
                         "Break it into shorter lines."
                     )
                 if "\0" in line:  # what UTF-16 and binary files look like when they do decode
-                    raise UnicodeError
+                    raise ValueError(
+                        f"{path} has NUL characters. If it is not {encoding.upper()} text, name "
+                        "its encoding with --encoding, such as utf-16-le. If it is, remove them."
+                    )
                 yield line.removeprefix("\ufeff")
     except UnicodeError:
         raise ValueError(

@@ -1,6 +1,7 @@
 """train.py's jobs, run in this process on a toy corpus."""
 
 import json
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import datasets
@@ -157,6 +158,13 @@ def test_adapting_scores_before_and_after_on_the_masks_of_evaluate_only():
         scored = train(f"{TEXT} --model_name_or_path={model} --do_eval", "scores")
         assert scored["eval_loss"] == pytest.approx(adapted[key], abs=1e-5)
     assert not Path("scores/model.safetensors").exists()
+
+
+def test_a_terminal_that_lacks_the_script_gets_escapes():
+    write_lines(Path("greek.txt"), ["η αλεπού τρέχει στο δάσος"] * 200)
+    with open("printed.txt", "w", encoding="ascii") as terminal, redirect_stdout(terminal):
+        assert train("--train_file greek.txt")["eval_targets"] > 0
+    assert "\\u03b7" in Path("printed.txt").read_text()
 
 
 def test_do_train_alone_does_not_evaluate():

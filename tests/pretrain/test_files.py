@@ -79,7 +79,7 @@ def test_a_folder_is_read_in_order_and_says_what_it_skips(tmp_path):
         (
             "a.csv",
             "text\ncafe".encode("utf-16-le"),
-            "not UTF-8.*--encoding",
+            "has NUL characters.*--encoding",
             {"encoding": "utf-16-le"},
         ),
         (
