@@ -26,7 +26,7 @@ MODEL_SIZES = {
     "medium": (8, 512, 8),
     "base": (12, 768, 12),
 }
-BUILTIN_STEPS = 1600
+BUILTIN_STEPS = 1000
 
 _ESSENTIALS = (
     "train_file",

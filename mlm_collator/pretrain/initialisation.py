@@ -14,7 +14,7 @@ from torch import Tensor
 
 _PAIRS = 16  # of a cosine and a sine, in the first dimensions of the position embeddings
 _AMPLITUDE = 0.04
-_GAIN = 1.0  # of queries and keys. At 0.7 attention is too diffuse, and the plateau is back.
+_GAIN = 1.4  # of queries and keys. At 0.7 attention is too diffuse, and the plateau is back.
 
 
 @torch.no_grad()

@@ -17,7 +17,7 @@ from .assembly import Setup, set_up
 from .progress import show_progress
 
 PRETRAINED_LEARNING_RATE = 5e-5
-TINY_LEARNING_RATE = 2e-3  # for a new model of width 128; a wider one gets less in proportion
+TINY_LEARNING_RATE = 3e-3  # for a new model of width 128. It falls to 2e-4 at BERT-base's 768.
 
 
 def run(job: Job) -> None:
@@ -51,7 +51,7 @@ def run(job: Job) -> None:
 def _trainer(job: Job, setup: Setup) -> MLMTrainer:
     args, model = job.training, setup.model
     if "learning_rate" not in job.given:
-        from_scratch = TINY_LEARNING_RATE * min(128 / model.config.hidden_size, 1)
+        from_scratch = TINY_LEARNING_RATE * min(128 / model.config.hidden_size, 1) ** 1.5
         pretrained = job.model.model_name_or_path
         args.learning_rate = PRETRAINED_LEARNING_RATE if pretrained else from_scratch
     if args.ddp_find_unused_parameters is None and model.config.model_type == "bert":
