@@ -223,7 +223,10 @@ class MLMCollator:
     def per_epoch(self, seed: int | None = None) -> Self:
         """A copy with which a mask depends only on the seed, the example and `set_epoch`."""
         seeds = (seed, self.options.seed, torch.initial_seed())
-        return self._with(PerEpoch(integer("seed", next(s for s in seeds if s is not None))))
+        seed = integer("seed", next(each for each in seeds if each is not None))
+        other = self._with(PerEpoch(seed))
+        other.seed = seed  # so that it is saved, and a Trainer keeps it
+        return other
 
     def set_epoch(self, epoch: int) -> None:
         """Start an epoch, here and in the workers. Call it before iterating over the loader."""

@@ -18,22 +18,32 @@ def hashed(*parts: object) -> int:
     return int.from_bytes(digest, "little")
 
 
+def _peek() -> int:
+    """The next draw of torch's global generator, which stays where it is."""
+    twin = torch.Generator().set_state(torch.get_rng_state())
+    return int(torch.randint(2**62, (), generator=twin, device="cpu"))
+
+
 @dataclass
 class Fresh:
     """New masks for every call, worker and rank, without touching a global generator.
 
     A worker gets a copy of this object, so its calls never advance the parent's count. What tells
-    one epoch's worker from the next is the seed that the DataLoader gives it.
+    one epoch's worker from the next is the seed that the DataLoader gives it. What tells an
+    unseeded collator from one that was built an epoch earlier is how far torch's generator has got.
     """
 
     calls: int = 0
     parent_rank: int = 0
+    start: int = 0
 
     def salt(self, seed: int | None) -> int:
+        if not self.calls:
+            self.start = _peek()
         self.calls += 1
         worker = get_worker_info()
-        seed = torch.initial_seed() if seed is None else seed
-        return hashed("fresh", seed, self._rank(), worker and (worker.id, worker.seed), self.calls)
+        run = (torch.initial_seed(), self.start) if seed is None else seed
+        return hashed("fresh", run, self._rank(), worker and (worker.id, worker.seed), self.calls)
 
     def _rank(self) -> int:
         if dist.is_available() and dist.is_initialized():
@@ -41,7 +51,8 @@ class Fresh:
         return int(os.environ.get("RANK", self.parent_rank))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fresh, (self.calls, self._rank())  # a spawned worker has no process group to ask
+        rank = self._rank()  # a spawned worker has no process group to ask
+        return Fresh, (self.calls, rank, self.start)
 
 
 @dataclass

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Collator = TypeVar("Collator", bound="MLMCollator")
 
 _DOWNLOAD_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+_MODEL_FILES = ("config.json", "adapter_config.json")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
 
 
@@ -52,6 +53,11 @@ class Place:
 
     def has_tokenizer(self) -> bool:
         return any(map(self.file, _TOKENIZER_FILES))
+
+    def has_foreign_tokenizer(self) -> bool:
+        """Whether a tokenizer is here that serves more than an earlier collator."""
+        has_model = any(map(self.file, _MODEL_FILES))
+        return self.has_tokenizer() and (has_model or not self.file(FILE_NAME))
 
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -112,12 +118,12 @@ def _stage(collator: MLMCollator, stage: Path, place: Place, include_code: bool)
     folder.mkdir(parents=True, exist_ok=True)
     save_settings(collator, folder)
     if collator.tokenizer is not None:
-        if not (place.file("config.json") and place.has_tokenizer()):
+        if not place.has_foreign_tokenizer():
             collator.tokenizer.save_pretrained(folder)
         elif not same_vocabulary(place.tokenizer(), collator.tokenizer):
             raise ValueError(
-                f"{place.name} holds a model with another tokenizer, which this collator's would "
-                "replace. Save the collator to a folder of its own."
+                f"{place.name} holds another tokenizer, which this collator's would replace. "
+                "Save the collator to a folder of its own."
             )
     if include_code:
         source.copy_to(stage, existing_project=replace(place, subfolder="").text("pyproject.toml"))

@@ -24,6 +24,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--seed", type=int, default=0, help="The seed of the masks.")
     parser.add_argument("--encoding", default="utf-8", help="The file's encoding.")
     parser.add_argument("--text_column", help="The column that holds the text, in a table.")
+    parser.add_argument("--separator", help='The character between cells, or "tab".')
+    parser.add_argument(
+        "--no_quotes", action="store_false", dest="quotes", help="No cell is quoted."
+    )
     parser.add_argument("--html", type=Path, help="Also write the explanation as a page.")
     parser.add_argument("--plot", type=Path, help="Also draw the audit, as PNG, SVG or PDF.")
     add_masking_flags(parser)
@@ -34,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print_any_text()
     flags = vars(_parser().parse_args(argv))
     with one_line_errors():
-        reading = files.Reading(flags.pop("encoding"), flags.pop("text_column"))
+        reading = files.Reading(*map(flags.pop, ("encoding", "text_column", "separator", "quotes")))
         path, lines = flags.pop("file"), integer("--lines", flags.pop("lines"), 1)
         texts = list(islice(files.texts(files.find([path]), reading), lines))
         if not texts:

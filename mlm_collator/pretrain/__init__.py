@@ -20,5 +20,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         with one_line_errors():
             run(parse(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:
-        print("\nStopped. Add --resume_from_checkpoint to carry on.", file=sys.stderr)
+        advice = "If a checkpoint was saved, --resume_from_checkpoint carries on from it."
+        print(f"\nStopped. {advice}", file=sys.stderr)
         sys.exit(130)

@@ -39,6 +39,12 @@ _ESSENTIALS = (
     "output_dir",
     "resume_from_checkpoint",
 )
+_NEW_TOKENIZER = ("tokenizer_type", "vocab_size", "lowercase")
+_SETTLED_BY = {
+    "model_name_or_path": ("model_size", "config_overrides", *_NEW_TOKENIZER),
+    "config_name": ("model_size",),
+    "tokenizer_name": _NEW_TOKENIZER,
+}
 _TRAINING_NAMES = {flag.name for flag in fields(TrainingArguments) if flag.init}
 
 
@@ -94,8 +100,7 @@ class DataArguments:
         return self.line_by_line and not self.packing
 
     def reading(self) -> Reading:
-        separator = "\t" if self.separator in ("tab", r"\t") else self.separator
-        return Reading(self.encoding, self.text_column, separator, self.quotes)
+        return Reading(self.encoding, self.text_column, self.separator, self.quotes)
 
 
 @dataclass(frozen=True)
@@ -114,6 +119,8 @@ class ModelArguments:
     vocab_size: int | None = _flag(None, "A new tokenizer's most tokens. Default: 8,192.")
     lowercase: bool = _flag(True, "Whether a new tokenizer folds case.")
     collator_name_or_path: str | None = _flag(None, "A saved collator; masking flags override it.")
+    dtype: str = _flag("float32", "Of the weights.", choices=["float32", "bfloat16", "float16"])
+    use_fast_tokenizer: bool = _flag(True, "Load the tokenizer's Rust form where it has two.")
     model_revision: str | None = _flag(None, "The pretrained model's branch, tag or commit.")
     cache_dir: str | None = _flag(None, "Where downloads and prepared data go.")
     token: str | None = _flag(None, "A Hub token, for private models and datasets.")
@@ -165,7 +172,7 @@ def parse(argv: Sequence[str]) -> Job:
         training,
         frozenset(given),
         do_train,
-        do_eval or training.eval_strategy != "no",
+        do_eval or training.eval_on_start or training.eval_strategy != "no",
         given.get("overwrite_output_dir", False),
         given.get("resume_from_checkpoint"),
     )
@@ -185,9 +192,10 @@ def _check(job: Job) -> None:
         raise ValueError("There is nothing to train on. Add --train_file, or --do_eval alone.")
     if job.do_train and job.data.streaming and job.training.max_steps <= 0:
         raise ValueError("A stream has no known length. Add --max_steps to --streaming.")
-    for name in ("model_size", "config_overrides", "tokenizer_type", "vocab_size"):
-        if pretrained and name in job.given:
-            raise ValueError(f"--{name} is for a new model. Drop it or --model_name_or_path.")
+    for source, settled in _SETTLED_BY.items():
+        for name in settled:
+            if getattr(job.model, source) and name in job.given:
+                raise ValueError(f"--{name} has no effect beside --{source}. Drop one of them.")
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
         integer(f"--{name}", getattr(job.training, name), 1)
 
@@ -255,6 +263,14 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         help="Replace the model and the checkpoints in the output folder.",
     )
     run.add_argument("--warmup_ratio", type=float, help="The share of steps that warm up.")
+    run.add_argument(  # HfArgumentParser would take only the true and false
+        "--include_num_input_tokens_seen",
+        type=lambda text: {"true": "all", "false": "no"}.get(text.lower(), text),
+        choices=["no", "all", "non_padding"],
+        nargs="?",
+        const="all",
+        help="Which tokens to count in the logs.",
+    )
 
     for action in parser._actions:
         action.default = argparse.SUPPRESS  # so that the result holds just the flags given

@@ -22,6 +22,7 @@ MAX_LINE_LENGTH = 2**27  # characters
 _SAMPLE = 20  # lines in which to look for the columns
 _SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|"}  # the usual one first
 _JSON = (".jsonl", ".ndjson", ".json")
+_ARCHIVES = (".bz2", ".xz", ".zst", ".zip", ".7z", ".tgz")
 _FORMATS = (".txt", ".text", ".parquet", *_SEPARATORS, *_JSON)
 
 
@@ -39,6 +40,8 @@ class Reading:
             raise ValueError(
                 f"--encoding {self.encoding} is unknown. Try cp1252 or utf-16."
             ) from None
+        if self.separator in ("tab", r"\t"):
+            object.__setattr__(self, "separator", "\t")
         if self.separator is not None and len(self.separator) != 1:
             raise ValueError(f"--separator must be one character or tab, got {self.separator!r}.")
 
@@ -98,6 +101,11 @@ def text_column(source: object, names: Sequence[str], reading: Reading) -> str:
     if len(matches) == 1:
         return matches[0]
     if reading.column is None and len(names) == 1 and names[0].strip().isidentifier():
+        warnings.warn(
+            f"Reading the column {names[0]!r:.60} of {source}. If that is not the name of its "
+            'text, add or rename a column "text". If it is, --text_column says so.',
+            stacklevel=2,
+        )
         return names[0]
     wanted = f"{'several columns' if matches else 'no column'} named {reading.column or 'text'!r}"
     raise ValueError(f"{source} has {wanted} among {list(names)!r:.200}. Pass --text_column NAME.")
@@ -121,6 +129,8 @@ def _format(path: Path) -> str:
 def _cells(path: Path, reading: Reading) -> Iterable[str | None]:
     if path.is_dir() or _format(path) == ".parquet":
         return _arrow_cells(path, reading)
+    if _format(path) in _ARCHIVES:
+        raise ValueError(f"{path} is compressed, and not with gzip. Unpack it first.")
     lines = _lines(path, reading.encoding)
     if _format(path) in _SEPARATORS:
         return _table_cells(path, lines, reading)
@@ -164,18 +174,33 @@ def _table_cells(path: Path, lines: Iterator[str], reading: Reading) -> Iterator
         if header is None:
             return
         index = header.index(text_column(path, header, reading))
+        lacking = spanning = 0
         for row in rows:
             if any(map(str.strip, row[len(header) :])):
                 raise ValueError(
                     f"Line {table.line_num} of {path} has {len(row)} cells and the header "
                     f"{len(header)}. Quote cells that hold {separator!r}, or pass --separator."
                 )
+            lacking += len(row) <= index
+            spanning += separator == "\t" and any("\n" in cell for cell in row)
             yield from row[index : index + 1]
     except csv.Error as error:
         raise ValueError(
             f"The quoting is broken near line {table.line_num} of {path} ({error}). If quotation "
             "marks are part of the text, pass --no_quotes."
         ) from None
+    _warn_of_lacking(lacking, path, header[index])
+    if spanning:  # TSV is often written with no quoting, and two stray marks would join rows
+        warnings.warn(
+            f"{spanning:,} row(s) of {path} span several lines between quotation marks. If those "
+            "marks are part of the text, pass --no_quotes.",
+            stacklevel=2,
+        )
+
+
+def _warn_of_lacking(rows: int, path: Path, column: str) -> None:
+    if rows:
+        warnings.warn(f"Skipping {rows:,} row(s) of {path} with no {column!r}.", stacklevel=2)
 
 
 def _separator(path: Path, start: list[str], reading: Reading) -> str:
@@ -218,8 +243,7 @@ def _json_cells(path: Path, lines: Iterator[str], reading: Reading) -> Iterator[
                 f"Line {number} of {path} has no text in {column!r}, but {cell!r:.60}."
             )
         yield cell and str(cell)
-    if lacking:
-        warnings.warn(f"Skipping {lacking:,} row(s) of {path} with no {column!r}.", stacklevel=2)
+    _warn_of_lacking(lacking, path, column)
 
 
 def _json_objects(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -13,12 +13,12 @@ from .tokenizer import load_tokenizer
 
 
 def load_model(name: str, tokenizer: Any, job: Job) -> Any:
-    hub = job.model.hub_arguments(name)
+    hub, dtype = job.model.hub_arguments(name), job.model.dtype
     config = AutoConfig.from_pretrained(job.model.config_name or name, **hub)
     if name != job.model.model_name_or_path:  # a checkpoint of this run
-        return AutoModelForMaskedLM.from_pretrained(name, **hub)
+        return AutoModelForMaskedLM.from_pretrained(name, dtype=dtype, **hub)
     _check_fit(name, config.vocab_size, tokenizer, job)
-    model = AutoModelForMaskedLM.from_pretrained(name, config=config, dtype=torch.float32, **hub)
+    model = AutoModelForMaskedLM.from_pretrained(name, config=config, dtype=dtype, **hub)
     if len(tokenizer) > config.vocab_size:
         model.resize_token_embeddings(len(tokenizer))
     return model
@@ -57,9 +57,15 @@ def new_model(tokenizer: Any, length: int, job: Job) -> Any:
         if hasattr(config, name := f"{token}_token_id"):
             setattr(config, name, getattr(tokenizer, name))
     if arguments.config_overrides:
-        config.update_from_string(arguments.config_overrides)
+        try:
+            config.update_from_string(arguments.config_overrides)
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"Cannot apply --config_overrides {arguments.config_overrides}. Give name=value "
+                "pairs with commas between them, each a number, flag or text in config.json."
+            ) from None
     return AutoModelForMaskedLM.from_config(
-        config, dtype=torch.float32, trust_remote_code=arguments.trust_remote_code
+        config, dtype=getattr(torch, arguments.dtype), trust_remote_code=arguments.trust_remote_code
     )
 
 

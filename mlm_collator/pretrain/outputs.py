@@ -39,8 +39,9 @@ def checkpoint_to_resume(job: Job) -> Path | None:
 
 
 def clear(folder: Path) -> None:
-    """Remove what a later resume would mistake for this run's."""
-    (folder / FINISHED).unlink(missing_ok=True)
+    """Remove what a reader or a later resume would mistake for this run's."""
+    for name in (FINISHED, "eval_results.json", "all_results.json"):
+        (folder / name).unlink(missing_ok=True)
     for checkpoint in _checkpoints(folder):
         shutil.rmtree(checkpoint)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import datasets
 import torch.distributed as dist
+from transformers.trainer_utils import has_length
 
 from ..options import IGNORE_INDEX
 from ..training.trainer import MLMTrainer
@@ -25,6 +26,8 @@ def run(job: Job) -> None:
     if not is_main:
         datasets.disable_progress_bars()
         warnings.simplefilter("ignore", UserWarning)
+    elif job.data.is_builtin:
+        print("No file was given, so the text is the prose in Python's own documentation.")
     checkpoint = outputs.checkpoint_to_resume(job)
     setup = set_up(job, checkpoint)
     trainer = _trainer(job, setup)
@@ -64,6 +67,12 @@ def _trainer(job: Job, setup: Setup) -> MLMTrainer:
         eval_dataset=setup.corpus.validation,
         processing_class=setup.collator.tokenizer,
     )
+    sized = job.do_train and has_length(setup.corpus.train)
+    if sized and not len(trainer.get_train_dataloader()):
+        raise ValueError(
+            f"The {len(setup.corpus.train)} training rows fill no batch, and short batches are "
+            "dropped. Add text or lower --per_device_train_batch_size."
+        )
     show_progress(trainer)
     return trainer
 

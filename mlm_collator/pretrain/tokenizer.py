@@ -7,7 +7,16 @@ from itertools import islice
 from typing import Any
 
 from accelerate.utils import broadcast_object_list
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    trainers,
+)
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -27,7 +36,8 @@ _LONGEST_WORD = 100
 
 
 def load_tokenizer(name: str, job: Job) -> Any:
-    return AutoTokenizer.from_pretrained(name, **job.model.hub_arguments(name))
+    fast = job.model.use_fast_tokenizer
+    return AutoTokenizer.from_pretrained(name, use_fast=fast, **job.model.hub_arguments(name))
 
 
 def new_tokenizer(texts: Any, job: Job, max_length: int) -> Any:
@@ -53,14 +63,15 @@ def wrap(tokenizer: Tokenizer, max_length: int) -> Any:
 def train(texts: Iterable[str], kind: str, size: int, lowercase: bool = True) -> Tokenizer:
     settings: Any = {
         "vocab_size": size,
-        "special_tokens": [*_SPECIAL.values()],
+        # A byte-level token holds the space before its word, so the mask must take that in too.
+        "special_tokens": [AddedToken(t, lstrip=t == "[MASK]") for t in _SPECIAL.values()],
         "show_progress": False,
     }
     words: Any
     trainer: Any
     if kind == "bpe":
         tokenizer = Tokenizer(models.BPE())
-        words = pre_tokenizers.ByteLevel(add_prefix_space=True)
+        words = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
         trainer = trainers.BpeTrainer(initial_alphabet=words.alphabet(), **settings)
     elif kind == "wordpiece":

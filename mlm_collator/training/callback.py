@@ -11,8 +11,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.trainer_utils import has_length
 
 from ..collator import MLMCollator
-from ..options import IGNORE_INDEX
-from ..randomness import Evaluating, Fixed, PerEpoch, hashed
+from ..options import IGNORE_INDEX, OPTION_NAMES
+from ..randomness import Evaluating, Fixed, hashed
 from . import loaders
 
 # Where a checkpoint's trainer_state.json notes the current pass over a stream of unknown length.
@@ -21,26 +21,25 @@ _STREAM_STATE = "mlm_collator.stream"
 
 def training_view(collator: MLMCollator, args: TrainingArguments) -> MLMCollator:
     """The copy of `collator` that masks the training batches."""
-    if isinstance(collator.randomness, PerEpoch):
-        return collator.per_epoch(collator.randomness.seed)
     return collator.per_epoch(args.seed if collator.seed is None else collator.seed)
 
 
 class EpochCallback(TrainerCallback):
-    """Gives the training loader a copy of its collator that masks by seed and epoch.
+    """Gives the training loader a copy of `collator` that masks by seed and epoch.
 
     With a rate schedule the loader only pads, and `MLMTrainer` masks with `view` at the step.
     """
 
+    collator: MLMCollator | None = None
     view: MLMCollator | None = None
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         loader = kwargs["train_dataloader"]
-        collator = loaders.collator_of(loader)
-        self.view = training_view(collator, args) if isinstance(collator, MLMCollator) else None
-        if self.view is not None:
+        self.view = None
+        if self.collator is not None:
+            self.view, self._followed = training_view(self.collator, args), self.collator.options
             loaders.set_collator(loader, self.view.pad if self.view.rate_schedule else self.view)
         if has_length(loader):
             steps_per_epoch = max(-(-len(loader) // args.gradient_accumulation_steps), 1)
@@ -54,6 +53,7 @@ class EpochCallback(TrainerCallback):
     ) -> None:
         if self.view is None:
             return
+        self._follow()
         epoch = next(self._epochs)
         self.view.set_epoch(epoch)
         # Starting a loader draws a seed. Drawn from the global generator, it would shift dropout
@@ -64,12 +64,26 @@ class EpochCallback(TrainerCallback):
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         self._replaying = False
 
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self._follow()
+
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         if self._replaying:  # the checkpoint was at the very end of its pass: no reason to stop
             self._replaying = False
             control.should_training_stop = state.global_step >= state.max_steps
+
+    def _follow(self) -> None:
+        """Pass on to the copy whatever another callback has changed in the collator's options."""
+        if self.collator is None or self.collator.options is self._followed:
+            return
+        before, self._followed = self._followed, self.collator.options
+        if bool(before.rate_schedule) != bool(self._followed.rate_schedule):
+            raise ValueError("A rate schedule cannot start or end during training. Use its phases.")
+        for name in OPTION_NAMES:
+            if getattr(self._followed, name) != getattr(before, name):
+                setattr(self.view, name, getattr(self._followed, name))
 
     def _passes(self, loader: Any, args: TrainingArguments, state: TrainerState) -> Iterator[int]:
         """Number the passes over a stream, and put a resumed run back in the right one.
@@ -107,13 +121,13 @@ class MaskingCallback(EpochCallback):
     loader, so that collator itself is switched to fixed masks, and training gets a copy.
     """
 
+    collator: MLMCollator
+
     def __init__(self, collator: MLMCollator) -> None:
         if not isinstance(collator, MLMCollator):
             raise TypeError(f"MaskingCallback takes an MLMCollator, got {type(collator).__name__}.")
         self.collator = collator
         if not isinstance(collator.randomness, Fixed):
-            if isinstance(collator.randomness, PerEpoch):
-                collator.seed = collator.randomness.seed
             collator.randomness = Evaluating(seed=0)
 
     def on_train_begin(

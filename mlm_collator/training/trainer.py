@@ -174,6 +174,7 @@ class MLMTrainer(Trainer):
     # Training
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._epochs.collator = self._collator
         self._forget_evaluation_setup()
         with self._targets_only():
             output = super()._inner_training_loop(*args, **kwargs)

@@ -66,7 +66,13 @@ def test_the_seed_or_else_torchs_decides():
     assert first_mask(1, 0) == first_mask(2, 0) != first_mask(2, 1)
 
 
-def test_the_global_generators_are_left_alone():
+def test_a_collator_built_anew_for_each_epoch_does_not_repeat():
+    epochs = [masks(DataLoader([ROW], collate_fn=toy_collator())) for _ in range(3)]
+    assert epochs[0] != epochs[1] != epochs[2]
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+def test_the_global_generators_are_left_alone(seed):
     def states():
         return (
             random.getstate(),
@@ -75,7 +81,7 @@ def test_the_global_generators_are_left_alone():
         )
 
     before = states()
-    toy_collator(seed=3)([ROW])
+    toy_collator(seed=seed)([ROW])
     assert states() == before
 
 

@@ -60,6 +60,21 @@ def test_a_callback_does_not_make_the_saved_collator_fixed(tmp_path):
     assert not same_batch(loaded(ROWS), loaded(ROWS))
 
 
+def test_the_seed_of_a_per_epoch_copy_is_saved(tmp_path):
+    (original := toy_collator().per_epoch(5)).save_pretrained(tmp_path)
+    assert same_batch(MLMCollator.from_pretrained(tmp_path).per_epoch()(ROWS), original(ROWS))
+
+
+def test_only_an_earlier_collators_tokenizer_is_replaced(tmp_path):
+    other = MLMCollator(toy_tokenizer(-30))
+    toy_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    with pytest.raises(ValueError, match="another tokenizer"):
+        other.save_pretrained(tmp_path / "tokenizer")
+    MLMCollator(toy_tokenizer()).save_pretrained(tmp_path / "collator")
+    other.save_pretrained(tmp_path / "collator")
+    assert MLMCollator.from_pretrained(tmp_path / "collator").vocabulary == other.vocabulary
+
+
 @pytest.fixture
 def model_folder(tmp_path):
     tiny_model().save_pretrained(tmp_path)

@@ -124,6 +124,7 @@ def test_tokenized_folders_train_as_they_are(flags):
         "--model_type=roberta --packing --eval_strategy=steps --eval_steps=2",
         "--model_type=modernbert --gradient_accumulation_steps=2 --label_smoothing_factor=0.1",
         "--config_name=config --config_overrides=hidden_act=relu",
+        "--eval_on_start --include_num_input_tokens_seen=non_padding --dtype=bfloat16",
         "--streaming --dataloader_num_workers=1 --max_steps=30",
         "--streaming --line_by_line --max_train_samples=16",
     ],
@@ -145,6 +146,13 @@ def test_a_new_tokenizer_reads_whole_proteins_after_it_is_saved():
     train("--train_file protein.txt --vocab_size=40 --no_lowercase --packing")
     tokenizer = AutoTokenizer.from_pretrained("out")
     assert "".join(tokenizer.tokenize("MKTAYIAKQR" * 20)).replace("#", "") == "MKTAYIAKQR" * 20
+
+
+def test_a_new_byte_level_mask_token_stands_for_just_one_token():
+    train(f"{TEXT} --tokenizer_type=bpe --vocab_size=400")
+    tokenize = AutoTokenizer.from_pretrained("out").encode
+    pairs = zip(tokenize("The red fox."), tokenize("The red [MASK]."), strict=True)
+    assert sum(plain != masked for plain, masked in pairs) == 1
 
 
 def test_adapting_scores_before_and_after_on_the_masks_of_evaluate_only():
@@ -206,6 +214,9 @@ def test_help_opens_with_the_flags_that_matter(capsys):
         (f"{TEXT} --mlm_probability=15", "from 0 to 1"),
         (f"{TEXT} --max_seq_lenght=3", "unrecognized arguments: --max_seq_lenght"),
         (f"{TEXT} --streaming --max_steps=-1", "Add --max_steps"),
+        (f"{TEXT} --tokenizer_name=tokenizer --no_lowercase", "--lowercase has no effect"),
+        (f"{TEXT} --config_overrides=relu", "name=value"),
+        (f"{TEXT} --max_train_samples=7 --dataloader_drop_last", "7 training rows fill no batch"),
         (f"{TEXT} --do_eval", "nothing to train or evaluate"),
         (
             f"{TEXT} --model_name_or_path=model --max_seq_length=131",
@@ -245,7 +256,7 @@ def test_earlier_work_is_replaced_only_when_asked():
         with pytest.raises(SystemExit, match="holds a finished model"):
             train(f"{TEXT} {flags}")
     assert contents(Path("out")) == before
-    train(f"{TEXT} --overwrite_output_dir")
+    assert "eval_loss" not in train(f"{TEXT} --overwrite_output_dir --do_train")
     assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-3"]
 
 

@@ -90,7 +90,7 @@ def test_a_folder_is_read_in_order_and_says_what_it_skips(tmp_path):
         ),
         ("a.csv", b"text,Text\nx,cafe", "several columns.*--text_column", {"column": "Text"}),
         ("a.csv", b"id;body\n1;cafe", "separator.*--separator", {"column": "body"}),
-        ("a.csv", b"text\ncafe, tea", "Line 2 .* 2 cells.*--separator", {"separator": "\t"}),
+        ("a.csv", b"text\ncafe, tea", "Line 2 .* 2 cells.*--separator", {"separator": "tab"}),
         ("a.tsv", b'id\ttext\n1\t"cafe" is', "quoting is broken.*--no_quotes", {"quotes": False}),
         ("a.csv", b"My corpus\n\nid,text\n1,cafe", "line 3, below a title", None),
         ("a.csv", b"Corpus\ntext\ncafe", "line 2, below a title", None),
@@ -99,6 +99,7 @@ def test_a_folder_is_read_in_order_and_says_what_it_skips(tmp_path):
         ("a.jsonl", b'{"text": "x"}\n{"text": "cut sho', "Line 2 .* not a JSON object", None),
         ("a.jsonl", b'{"text": ["x"]}', "Line 1 .* no text", None),
         ("a.txt.gz", gzip.compress(b"cafe")[:-4], "not a whole gzip file", None),
+        ("a.txt.xz", b"cafe", "not with gzip. Unpack", None),
         ("a.parquet", b"cafe", "not a whole Parquet file", None),
     ],
 )
@@ -112,10 +113,20 @@ def test_an_unclear_file_gets_its_cause_and_a_remedy_that_works(
     assert remedy is None or "caf" in read(path, **remedy)[0]
 
 
-def test_json_rows_that_leave_out_the_text_are_counted(tmp_path):
-    (path := tmp_path / "a.jsonl").write_text('{"id": "a"}\n{"id": "b", "text": "cafe"}')
-    with pytest.warns(UserWarning, match=r"Skipping 1 row.* no 'text'"):
-        assert read(path) == ["cafe"]
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"id": "a"}\n{"id": "b", "text": "cafe"}', "Skipping 1 row.* no 'text'"),
+        ("a.csv", "id,text\n1\n2,cafe", "Skipping 1 row.* no 'text'"),
+        ("a.jsonl", '{"id": "cafe", "body": ["x"]}', "Reading the column 'id'"),
+        ("a.csv", "MKTAY\ncafe", "Reading the column 'MKTAY'"),
+        ("a.tsv", 'id\ttext\n1\t"cafe\n2\t12"', "span several lines.*--no_quotes"),
+    ],
+)
+def test_a_doubtful_reading_is_warned_of(tmp_path, name, content, message):
+    (path := tmp_path / name).write_text(content)
+    with pytest.warns(UserWarning, match=message):
+        assert [text[:4] for text in read(path)] == ["cafe"]
 
 
 def test_a_line_above_the_limit_is_refused(tmp_path, monkeypatch):

@@ -2,7 +2,9 @@
 
 import datasets
 import pytest
+from runs import make_trainer
 from support import toy_collator, toy_rows, toy_trainer
+from transformers import TrainerCallback
 
 from mlm_collator.arrow import FastDataset
 
@@ -39,6 +41,19 @@ def test_the_rate_follows_the_step_and_is_logged(tmp_path, workers, kind, schedu
     logged = [entry["mlm_probability"] for entry in trainer.state.log_history if "loss" in entry]
     assert logged == pytest.approx([n / 100 for n in counts])
     assert trainer.evaluate()["eval_targets"] == 64 * 15
+
+
+@pytest.mark.parametrize(("stock", "workers"), [(False, 0), (False, 2), (True, 0)])
+def test_a_rate_that_a_callback_sets_is_followed(tmp_path, stock, workers):
+    class Silence(TrainerCallback):
+        def on_epoch_end(self, *args, **kwargs):
+            trainer.data_collator.mlm_probability = 0.0
+
+    trainer = make_trainer(tmp_path, stock=stock, max_steps=12, dataloader_num_workers=workers)
+    trainer.add_callback(Silence())
+    seen = record_labels(trainer)
+    trainer.train()
+    assert [bool(target.any()) for target in seen] == [True] * 6 + [False] * 6
 
 
 def test_outside_mlm_trainer_a_schedule_is_not_ignored_in_silence():
