@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 def plot_audits(audits: Mapping[str, Audit]) -> Figure:
     """Three panels: the rate in each sequence, the split of the targets, and their runs."""
-    figure, (rates, split, runs) = plt.subplots(1, 3, figsize=(12, 3.6), layout="constrained")
+    figure, (rates, split, runs) = plt.subplots(
+        1, 3, figsize=(12, 3.6), width_ratios=(3, 4, 2.5), layout="constrained"
+    )
     plt.close(figure)  # a notebook shows what is returned, and would show an open figure again
     highest = max(np.percentile([0, *audit.sequence_rates], 99.5) for audit in audits.values())
     bins = np.arange(-0.005, highest + 0.03, 0.01)

@@ -2,7 +2,7 @@
 
 From the usual random weights it sits at the token-frequency loss for thousands of steps: attention
 starts out uniform, so no position has a reason to tell its neighbours from the rest. Here each head
-starts out looking at one nearby position. Only values change, so the result is a plain BERT.
+starts out looking at one nearby position, and passing on what it sees. The result is a plain BERT.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from torch import Tensor
 _PAIRS = 16  # of a cosine and a sine, in the first dimensions of the position embeddings
 _AMPLITUDE = 0.04
 _GAIN = 1.4  # of queries and keys. At 0.7 attention is too diffuse, and the plateau is back.
+_VALUE_GAIN = 0.8  # of values and their output. Usually 0.2, which leaves little of a neighbour.
 
 
 @torch.no_grad()
@@ -38,6 +39,8 @@ def start_locally(model: Any, log_frequencies: Tensor) -> None:
     encoder.embeddings.token_type_embeddings.weight.zero_()
 
     for layer in encoder.encoder.layer:
+        for projection in (layer.attention.self.value, layer.attention.output.dense):
+            torch.nn.init.normal_(projection.weight, std=_VALUE_GAIN / config.hidden_size**0.5)
         for head in range(config.num_attention_heads):
             offset = (head // 2 + 1) * (1 if head % 2 else -1)  # -1, +1, -2, +2, ...
             rows = slice(head * head_size, head * head_size + 2 * pairs)

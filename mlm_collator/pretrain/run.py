@@ -18,7 +18,7 @@ from .assembly import Setup, set_up
 from .progress import show_progress
 
 PRETRAINED_LEARNING_RATE = 5e-5
-TINY_LEARNING_RATE = 3e-3  # for a new model of width 128. It falls to 2e-4 at BERT-base's 768.
+TINY_LEARNING_RATE = 2e-3  # for a new model of width 128. It falls to 1.4e-4 at BERT-base's 768.
 
 
 def run(job: Job) -> None:
