@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers import set_seed
+from transformers.trainer_utils import has_length
 
 from ..collator import MLMCollator
 from ..hub.transfer import same_vocabulary
@@ -63,6 +64,7 @@ def set_up(job: Job, checkpoint: Path | None) -> Setup:
 
     with job.training.main_process_first():
         corpus = rows.prepare(corpus, tokenizer, length, job)
+    _check_one_batch_is_left(corpus.train, job)
     train, validation = (p if p is None else rows.census(p, collator.vocabulary) for p in corpus)
     longest = max(part.longest for part in (train, validation) if part is not None)
     if longest > length:
@@ -83,6 +85,16 @@ def set_up(job: Job, checkpoint: Path | None) -> Setup:
     if saved_model is None and guess is not None:
         start_locally(model, guess)
     return Setup(model, collator, corpus, guess)
+
+
+def _check_one_batch_is_left(train: Any, job: Job) -> None:
+    args = job.training
+    drops = job.do_train and args.dataloader_drop_last and has_length(train)
+    if drops and len(train) < args.train_batch_size * args.world_size:
+        raise ValueError(
+            f"The {len(train)} training rows fill no batch, and short batches are dropped. Add "
+            "text or lower --per_device_train_batch_size."
+        )
 
 
 def _saved_collator(job: Job, checkpoint: Path | None) -> MLMCollator | None:

@@ -8,7 +8,6 @@ from typing import Any
 
 import datasets
 import torch.distributed as dist
-from transformers.trainer_utils import has_length
 
 from ..options import IGNORE_INDEX
 from ..training.trainer import MLMTrainer
@@ -67,12 +66,6 @@ def _trainer(job: Job, setup: Setup) -> MLMTrainer:
         eval_dataset=setup.corpus.validation,
         processing_class=setup.collator.tokenizer,
     )
-    sized = job.do_train and has_length(setup.corpus.train)
-    if sized and not len(trainer.get_train_dataloader()):
-        raise ValueError(
-            f"The {len(setup.corpus.train)} training rows fill no batch, and short batches are "
-            "dropped. Add text or lower --per_device_train_batch_size."
-        )
     show_progress(trainer)
     return trainer
 

@@ -42,6 +42,7 @@ def read(*paths, **reading):
     return list(files.texts(files.find(paths), files.Reading(**reading)))
 
 
+@pytest.mark.filterwarnings("ignore:Reading the column")
 @pytest.mark.parametrize("name", CONTENTS)
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(("mark", "zipped"), [("", ""), ("\ufeff", ""), ("\ufeff", ".GZ")])
