@@ -11,9 +11,12 @@ import torch
 from matplotlib.figure import Figure
 
 from ..collator import MLMCollator
+from ..masking import Spellings
 from ..masking.groups import Array
+from ..spelling import spell
 from ..training.head import target_positions
 from ..training.metrics import Tally, score_rows
+from ..vocabulary import tokens_by_id
 
 Metrics = Mapping[str, float]
 
@@ -62,12 +65,15 @@ def score_table(scores: Mapping[str, Metrics]) -> str:
 def filled_in(model: Any, tokenizer: Any, rows: Any, length: int, count: int = 4) -> Iterator[str]:
     """From evenly spaced rows, a word hidden in its context, and the model's guesses for it."""
     model.eval()
+    spellings = spell(tokenizer, tokens_by_id(tokenizer))
     for index in range(0, len(rows), max(len(rows) // count, 1))[:count]:
         row = rows[index]
         ends = [at for at, position in enumerate(row.get("position_ids", ())) if position == 0]
         ids = row["input_ids"][: ends[1] if len(ends) > 1 else None][:length]
         text = [at for at, token in enumerate(ids) if token not in tokenizer.all_special_ids]
-        words = [at for at in text if tokenizer.decode([ids[at]]).strip().isalpha()] or text
+        whole = _is_whole_word(ids, spellings)
+        words = [at for at in text if whole[at] and tokenizer.decode(ids[at]).strip().isalpha()]
+        words = words or text
         if not words:
             continue
         at = words[len(words) // 2]
@@ -77,6 +83,14 @@ def filled_in(model: Any, tokenizer: Any, rows: Any, length: int, count: int = 4
         truth, *guesses = (tokenizer.decode([token]).strip() for token in [ids[at], *best])
         context = tokenizer.decode(hidden[max(at - 8, text[0]) : min(at + 8, text[-1]) + 1])
         yield f"{' '.join(context.split())}\n    guesses: {', '.join(guesses)}   (text: {truth})"
+
+
+def _is_whole_word(ids: list[int], spellings: Spellings | None) -> Array:
+    """Whether each token is a word by itself. Every one is, if the vocabulary shows no words."""
+    if spellings is None:
+        return np.ones(len(ids), bool)
+    begins = spellings.word_begins(np.array(ids, np.int64), np.arange(len(ids)) == 0)
+    return begins & np.append(begins[1:], True)
 
 
 def plot_loss(history: list[dict[str, Any]], baseline: float | None, path: Path) -> None:
