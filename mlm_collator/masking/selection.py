@@ -16,7 +16,6 @@ from .recipe import Recipe
 from .units import Units
 
 _TOP = 2.0**32 - 1  # the highest score
-_LAST_KEY = np.uint64(2**64 - 1)
 
 
 class Selection(NamedTuple):
@@ -103,17 +102,16 @@ def _every_other(spans: Units, counts: Array, draws: Draws) -> Units:
 
 def _sort(scores: Array, sequences: Groups) -> Array:
     """The order that sorts each sequence by score. Scores never tie, so it is unique."""
-    width = max(sequences.sizes.tolist())
-    if len(sequences) * width > 8 * len(scores):  # too uneven to lay out as a table
-        return (sequences.spread(np.arange(len(sequences)) << 32) + scores).argsort()
-    # Several times faster: a row for each sequence, of keys that carry their index in the low bits.
-    keys = np.arange(len(scores), dtype=np.uint64)
-    keys |= np.left_shift(scores, 32, dtype=np.uint64)
-    filled = np.arange(width) < sequences.sizes[:, None]
-    table = np.full(filled.shape, _LAST_KEY)
-    table[filled] = keys
-    table.sort()
-    return table[filled].view(np.int64) & 0xFFFFFFFF
+    keys = sequences.spread(np.arange(0, len(sequences) << 32, 1 << 32))
+    keys += scores
+    index_bits = len(scores).bit_length()
+    if len(sequences) << 32 << index_bits > 2**63:
+        return keys.argsort()
+    # Where a key has room to carry its index, `sort` does the work of `argsort` in far less time.
+    keys <<= index_bits
+    keys |= np.arange(len(keys))
+    keys.sort()
+    return keys & ((1 << index_bits) - 1)
 
 
 def _lowest(scores: Array, sequences: Groups, chosen: Groups) -> Array:
@@ -125,4 +123,4 @@ def _lowest(scores: Array, sequences: Groups, chosen: Groups) -> Array:
     listed = sequences.subset(shortlist)
     if np.count_nonzero(listed.sizes < chosen.sizes):
         shortlist, listed = np.arange(len(scores)), sequences
-    return shortlist[_sort(scores[shortlist], listed)[chosen.ranges(listed.starts)]]
+    return shortlist[_sort(scores[shortlist], listed)[chosen.spread(listed.starts) + chosen.ranks]]

@@ -80,3 +80,13 @@ def test_a_row_of_a_million_tokens_is_exact():
         15_000,
         15_000,
     ]
+
+
+@pytest.mark.parametrize("unit", ["token", "word"])
+def test_a_batch_too_large_for_the_fast_sort_gets_the_same_masks(unit):
+    ids = np.random.default_rng(0).integers(4, 100, (50_000, 8))
+    words = np.broadcast_to(np.arange(8) // 2, ids.shape)
+    collator = toy_collator(unit=unit, return_tensors="np").fixed()
+    whole = collator({"input_ids": ids, "word_ids": words})
+    last = collator({"input_ids": ids[-100:], "word_ids": words[-100:]})
+    assert all(np.array_equal(whole[name][-100:], last[name]) for name in last)
