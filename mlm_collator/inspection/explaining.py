@@ -122,7 +122,7 @@ def _spell(collator: MLMCollator, token_id: int) -> str:
     tokenizer = collator.tokenizer
     if tokenizer is None or (token := tokenizer.convert_ids_to_tokens(token_id)) is None:
         return str(token_id)
-    text = tokenizer.decode([token_id]).strip()
+    text = tokenizer.decode([token_id], clean_up_tokenization_spaces=False).strip()
     shown = token if text in token or "\ufffd" in text else text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -66,13 +67,14 @@ def filled_in(model: Any, tokenizer: Any, rows: Any, length: int, count: int = 4
     """From evenly spaced rows, a word hidden in its context, and the model's guesses for it."""
     model.eval()
     spellings = spell(tokenizer, tokens_by_id(tokenizer))
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     for index in range(0, len(rows), max(len(rows) // count, 1))[:count]:
         row = rows[index]
         ends = [at for at, position in enumerate(row.get("position_ids", ())) if position == 0]
         ids = row["input_ids"][: ends[1] if len(ends) > 1 else None][:length]
         text = [at for at, token in enumerate(ids) if token not in tokenizer.all_special_ids]
         whole = _is_whole_word(ids, spellings)
-        words = [at for at in text if whole[at] and tokenizer.decode(ids[at]).strip().isalpha()]
+        words = [at for at in text if whole[at] and decode(ids[at]).strip().isalpha()]
         words = words or text
         if not words:
             continue
@@ -80,8 +82,8 @@ def filled_in(model: Any, tokenizer: Any, rows: Any, length: int, count: int = 4
         hidden = [*ids[:at], tokenizer.mask_token_id, *ids[at + 1 :]]
         logits = model(input_ids=torch.tensor([hidden], device=model.device)).logits[0, at]
         best = logits[: len(tokenizer)].topk(3).indices.tolist()
-        truth, *guesses = (tokenizer.decode([token]).strip() for token in [ids[at], *best])
-        context = tokenizer.decode(hidden[max(at - 8, text[0]) : min(at + 8, text[-1]) + 1])
+        truth, *guesses = (decode([token]).strip() for token in [ids[at], *best])
+        context = decode(hidden[max(at - 8, text[0]) : min(at + 8, text[-1]) + 1])
         yield f"{' '.join(context.split())}\n    guesses: {', '.join(guesses)}   (text: {truth})"
 
 
