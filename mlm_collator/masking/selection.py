@@ -123,4 +123,4 @@ def _lowest(scores: Array, sequences: Groups, chosen: Groups) -> Array:
     listed = sequences.subset(shortlist)
     if np.count_nonzero(listed.sizes < chosen.sizes):
         shortlist, listed = np.arange(len(scores)), sequences
-    return shortlist[_sort(scores[shortlist], listed)[chosen.spread(listed.starts) + chosen.ranks]]
+    return shortlist[_sort(scores[shortlist], listed)[chosen.ranges(listed.starts)]]
