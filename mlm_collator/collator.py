@@ -276,11 +276,11 @@ class MLMCollator:
     @cached_property
     def masker(self) -> Masker:
         vocabulary = self.vocabulary
-        spellings = None if self.options.unit == "token" else self._spellings
+        spellings = None if self.options.unit == "token" else self.spellings
         return Masker(self.options, vocabulary, spellings)
 
     @cached_property
-    def _spellings(self) -> Spellings | None:
+    def spellings(self) -> Spellings | None:
         if self.tokenizer is None:
             return None
         return spell(self.tokenizer, tokens_by_id(self.tokenizer))
@@ -299,7 +299,7 @@ class MLMCollator:
         if name in OPTION_NAMES:
             self._forget("options", "masker")
         elif name == "tokenizer" and value is not None:
-            self._forget("vocabulary", "_spellings", "masker")
+            self._forget("vocabulary", "spellings", "masker")
 
     def _forget(self, *cached: str) -> None:
         for name in cached:

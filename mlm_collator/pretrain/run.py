@@ -94,8 +94,7 @@ def _report(job: Job, setup: Setup, trainer: MLMTrainer, scores: dict[str, Any])
     folder = Path(job.training.output_dir)
     if scores:
         print("", summary.score_table(scores), "", sep="\n")
-        tokenizer, length = setup.collator.tokenizer, setup.collator.max_length
-        print(*summary.filled_in(setup.model, tokenizer, setup.corpus.validation, length), sep="\n")
+        print(*summary.filled_in(setup.model, setup.collator, setup.corpus.validation), sep="\n")
         if job.do_train or "output_dir" in job.given:
             prefixes = {"guessing by frequency": "baseline", "before training": "before"}
             flat = {

@@ -14,10 +14,8 @@ from matplotlib.figure import Figure
 from ..collator import MLMCollator
 from ..masking import Spellings
 from ..masking.groups import Array
-from ..spelling import spell
 from ..training.head import target_positions
 from ..training.metrics import Tally, score_rows
-from ..vocabulary import tokens_by_id
 
 Metrics = Mapping[str, float]
 
@@ -63,19 +61,18 @@ def score_table(scores: Mapping[str, Metrics]) -> str:
 
 
 @torch.no_grad()
-def filled_in(model: Any, tokenizer: Any, rows: Any, length: int, count: int = 4) -> Iterator[str]:
+def filled_in(model: Any, collator: MLMCollator, rows: Any, count: int = 4) -> Iterator[str]:
     """From evenly spaced rows, a word hidden in its context, and the model's guesses for it."""
     model.eval()
-    spellings = spell(tokenizer, tokens_by_id(tokenizer))
+    tokenizer: Any = collator.tokenizer
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     for index in range(0, len(rows), max(len(rows) // count, 1))[:count]:
         row = rows[index]
         ends = [at for at, position in enumerate(row.get("position_ids", ())) if position == 0]
-        ids = row["input_ids"][: ends[1] if len(ends) > 1 else None][:length]
+        ids = row["input_ids"][: ends[1] if len(ends) > 1 else None][: collator.max_length]
         text = [at for at, token in enumerate(ids) if token not in tokenizer.all_special_ids]
-        whole = _is_whole_word(ids, spellings)
-        words = [at for at in text if whole[at] and decode(ids[at]).strip().isalpha()]
-        words = words or text
+        whole = _is_whole_word(ids, collator.spellings)
+        words = [at for at in text if whole[at] and decode(ids[at]).strip().isalpha()] or text
         if not words:
             continue
         at = words[len(words) // 2]
