@@ -271,19 +271,22 @@ class MLMCollator:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary.from_tokenizer(self.tokenizer, tokens_by_id(self.tokenizer))
+        return Vocabulary.from_tokenizer(self.tokenizer, self._tokens)
 
     @cached_property
     def masker(self) -> Masker:
         vocabulary = self.vocabulary
         spellings = None if self.options.unit == "token" else self.spellings
+        self._forget("_tokens")  # read once for both tables, and too bulky to send to workers
         return Masker(self.options, vocabulary, spellings)
 
     @cached_property
     def spellings(self) -> Spellings | None:
-        if self.tokenizer is None:
-            return None
-        return spell(self.tokenizer, tokens_by_id(self.tokenizer))
+        return None if self.tokenizer is None else spell(self.tokenizer, self._tokens)
+
+    @cached_property
+    def _tokens(self) -> list[str]:
+        return tokens_by_id(self.tokenizer)
 
     @property
     def whole_word_mask(self) -> bool:
@@ -299,7 +302,7 @@ class MLMCollator:
         if name in OPTION_NAMES:
             self._forget("options", "masker")
         elif name == "tokenizer" and value is not None:
-            self._forget("vocabulary", "spellings", "masker")
+            self._forget("_tokens", "vocabulary", "spellings", "masker")
 
     def _forget(self, *cached: str) -> None:
         for name in cached:
