@@ -1,0 +1,76 @@
+"""Every name, argument, attribute and flag of version 0.1.0 is still there."""
+
+import inspect
+import json
+from functools import reduce
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from support import toy_rows, toy_tokenizer
+
+import mlm_collator
+from mlm_collator import MLM, MLMCollator, audit, explain
+from mlm_collator.commands.inspect import _parser as inspection_parser
+from mlm_collator.commands.train.arguments import _parser as training_parser
+
+RELEASED = json.loads((Path(__file__).parent / "version_1" / "interface.json").read_text())
+
+
+@pytest.mark.parametrize(("name", "module"), RELEASED["homes"].items())
+def test_a_name_imports_from_the_package_and_from_its_first_module(name, module):
+    assert name in mlm_collator.__all__
+    assert getattr(import_module(module), name) is getattr(mlm_collator, name)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("options", "Options"),  # the collator's docstring named it
+        ("pretrain", "main"),  # the notebooks used these three
+        ("pretrain.builtin", "paragraphs"),
+        ("pretrain.initialisation", "start_locally"),
+        ("inspection.command", "main"),  # installed scripts call this
+    ],
+)
+def test_so_does_what_the_docs_and_notebooks_named(module, name):
+    assert callable(getattr(import_module(f"mlm_collator.{module}"), name))
+
+
+@pytest.mark.parametrize("name", RELEASED["parameters"])
+def test_every_call_that_was_valid_still_is(name):
+    function = reduce(getattr, name.split("."), mlm_collator)
+    now = [
+        [p.name, p.kind.name, repr(p.default)]
+        for p in inspect.signature(function).parameters.values()
+    ]
+    then = RELEASED["parameters"][name]
+    positional = [each for each in then if each[1] == "POSITIONAL_OR_KEYWORD"]
+    assert now[: len(positional)] == positional
+    assert [each for each in then if each not in now] == []
+    assert [each for each in now if each not in then and "empty" in each[2]] == []
+
+
+def test_every_attribute_can_be_read():
+    collator, rows = MLMCollator(toy_tokenizer()), toy_rows(4, vocab_size=50)
+    values = {
+        "collator": collator,
+        "options": collator.options,
+        "vocabulary": collator.vocabulary,
+        "mlm": MLM(padding_token=0, mask_token=1, no_mask_tokens=[], n_tokens=9),
+        "audit": audit(collator, rows),
+        "estimate": audit(collator, rows).rate,
+        "comparison": audit({"one": collator}, rows),
+        "explanation": explain(collator, rows[0]),
+    }
+    pairs = [(owner, name) for owner, names in RELEASED["attributes"].items() for name in names]
+    assert [(owner, name) for owner, name in pairs if not hasattr(values[owner], name)] == []
+
+
+@pytest.mark.parametrize("command", ["train", "inspect"])
+def test_every_flag_takes_what_it_took(command):
+    parser = training_parser()[0] if command == "train" else inspection_parser()
+    now = {flag: each for each in parser._actions for flag in each.option_strings or [each.dest]}
+    for flag, then in RELEASED["flags"][command].items():
+        assert now[flag].nargs == then["nargs"], flag
+        assert now[flag].choices is None or set(then["choices"]) <= set(now[flag].choices), flag
