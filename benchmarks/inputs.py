@@ -10,7 +10,7 @@ from typing import Any
 import datasets
 from transformers import AutoTokenizer
 
-from mlm_collator.pretrain import builtin
+from mlm_collator.corpus import builtin
 
 TOKENIZERS = {
     "BERT": "google-bert/bert-base-uncased",

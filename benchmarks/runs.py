@@ -22,7 +22,7 @@ from transformers import (
 )
 
 from mlm_collator import MLMCollator, MLMTrainer
-from mlm_collator.pretrain.arguments import MODEL_SIZES
+from mlm_collator.commands.train.arguments import MODEL_SIZES
 
 from .inputs import tokenizer
 

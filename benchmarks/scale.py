@@ -8,8 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Event, Thread
 
-from mlm_collator.pretrain.arguments import parse
-from mlm_collator.pretrain.assembly import set_up
+from mlm_collator.commands.train.arguments import parse
+from mlm_collator.commands.train.assembly import set_up
 
 from .inputs import TOKENIZERS, Texts
 from .results import Result

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from mlm_collator import MLMCollator, audit
-from mlm_collator.masking.groups import Array
+from mlm_collator.ragged import Array
 
 from .inputs import TOKENIZERS, Texts, tokenizer
 

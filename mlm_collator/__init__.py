@@ -1,15 +1,18 @@
 """Masking for masked language models, at rates that hold in every sequence."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .moved import MovedModules
+
 if TYPE_CHECKING:
-    from .arrow import fast_dataset as fast_dataset
-    from .collator import MLMCollator as MLMCollator
+    from .batches.arrow import fast_dataset as fast_dataset
+    from .batches.packing import pack_dataset as pack_dataset
+    from .collators.labml import MLM as MLM
+    from .collators.mlm import MLMCollator as MLMCollator
     from .inspection.auditing import audit as audit
     from .inspection.explaining import explain as explain
-    from .labml import MLM as MLM
-    from .packing import pack_dataset as pack_dataset
     from .training.callback import MaskingCallback as MaskingCallback
     from .training.trainer import MLMTrainer as MLMTrainer
 
@@ -17,16 +20,18 @@ __version__ = "0.1.0"
 
 # Names load at first use, so that a spawned worker never imports Trainer, datasets or matplotlib.
 _HOMES = {
-    "MLM": "labml",
-    "MLMCollator": "collator",
+    "MLM": "collators.labml",
+    "MLMCollator": "collators.mlm",
     "MLMTrainer": "training.trainer",
     "MaskingCallback": "training.callback",
     "audit": "inspection.auditing",
     "explain": "inspection.explaining",
-    "fast_dataset": "arrow",
-    "pack_dataset": "packing",
+    "fast_dataset": "batches.arrow",
+    "pack_dataset": "batches.packing",
 }
 __all__ = list(_HOMES)
+
+sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> Any:

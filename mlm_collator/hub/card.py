@@ -13,7 +13,7 @@ import numpy as np
 from .. import __version__
 
 if TYPE_CHECKING:
-    from ..collator import MLMCollator
+    from ..collators.mlm import MLMCollator
 
 _METADATA = "---\nlibrary_name: mlm_collator\ntags:\n- data-collator\n- masked-lm\n---\n\n"
 _END = "<!-- end of the part that push_to_hub rewrites -->"

@@ -9,12 +9,13 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..options import OPTION_NAMES, Options, integer
-from ..randomness import Fixed
+from ..checks import integer
+from ..collators.options import OPTION_NAMES, Options
+from ..collators.randomness import Fixed
 from ..vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from ..collator import MLMCollator
+    from ..collators.mlm import MLMCollator
 
 FILE_NAME = "mlm_collator.json"
 FORMAT_VERSION = 1

@@ -17,7 +17,7 @@ from . import card, source
 from .settings import FILE_NAME, read_settings, save_settings
 
 if TYPE_CHECKING:
-    from ..collator import MLMCollator
+    from ..collators.mlm import MLMCollator
 
 Collator = TypeVar("Collator", bound="MLMCollator")
 

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 import torch
 
-from ..columns import to_numpy
-from ..masking.groups import Array, Groups
-from ..options import IGNORE_INDEX, integer
+from ..batches.reading import to_numpy
+from ..checks import integer
+from ..columns import IGNORE_INDEX
+from ..ragged import Array, Groups
 from ..vocabulary import Vocabulary, tokens_by_id
 from .report import Audit, Comparison
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..collator import MLMCollator
-from ..columns import to_numpy
+from ..batches.reading import to_numpy
+from ..collators.mlm import MLMCollator
 from ..masking import Treatment
 
 _TREATMENTS = {"mask": Treatment.MASKED, "random": Treatment.RANDOM, "keep": Treatment.KEPT}

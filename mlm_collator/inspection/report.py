@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from ..masking import Treatment
-from ..masking.groups import Array
+from ..ragged import Array
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,6 +6,5 @@ Start reading at `pipeline.mask`, which calls each stage in turn.
 from .corruption import Replacements, Treatment
 from .pipeline import Masked, mask
 from .recipe import Recipe, SpanLengths
-from .words import Spellings
 
-__all__ = ["Masked", "Recipe", "Replacements", "SpanLengths", "Spellings", "Treatment", "mask"]
+__all__ = ["Masked", "Recipe", "Replacements", "SpanLengths", "Treatment", "mask"]

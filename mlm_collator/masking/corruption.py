@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..ragged import Array
 from .draws import Draws, Purpose
-from .groups import Array
 from .recipe import Recipe
 from .selection import Selection
 

@@ -12,7 +12,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from .groups import Array, Groups
+from ..ragged import Array, Groups
 
 
 class Purpose(IntEnum):

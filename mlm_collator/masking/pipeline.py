@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..ragged import Array, Groups
 from . import units
 from .corruption import Replacements, Treatment, treatments
 from .draws import Draws, Purpose
-from .groups import Array, Groups
 from .recipe import Recipe
 from .selection import select_tokens, select_units
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..ragged import Array, Groups
 from .draws import Draws, Purpose
-from .groups import Array, Groups
 from .recipe import Recipe
 from .units import Units
 

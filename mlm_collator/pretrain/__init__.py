@@ -1,25 +1,5 @@
-"""The training command. Start reading at `run.run`.
+"""`accelerate launch -m mlm_collator.pretrain`: train.py, from any folder."""
 
-arguments -> output folder -> sources -> tokenizer -> model -> rows -> MLMTrainer -> summary
-"""
+from ..commands.train import main
 
-from __future__ import annotations
-
-import sys
-from collections.abc import Sequence
-
-from ..commandline import one_line_errors, print_any_text
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    print_any_text()
-    try:
-        from .arguments import parse
-        from .run import run
-
-        with one_line_errors():
-            run(parse(sys.argv[1:] if argv is None else argv))
-    except KeyboardInterrupt:
-        advice = "If a checkpoint was saved, --resume_from_checkpoint carries on from it."
-        print(f"\nStopped. {advice}", file=sys.stderr)
-        sys.exit(130)
+__all__ = ["main"]

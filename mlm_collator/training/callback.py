@@ -10,9 +10,10 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import has_length
 
-from ..collator import MLMCollator
-from ..options import IGNORE_INDEX, OPTION_NAMES
-from ..randomness import Evaluating, Fixed, hashed
+from ..collators.mlm import MLMCollator
+from ..collators.options import OPTION_NAMES
+from ..collators.randomness import Evaluating, Fixed, hashed
+from ..columns import IGNORE_INDEX
 from . import loaders
 
 # Where a checkpoint's trainer_state.json notes the current pass over a stream of unknown length.

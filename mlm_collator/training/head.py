@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..options import IGNORE_INDEX
+from ..columns import IGNORE_INDEX
 
 # Exactly these: a subclass may use the hidden states for more than the head.
 _FAMILIES = ("Bert", "DebertaV2", "DistilBert", "Esm", "ModernBert", "Roberta", "XLMRoberta")

@@ -7,8 +7,8 @@ import math
 import torch
 from torch import Tensor
 
+from ..columns import IGNORE_INDEX
 from ..masking import Treatment
-from ..options import IGNORE_INDEX
 
 
 def score_rows(

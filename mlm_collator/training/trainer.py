@@ -14,11 +14,11 @@ from transformers import Trainer
 from transformers.trainer_utils import has_length
 
 from .. import hub
-from ..arrow import FastDataset, fast_dataset, is_plain
-from ..collator import MLMCollator
-from ..masker import GUIDE_COLUMNS
-from ..options import IGNORE_INDEX
-from ..randomness import Fixed
+from ..batches.arrow import FastDataset, fast_dataset, is_plain
+from ..collators.mlm import MLMCollator
+from ..collators.plan import GUIDE_COLUMNS
+from ..collators.randomness import Fixed
+from ..columns import IGNORE_INDEX
 from . import loaders
 from .attention import PackedAttention, sequence_numbers
 from .callback import EpochCallback, MaskingCallback, training_view

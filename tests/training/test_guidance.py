@@ -6,7 +6,7 @@ from runs import make_trainer
 from support import toy_collator, toy_rows, toy_trainer
 from transformers import TrainerCallback
 
-from mlm_collator.arrow import FastDataset
+from mlm_collator.batches.arrow import FastDataset
 
 
 def record_labels(trainer):

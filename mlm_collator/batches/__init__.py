@@ -1,0 +1,1 @@
+"""Examples and Arrow tables -> flat columns -> padded or packed rows."""

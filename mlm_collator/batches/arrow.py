@@ -1,0 +1,167 @@
+"""Batches read straight from a dataset's Arrow buffers, with no Python list in between."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import torch
+
+from ..ragged import Array
+from .reading import Column, ColumnBatch, Ragged, read_column
+
+
+def fast_dataset(dataset: datasets.Dataset) -> FastDataset:
+    """Wrap a dataset so that a DataLoader hands `MLMCollator` its batches as Arrow slices.
+
+    The batches are the same as without it. Only the rows of each batch are ever copied.
+    """
+    if isinstance(dataset, FastDataset):
+        return dataset
+    if not isinstance(dataset, datasets.Dataset):
+        raise TypeError(
+            f"fast_dataset takes a datasets.Dataset, got {type(dataset).__name__}. Pick one split "
+            "of a DatasetDict; a stream or a list goes to the collator as it is."
+        )
+    if not is_plain(dataset):
+        raise ValueError(
+            "fast_dataset would skip this dataset's transform. Apply it with map, or remove it "
+            "with dataset.with_format(None)."
+        )
+    return FastDataset(dataset)
+
+
+def is_plain(dataset: Any) -> bool:
+    """Whether `dataset` is a `datasets.Dataset` whose rows are just what its Arrow table holds."""
+    return type(dataset) is datasets.Dataset and dataset.format["type"] != "custom"
+
+
+class FastDataset(torch.utils.data.Dataset[dict[str, Any]]):
+    def __init__(self, dataset: datasets.Dataset) -> None:
+        self.dataset = dataset
+        shown = dataset.format["columns"]
+        everything = dataset.format["output_all_columns"]
+        self.column_names = [name for name in dataset.column_names if everything or name in shown]
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: Any) -> dict[str, Any]:
+        return self.dataset[index]
+
+    def __getitems__(self, indices: Sequence[int]) -> ArrowBatch:
+        if not -len(self) <= min(indices) <= max(indices) < len(self):
+            raise IndexError(f"The dataset has {len(self)} rows, but {indices} were asked for.")
+        rows = np.asarray(indices, np.int64)
+        rows = rows % len(self) if self._table_rows is None else self._table_rows[rows]
+        return ArrowBatch(self._reader, rows)
+
+    @cached_property
+    def _reader(self) -> TableReader:
+        return TableReader(self.dataset.data.table.select(self.column_names))
+
+    @cached_property
+    def _table_rows(self) -> Array | None:
+        """Shuffling, filtering and selecting leave the table alone, and note these row numbers."""
+        mapping = self.dataset._indices
+        return None if mapping is None else mapping.column(0).to_numpy().view(np.int64)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FastDataset, (self.dataset,)  # a worker maps the files again
+
+
+class ArrowBatch(ColumnBatch):
+    """`MLMCollator` takes this as columns. To any other collator it is the usual list of rows."""
+
+    def __init__(self, reader: TableReader, rows: Array) -> None:
+        self._reader, self._rows = reader, rows
+
+    def columns(self) -> dict[str, Column]:
+        return self._reader.columns(self._rows)
+
+    @cached_property
+    def _dicts(self) -> list[dict[str, Any]]:
+        return self._reader.dicts(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._dicts[index]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self._dicts,)  # the rows, and not the table behind them
+
+
+class TableReader:
+    """Gathers rows from a table in any number of chunks. Arrow's own `take` would join them all."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self._names = table.column_names
+        self._chunks = [chunk for chunk in table.to_batches() if len(chunk)]
+        self._starts = np.cumsum([0, *map(len, self._chunks)])
+        self._views = {name: _Views(self._chunks, name) for name in self._names}
+
+    def columns(self, rows: Array) -> dict[str, Column]:
+        places = self._places(rows)
+        return {name: self._column(name, places) for name in self._names}
+
+    def dicts(self, rows: Array) -> list[dict[str, Any]]:
+        return [self._chunks[chunk].slice(at, 1).to_pylist()[0] for chunk, at in self._places(rows)]
+
+    def _places(self, rows: Array) -> list[tuple[int, int]]:
+        chunks = self._starts.searchsorted(rows, "right") - 1
+        return list(zip(chunks.tolist(), (rows - self._starts[chunks]).tolist(), strict=True))
+
+    def _column(self, name: str, places: list[tuple[int, int]]) -> Column:
+        views, parts = self._views[name], []
+        for chunk, at in places:
+            if (view := views[chunk]) is None:
+                return read_column(name, [self._chunks[c][name][at].as_py() for c, at in places])
+            values, offsets = view
+            parts.append(values[offsets[at] : offsets[at + 1]])
+        joined = np.frombuffer(b"".join(parts), parts[0].format)
+        return Ragged(joined, np.fromiter(map(len, parts), np.int64, len(parts)))
+
+
+_View = tuple[memoryview, Sequence[int]]  # indexing and slicing these costs less than for arrays
+
+
+class _Views(dict[int, _View | None]):
+    """Chunk number -> a column's values and offsets, in place. None unless it is lists of ids."""
+
+    def __init__(self, chunks: list[pa.RecordBatch], name: str) -> None:
+        self._chunks, self._name = chunks, name
+
+    def __missing__(self, chunk: int) -> _View | None:
+        rows, view = self._chunks[chunk][self._name], None
+        is_list = isinstance(rows.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+        if (
+            is_list
+            and pa.types.is_integer(rows.type.value_type)
+            and not (rows.null_count or rows.values.null_count)
+        ):
+            if isinstance(rows.type, pa.FixedSizeListType):
+                size = rows.type.list_size
+                offsets: Sequence[int] = range(rows.offset * size, len(rows.values) + 1, size)
+            else:
+                offsets = memoryview(rows.offsets.to_numpy())
+            view = memoryview(rows.values.to_numpy()), offsets
+        self[chunk] = view
+        return view
+
+
+def table_batch(table: pa.Table) -> ArrowBatch:
+    return ArrowBatch(TableReader(table), np.arange(len(table)))
+
+
+def list_array(values: Array, bounds: Array) -> pa.ListArray:
+    """Flat values of shape (tokens, ...) -> an Arrow column with the rows that `bounds` mark."""
+    items = pa.array(values.reshape(-1))
+    for size in reversed(values.shape[1:]):
+        items = pa.FixedSizeListArray.from_arrays(items, size)
+    return pa.ListArray.from_arrays(bounds.astype(np.int32), items)

@@ -1,0 +1,148 @@
+"""Several sequences to a row, so that no compute goes to padding.
+
+Sequences are packed best-fit decreasing within windows of the dataset. That keeps time linear and
+memory flat, at the cost of about one underfilled row in each window.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from ..checks import integer
+from ..columns import MAX_ROW_LENGTH
+from ..ragged import Array, Groups
+from . import reading as columns
+from .arrow import list_array, table_batch
+from .padding import split_columns
+
+WINDOW = 4096  # sequences packed together
+
+
+class Frame(NamedTuple):
+    """The special tokens that a tokenizer puts before and after a sequence."""
+
+    opening: list[int]
+    closing: list[int]
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> Frame:
+        encoded = tokenizer("a", return_special_tokens_mask=True)
+        ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
+        text = [index for index, special in enumerate(added) if not special]
+        return cls(ids[: text[0]], ids[text[-1] + 1 :]) if text else cls(ids[:1], ids[1:])
+
+    def room(self, max_length: int) -> int:
+        """The tokens of text that fit in a sequence."""
+        room = max_length - len(self.opening) - len(self.closing)
+        if room < 1:
+            raise ValueError(f"A length of {max_length} leaves no room beside the special tokens.")
+        return room
+
+
+def pack_dataset(dataset: Any, max_length: int, tokenizer: Any = None) -> Any:
+    """Pack a tokenized dataset into rows of at most `max_length` tokens, losing none.
+
+    A longer sequence is split, and `tokenizer` tells which special tokens each piece repeats.
+    `position_ids` count from 0 in each sequence, which is how the collator and `MLMTrainer` find
+    the boundaries. Columns with a value for each token are packed too; the rest are dropped.
+    """
+    if isinstance(dataset, dict):
+        packed = {name: pack_dataset(part, max_length, tokenizer) for name, part in dataset.items()}
+        return type(dataset)(packed)
+    if not isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
+        raise TypeError(
+            f"pack_dataset takes a datasets dataset, got {type(dataset).__name__}. "
+            "Dataset.from_list makes one from a list of rows."
+        )
+    settings = {
+        "max_length": integer("max_length", max_length, 1, MAX_ROW_LENGTH),
+        "frame": None if tokenizer is None else Frame.of(tokenizer),
+        "pad_id": None if tokenizer is None else _unambiguous_pad_id(tokenizer),
+    }
+    return map_tables(dataset, _pack, **settings)
+
+
+def map_tables(dataset: Any, function: Any, **arguments: Any) -> Any:
+    """Replace each window of a dataset or a stream, as an Arrow table, by `function` of it."""
+    mapped = dataset.with_format("arrow").map(
+        function, fn_kwargs=arguments, batched=True, batch_size=WINDOW
+    )
+    return mapped.with_format(None)
+
+
+def _unambiguous_pad_id(tokenizer: Any) -> int | None:
+    return None if tokenizer.pad_token_id == tokenizer.eos_token_id else tokenizer.pad_token_id
+
+
+def _pack(table: pa.Table, max_length: int, frame: Frame | None, pad_id: int | None) -> pa.Table:
+    per_token, lengths, _ = split_columns(columns.read(table_batch(table)))
+    ids = per_token["input_ids"]
+    real = np.flatnonzero(per_token.get("attention_mask", ids != pad_id))
+    bounds = Groups.of_sizes(lengths).subset(real).bounds
+    if "position_ids" in per_token:  # packed before
+        bounds = np.union1d(bounds, np.flatnonzero(per_token["position_ids"][real] == 0))
+
+    sequences = [
+        piece
+        for sequence in np.split(real, bounds[1:-1])
+        for piece in _split(sequence, ids, max_length, frame)
+    ]
+    rows = best_fit_decreasing([len(sequence) for sequence in sequences], max_length)
+    ordered = [sequences[index] for row in rows for index in row]
+    tokens = np.concatenate([real[:0], *ordered])
+    in_order = Groups.of_sizes(np.array([len(sequence) for sequence in ordered], np.int64))
+    row_bounds = in_order.bounds[np.cumsum([0, *map(len, rows)])]
+
+    packed = {name: values[tokens] for name, values in per_token.items()}
+    packed["position_ids"] = in_order.ranks.astype(np.int32)
+    return pa.table({name: list_array(values, row_bounds) for name, values in packed.items()})
+
+
+def _split(sequence: Array, ids: Array, max_length: int, frame: Frame | None) -> list[Array]:
+    """A sequence's token indices -> those of its pieces, each framed as the sequence was."""
+    if len(sequence) <= max_length:
+        return [sequence] if len(sequence) else []
+    if frame is None:
+        raise ValueError(
+            f"A sequence has {len(sequence)} tokens, more than max_length={max_length}. Pass "
+            "tokenizer= so that it can be split into well-formed pieces."
+        )
+    start, end = len(frame.opening), len(sequence) - len(frame.closing)
+    if ids[sequence[:start]].tolist() != frame.opening:
+        start = 0
+    if ids[sequence[end:]].tolist() != frame.closing:
+        end = len(sequence)
+    opening, text, closing = np.split(sequence, [start, end])
+    room = frame.room(max_length)
+    return [
+        np.concatenate([opening, text[at : at + room], closing]) for at in range(0, len(text), room)
+    ]
+
+
+def best_fit_decreasing(sizes: list[int], capacity: int) -> list[list[int]]:
+    """Place each item, largest first, in the fullest row that has room. Returns rows of indices."""
+    rows: list[list[int]] = []
+    open_rows: defaultdict[int, list[list[int]]] = defaultdict(list)  # by their free space
+    spaces: list[int] = []  # the free spaces that some row has, ascending
+    for index in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+        at = bisect_left(spaces, sizes[index])
+        if at == len(spaces):
+            space = capacity
+            rows.append(row := [])
+        else:
+            space = spaces[at]
+            row = open_rows[space].pop()
+            if not open_rows[space]:
+                del spaces[at]
+        row.append(index)
+        space -= sizes[index]
+        if not open_rows[space]:
+            insort(spaces, space)
+        open_rows[space].append(row)
+    return rows

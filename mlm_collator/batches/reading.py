@@ -1,0 +1,127 @@
+"""Examples, in any of the forms that users hold them, as flat NumPy columns.
+
+Reading Python integers is most of what a batch costs, so lists go through `bytearray` and `array`,
+which are several times faster than `np.array`.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..ragged import Array
+
+NO_WORD = -1  # stands for the None that `word_ids` has at special tokens
+
+
+class Ragged(NamedTuple):
+    """Rows of different lengths, end to end."""
+
+    values: Array  # (tokens, ...)
+    lengths: Array  # (rows,)
+
+
+# A list or an array for each row, or else whatever was given, such as one number for each row.
+Column = Ragged | list[Any]
+
+
+class ColumnBatch(Sequence[Any]):
+    """Rows whose source can provide columns without building the rows first."""
+
+    def columns(self) -> dict[str, Column]:
+        raise NotImplementedError
+
+
+def read(examples: Any) -> dict[str, Column]:
+    """A list of rows, a list of id lists or a dict of columns -> columns, ids first."""
+    if isinstance(examples, ColumnBatch):
+        columns = examples.columns()
+    else:
+        columns = {name: read_column(name, rows) for name, rows in _by_column(examples)}
+    if "input_ids" not in columns:
+        raise ValueError(
+            f"The examples have no input_ids, only {list(columns)}. Tokenize them first, as in "
+            'dataset.map(lambda batch: tokenizer(batch["text"]), batched=True).'
+        )
+    ids = columns["input_ids"]
+    if not isinstance(ids, Ragged) or ids.values.ndim != 1 or ids.values.dtype.kind not in "iu":
+        raise ValueError(_why_not_ids(ids))
+    return {"input_ids": ids, **columns}
+
+
+def _by_column(examples: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(examples, Mapping):
+        yield from examples.items()
+        return
+    rows: list[Any] = [examples] if isinstance(examples, str) else list(examples)
+    if not rows or not isinstance(rows[0], Mapping):
+        yield "input_ids", rows
+        return
+    try:
+        for name in max(rows, key=len):  # if any row lacks a column, looking it up fails
+            yield name, list(map(itemgetter(name), rows))
+    except (KeyError, TypeError, IndexError):
+        raise ValueError(
+            f"Every example must be a dict with the same columns as the first: {list(rows[0])}."
+        ) from None
+
+
+def _why_not_ids(ids: Column) -> str:
+    if isinstance(ids, Ragged):
+        return (
+            "input_ids must hold one flat list of integers for each example, got "
+            f"{ids.values.dtype} in {ids.values.ndim} dimension(s). Tokenize with no "
+            "return_tensors."
+        )
+    if not ids:
+        return "The batch is empty. Pass at least one example."
+    if isinstance(ids[0], int | np.integer) or getattr(ids[0], "ndim", 1) == 0:
+        return "Expected a batch of examples, got a single one. Wrap it in a list."
+    got = next((row for row in ids if not _is_sequence(row)), ids[0])
+    return f"Expected a list of token ids for each example, got {got!r:.60}. Tokenize text first."
+
+
+def read_column(name: str, rows: Any) -> Column:
+    if getattr(rows, "ndim", 0) >= 2 and len(rows) and (block := to_numpy(rows)).dtype != object:
+        return Ragged(block.reshape(-1, *block.shape[2:]), np.full(len(block), block.shape[1]))
+    rows = list(rows)
+    plain_lists = set(map(type, rows)) == {list}
+    if not (plain_lists or (rows and all(map(_is_sequence, rows)))):
+        return rows
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    if name == "word_ids":
+        rows = [_without_none(row) for row in rows]
+    if plain_lists:
+        if name != "input_ids":
+            with suppress(TypeError, ValueError):  # masks and segment ids fit in a byte
+                return Ragged(np.frombuffer(b"".join(map(bytearray, rows)), np.uint8), lengths)
+        for code in "Qq":  # unsigned integers are read three times as fast
+            with suppress(TypeError, OverflowError):
+                integers = array(code)
+                for row in rows:
+                    integers.fromlist(row)
+                return Ragged(np.frombuffer(integers, np.int64), lengths)
+    try:
+        values = np.concatenate([to_numpy(row) for row in rows if len(row)] or [np.empty(0, int)])
+    except ValueError:
+        return rows
+    return Ragged(values, lengths) if values.dtype.kind in "biuf" else rows
+
+
+def to_numpy(values: Any) -> Array:
+    return values.numpy(force=True) if hasattr(values, "detach") else np.asarray(values)
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def _without_none(word_ids: Any) -> Any:
+    if hasattr(word_ids, "ndim"):  # `datasets` turns None into NaN in arrays and tensors
+        return np.nan_to_num(to_numpy(word_ids).astype(float), nan=NO_WORD).astype(np.int64)
+    return [NO_WORD if word is None else word for word in word_ids]

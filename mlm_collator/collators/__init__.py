@@ -1,0 +1,1 @@
+"""The options, the frozen plan that they make, and the collators: thin faces over a plan."""

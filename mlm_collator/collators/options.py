@@ -1,0 +1,165 @@
+"""Every setting of a collator, validated once. The saved file and the flags derive from these."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+from ..checks import integer, probability, token_ids
+from ..columns import IGNORE_INDEX, MAX_ROW_LENGTH
+from ..masking import Recipe, SpanLengths
+
+
+def _option(default: Any, help: str, *choices: str) -> Any:
+    return field(default=default, metadata={"help": help, "choices": choices})
+
+
+@dataclass(frozen=True)
+class Options:
+    mlm: bool = _option(True, "Mask. If false, the labels are the inputs, for causal models.")
+    mlm_probability: float = _option(0.15, "The share of eligible tokens that become targets.")
+    mask_replace_prob: float = _option(0.8, "The share of targets shown as the mask token.")
+    random_replace_prob: float = _option(0.1, "The share of targets shown as a random token.")
+    pad_to_multiple_of: int | None = _option(None, "Round a batch's width up to this multiple.")
+    return_tensors: str = _option("pt", "Return torch tensors or NumPy arrays.", "pt", "np")
+    seed: int | None = _option(None, "The seed of the masks; torch's if unset.")
+    strategy: str = _option(
+        "exact", "Counts that hold in each sequence, or coins.", "exact", "labml", "independent"
+    )
+    label_pad: int | str = _option(
+        IGNORE_INDEX, 'The label of other positions: an integer, or "pad" for the padding id.'
+    )
+    unit: str = _option("token", "What is chosen as a whole.", "token", "word", "span")
+    min_predictions: int | None = _option(
+        None, 'The fewest targets in a sequence; if unset, 1 for "exact" and otherwise 0.'
+    )
+    max_predictions: int | None = _option(None, "The most targets in a sequence.")
+    max_length: int | None = _option(None, "Truncate longer rows, keeping the closing token.")
+    padding: str = _option("longest", "The width to pad to.", "longest", "max_length")
+    no_mask_tokens: tuple[int, ...] = _option((), "More ids that are never targets.")
+    random_tokens: tuple[int, ...] | None = _option(None, "The ids to draw replacements from.")
+    span_p: float = _option(0.2, "The parameter of the geometric distribution of span lengths.")
+    min_span_length: int = _option(1, "The fewest words in a span.")
+    max_span_length: int = _option(10, "The most words drawn for a span.")
+    rate_schedule: tuple[tuple[float, float], ...] | None = _option(
+        None, "The training rate, as points of progress (0 to 1) and rate."
+    )
+    rate_schedule_type: str = _option(
+        "linear", "Move evenly from point to point, or jump at each.", "linear", "phases"
+    )
+
+    def __post_init__(self) -> None:
+        for name, value in self._normalised().items():
+            object.__setattr__(self, name, value)
+        for option in fields(self):
+            choices, value = option.metadata["choices"], getattr(self, option.name)
+            if choices and value not in choices:
+                raise ValueError(f"{option.name} must be one of {choices}, got {value!r}.")
+        self._check_combinations()
+
+    def _normalised(self) -> dict[str, Any]:
+        """The values as plain, hashable Python, whatever numbers or containers they came in."""
+        if self.mlm not in (True, False):
+            raise ValueError(f"mlm must be True or False, got {self.mlm!r}.")
+        values: dict[str, Any] = {"mlm": bool(self.mlm)}
+        for name in ("mlm_probability", "mask_replace_prob", "random_replace_prob", "span_p"):
+            if self.mlm or getattr(self, name) is not None:
+                values[name] = probability(name, getattr(self, name))
+        for name in ("min_span_length", "max_span_length"):
+            values[name] = integer(name, getattr(self, name), 1, MAX_ROW_LENGTH)
+        for name, least, most in (
+            ("pad_to_multiple_of", 1, MAX_ROW_LENGTH),
+            ("max_length", 1, MAX_ROW_LENGTH),
+            ("min_predictions", 0, 2**62),
+            ("max_predictions", 1, 2**62),
+            ("seed", -math.inf, math.inf),
+        ):
+            if getattr(self, name) is not None:
+                values[name] = integer(name, getattr(self, name), least, most)
+        if self.label_pad != "pad":
+            values["label_pad"] = integer('label_pad, unless it is "pad",', self.label_pad)
+        values["no_mask_tokens"] = token_ids("no_mask_tokens", self.no_mask_tokens)
+        if self.random_tokens is not None:
+            values["random_tokens"] = token_ids("random_tokens", self.random_tokens)
+        if self.rate_schedule is not None:
+            values["rate_schedule"] = _schedule(self.rate_schedule)
+        return values
+
+    def _check_combinations(self) -> None:
+        if self.mlm and self.mask_replace_prob + self.random_replace_prob > 1 + 1e-9:
+            raise ValueError(
+                f"mask_replace_prob ({self.mask_replace_prob}) and random_replace_prob "
+                f"({self.random_replace_prob}) must not add up to more than 1. Lower one of them."
+            )
+        for least, most in (
+            ("min_predictions", "max_predictions"),
+            ("min_span_length", "max_span_length"),
+            ("min_span_length", "max_predictions"),
+        ):
+            low, high = getattr(self, least), getattr(self, most)
+            if low is not None and high is not None and low > high:
+                raise ValueError(f"{least} ({low}) must not exceed {most} ({high}).")
+        if self.padding == "max_length" and self.max_length is None:
+            raise ValueError('padding="max_length" needs max_length, the width to pad to.')
+        if not self.mlm and (self.unit != "token" or self.rate_schedule):
+            raise ValueError("Whole words, spans and rate schedules need mlm=True.")
+
+    def recipe(self) -> Recipe:
+        mask, random = self.mask_replace_prob, self.random_replace_prob
+        if self.strategy == "labml":
+            mask, random = labml_shares(random, keep=max(0.0, 1 - mask - random))
+        exact = self.strategy == "exact"
+        spans = SpanLengths(self.span_p, self.min_span_length, self.max_span_length)
+        return Recipe(
+            self.mlm_probability,
+            mask,
+            random,
+            exact,
+            at_least=int(exact) if self.min_predictions is None else self.min_predictions,
+            at_most=self.max_predictions,
+            spans=spans if self.unit == "span" else None,
+        )
+
+    def rate_at(self, progress: float) -> float:
+        """The training rate once the share `progress` of the steps is done."""
+        if self.rate_schedule is None:
+            return self.mlm_probability
+        if self.rate_schedule_type == "phases":
+            return [rate for start, rate in self.rate_schedule if start <= progress][-1]
+        points, rates = zip(*self.rate_schedule, strict=True)
+        return float(np.interp(progress, points, rates))
+
+    def most_targets(self, length: int) -> int | None:
+        """A bound on the targets in a sequence of `length` tokens, if these options give one."""
+        if self.strategy != "exact" or self.unit != "token":
+            return None if self.max_predictions is None else min(self.max_predictions, length)
+        rate = max([self.mlm_probability, *dict(self.rate_schedule or ()).values()])
+        most = max(math.ceil(rate * length), self.recipe().at_least)
+        return min(most, self.max_predictions or length, length)
+
+
+OPTION_NAMES = tuple(option.name for option in fields(Options))
+
+
+def labml_shares(random: float, keep: float) -> tuple[float, float]:
+    """The masked and random shares that labml's two independent coins give, as random wins."""
+    return (1 - random) * (1 - keep), random
+
+
+def _schedule(points: Any) -> tuple[tuple[float, float], ...]:
+    try:
+        pairs = points.items() if isinstance(points, Mapping) else points
+        schedule = tuple((probability("", at), probability("", rate)) for at, rate in pairs)
+    except (TypeError, ValueError):
+        schedule = ()
+    starts = [at for at, _ in schedule]
+    if starts[:1] != [0] or starts != sorted(set(starts)):
+        raise ValueError(
+            "rate_schedule must map progress, rising from 0 to at most 1, to a rate from 0 to 1, "
+            f"as {{0: 0.3, 1: 0.15}} does; got {points!r}."
+        )
+    return schedule

@@ -1,0 +1,80 @@
+"""What the two commands share: flags for the collator's options, and how they print."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from typing import Any
+
+from ..collators.options import Options
+
+# A command decides these itself.
+_NOT_FLAGS = ("mlm", "seed", "max_length", "padding", "return_tensors")
+
+
+def label_pad(text: str) -> int | str:
+    return text if text == "pad" else int(text)
+
+
+def progress_and_rate(text: str) -> tuple[float, float]:
+    progress, rate = text.split(":")
+    return float(progress), float(rate)
+
+
+def true_or_false(text: str) -> bool:
+    return bool(("false", "true").index(text.lower()))
+
+
+# By an option's annotation.
+_PARSING: dict[str, dict[str, Any]] = {
+    "str": {},
+    "float": {"type": float, "metavar": "X"},
+    "int": {"type": int, "metavar": "N"},
+    "int | str": {"type": label_pad, "metavar": "N|pad"},
+    "tuple[int, ...]": {"type": int, "nargs": "*", "metavar": "ID"},
+    "tuple[tuple[float, float], ...]": {
+        "type": progress_and_rate,
+        "nargs": "+",
+        "metavar": "PROGRESS:RATE",
+    },
+}
+
+
+def add_masking_flags(parser: argparse.ArgumentParser) -> list[str]:
+    """Add a flag for each option, and return their names. Only flags that are given get parsed."""
+    group = parser.add_argument_group("masking", argument_default=argparse.SUPPRESS)
+    options = [option for option in fields(Options) if option.name not in _NOT_FLAGS]
+    for option in options:
+        default = "" if option.default in (None, ()) else f" Default: {option.default}."
+        group.add_argument(
+            f"--{option.name}",
+            help=option.metadata["help"] + default,
+            choices=option.metadata["choices"] or None,
+            **_PARSING[str(option.type).removesuffix(" | None")],
+        )
+    group.add_argument(
+        "--whole_word_mask", type=true_or_false, nargs="?", const=True, help="As --unit word."
+    )
+    return [option.name for option in options] + ["whole_word_mask"]
+
+
+def print_any_text() -> None:
+    """Escape what the terminal's encoding lacks: a corpus's script must not end a run."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    """End with a bad input's cause and no traceback, unless MLM_COLLATOR_DEBUG is set."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        if os.environ.get("MLM_COLLATOR_DEBUG"):
+            raise
+        sys.exit("error: " + " ".join(str(error).split()))

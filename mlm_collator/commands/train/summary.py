@@ -1,0 +1,107 @@
+"""What a run shows at its end: the scores beside a baseline, filled-in text and the loss curve."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+from ...collators.mlm import MLMCollator
+from ...ragged import Array
+from ...training.head import target_positions
+from ...training.metrics import Tally, score_rows
+from ...vocabulary import Spellings
+
+Metrics = Mapping[str, float]
+
+_COLUMNS = {
+    "loss": "loss",
+    "accuracy": "accuracy",
+    "masked_loss": "loss at masks",
+    "masked_accuracy": "accuracy at masks",
+}
+
+
+def log_frequencies(counts: Array, collator: MLMCollator) -> torch.Tensor:
+    """The log probability of each id as a target, with one added to every count."""
+    smoothed = counts * collator.masker.maskable + 1.0
+    return torch.from_numpy(np.log(smoothed / smoothed.sum())).float()
+
+
+def frequency_baseline(guess: torch.Tensor, rows: Any, collator: MLMCollator) -> dict[str, float]:
+    """The evaluation's metrics, on its own masks, for a model whose logits are always `guess`."""
+    tally = Tally()
+    for columns in rows.iter(64):
+        batch = collator(columns)
+        ids, labels = batch["input_ids"], batch["labels"]
+        positions = target_positions(labels)
+        wanted = labels.flatten()[positions]
+        mask_id = collator.vocabulary.mask_id
+        tally.add(score_rows(-guess[wanted], guess.argmax(), positions, ids, labels, mask_id))
+    return tally.metrics(by_treatment=True)
+
+
+def score_table(scores: Mapping[str, Metrics]) -> str:
+    margin = max(map(len, scores))
+    lines = ["  ".join(["".ljust(margin), *(title.rjust(8) for title in _COLUMNS.values())])]
+    for name, metrics in scores.items():
+        cells = [
+            format(metrics.get(key, np.nan), ".3f" if "loss" in key else ".1%").rjust(
+                max(len(title), 8)
+            )
+            for key, title in _COLUMNS.items()
+        ]
+        lines.append("  ".join([name.ljust(margin), *cells]))
+    return "\n".join(lines)
+
+
+@torch.no_grad()
+def filled_in(model: Any, collator: MLMCollator, rows: Any, count: int = 4) -> Iterator[str]:
+    """From evenly spaced rows, a word hidden in its context, and the model's guesses for it."""
+    model.eval()
+    tokenizer: Any = collator.tokenizer
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    for index in range(0, len(rows), max(len(rows) // count, 1))[:count]:
+        row = rows[index]
+        ends = [at for at, position in enumerate(row.get("position_ids", ())) if position == 0]
+        ids = row["input_ids"][: ends[1] if len(ends) > 1 else None][: collator.max_length]
+        text = [at for at, token in enumerate(ids) if token not in tokenizer.all_special_ids]
+        whole = _is_whole_word(ids, collator.spellings)
+        words = [at for at in text if whole[at] and decode(ids[at]).strip().isalpha()] or text
+        if not words:
+            continue
+        at = words[len(words) // 2]
+        hidden = [*ids[:at], tokenizer.mask_token_id, *ids[at + 1 :]]
+        logits = model(input_ids=torch.tensor([hidden], device=model.device)).logits[0, at]
+        best = logits[: len(tokenizer)].topk(3).indices.tolist()
+        truth, *guesses = (decode([token]).strip() for token in [ids[at], *best])
+        context = decode(hidden[max(at - 8, text[0]) : min(at + 8, text[-1]) + 1])
+        yield f"{' '.join(context.split())}\n    guesses: {', '.join(guesses)}   (text: {truth})"
+
+
+def _is_whole_word(ids: list[int], spellings: Spellings | None) -> Array:
+    """Whether each token is a word by itself. Every one is, if the vocabulary shows no words."""
+    if spellings is None:
+        return np.ones(len(ids), bool)
+    begins = spellings.word_begins(np.array(ids, np.int64), np.arange(len(ids)) == 0)
+    return begins & np.append(begins[1:], True)
+
+
+def plot_loss(history: list[dict[str, Any]], baseline: float | None, path: Path) -> None:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for key, label, style in (("loss", "training", "-"), ("eval_loss", "validation", "o")):
+        if points := [(entry["step"], entry[key]) for entry in history if key in entry]:
+            axes.plot(*zip(*points, strict=True), style, label=label)
+    if baseline is not None:
+        axes.axhline(baseline, color="grey", linestyle="--", label="guessing by frequency")
+    axes.set(xlabel="step", ylabel="loss at the targets (nats)")
+    axes.spines[["top", "right"]].set_visible(False)
+    if axes.lines:
+        axes.legend(frameon=False)
+    figure.savefig(path, dpi=120)

@@ -1,0 +1,1 @@
+"""Users' files -> texts -> rows, for both commands."""
