@@ -34,6 +34,7 @@ def true_or_false(text: str) -> bool:
 _PARSING: dict[str, dict[str, Any]] = {
     "str": {},
     "float": {"type": float, "metavar": "X"},
+    "bool": {"type": true_or_false, "nargs": "?", "const": True},
     "int": {"type": int, "metavar": "N"},
     "int | str": {"type": label_pad, "metavar": "N|pad"},
     "tuple[int, ...]": {"type": int, "nargs": "*", "metavar": "ID"},
@@ -74,7 +75,7 @@ def one_line_errors() -> Iterator[None]:
     """End with a bad input's cause and no traceback, unless MLM_COLLATOR_DEBUG is set."""
     try:
         yield
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, FloatingPointError) as error:
         if os.environ.get("MLM_COLLATOR_DEBUG"):
             raise
         sys.exit("error: " + " ".join(str(error).split()))

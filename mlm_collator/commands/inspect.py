@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
 from ..checks import integer
 from ..corpus import files
+from ..corpus.formats import Reading
 from .flags import add_masking_flags, one_line_errors, print_any_text
 
 
@@ -28,6 +29,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--no_quotes", action="store_false", dest="quotes", help="No cell is quoted."
     )
+    parser.add_argument(
+        "--sample_by",
+        choices=["line", "paragraph", "document"],
+        default="line",
+        help="What a text is, in plain text.",
+    )
     parser.add_argument("--html", type=Path, help="Also write the explanation as a page.")
     parser.add_argument("--plot", type=Path, help="Also draw the audit, as PNG, SVG or PDF.")
     add_masking_flags(parser)
@@ -38,12 +45,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     print_any_text()
     flags = vars(_parser().parse_args(argv))
     with one_line_errors():
-        reading = files.Reading(*map(flags.pop, ("encoding", "text_column", "separator", "quotes")))
+        names = ("encoding", "text_column", "separator", "quotes", "sample_by")
+        reading = Reading(*map(flags.pop, names))
         path, lines = flags.pop("file"), integer("--lines", flags.pop("lines"), 1)
-        texts = list(islice(files.texts(files.find([path]), reading), lines))
+        texts = list(islice(_texts(path, reading), lines))
         if not texts:
             raise ValueError(f"{path} holds no text. Name a file that does.")
         _inspect(texts, **flags)
+
+
+def _texts(path: Path, reading: Reading) -> Iterator[str]:
+    for found in files.find(path, reading):
+        if found.is_dir():
+            from ..corpus.sources import saved_texts  # `datasets` takes seconds to import
+
+            yield from saved_texts(found, reading)
+        else:
+            yield from files.read(found, reading)
 
 
 def _inspect(

@@ -1,170 +1,210 @@
-"""A corpus -> tokenized rows for training and for evaluation."""
+"""Sources -> tokenized rows for training and for evaluation, prepared once and mapped from disk."""
 
 from __future__ import annotations
 
-import warnings
-import zlib
-from collections.abc import Iterator
-from itertools import compress, islice
-from typing import Any, NamedTuple, TypeGuard
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
 
 import datasets
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+from tqdm.auto import tqdm
 
-from ..batches.arrow import list_array
-from ..batches.packing import Frame, map_tables, pack_dataset
-from ..commands.train.arguments import Job
-from ..ragged import Array, Groups
+from ..batches.packing import WINDOW
+from ..ragged import Array
 from ..vocabulary import Vocabulary
-from .sources import Corpus, is_tokenized
+from .cache import Cache
+from .census import Census, check_unknown
+from .layout import Layout, Tokenized
+from .selection import (
+    Corpus,
+    Selection,
+    concatenated,
+    fair_shares,
+    held_out_rows,
+    mixture,
+    select,
+    spread,
+)
+from .sources import Source, Sources, Table
+from .workers import in_parallel
 
-STREAM_SAMPLE = 2000  # rows of a stream to evaluate on, and to count tokens in
-_SHUFFLE_BUFFER = 10_000
-_IDS = datasets.Features({"input_ids": datasets.Sequence(datasets.Value("int32"))})
+_ROWS, _FILES, _CENSUS = "rows.arrow", "files.json", "census.npz"
 
 
-def prepare(corpus: Corpus, tokenizer: Any, length: int, job: Job) -> Corpus:
-    """Tokenize, hold out a validation part if there is none, pack, and apply the limits."""
-    data, (train, validation) = job.data, corpus
-    percentage = data.validation_split_percentage if validation is None else 0
-    if _is_stream(train) and percentage:
-        train, validation = _split_stream(train, percentage)
-        percentage = 0
-    if train is not None:
-        train = _tokenized(train, tokenizer, length, job)
-    if percentage:
-        train, validation = _split(train, percentage)
-    elif validation is not None and job.do_eval:
-        validation = _tokenized(validation, tokenizer, length, job)
-    if job.do_eval and validation is None:
-        raise ValueError("There is nothing to evaluate on. Add --validation_file.")
+@dataclass(frozen=True)
+class Rows:
+    """Rows of one source, with a key that stands for their content."""
 
-    def finish(rows: Any, limit: int | None) -> Any:
-        rows = pack_dataset(rows, length, tokenizer) if data.packing else rows
+    name: str
+    dataset: datasets.Dataset
+    key: object
+    sizes: Array  # how many of the source's rows each of its files gave
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def at(self, indices: Array, *how: object) -> Rows:
+        return replace(self, dataset=select(self.dataset, indices), key=(self.key, *how))
+
+    def tables(self) -> Iterator[pa.Table]:
+        return map(pa.Table.combine_chunks, self.dataset.with_format("arrow").iter(WINDOW))
+
+
+@dataclass(frozen=True)
+class Preparation:
+    layout: Layout
+    vocabulary: Vocabulary
+    cache: Cache
+    workers: int = 1
+    quiet: bool = False
+
+    def corpus(self, sources: Sources, selection: Selection, *, evaluates: bool) -> Corpus:
+        """Tokenize, hold out a part of each source, pack, apply the limits and mix."""
+        unknown: dict[str, tuple[int, int]] = {}
+        train, validation = (
+            [self._tokenized(source, selection, unknown) for source in part]
+            for part in (sources.train, sources.validation if evaluates else [])
+        )
+        check_unknown(unknown)
+        if selection.held_out:
+            train, validation = _split(train, selection.held_out)
+        train = self._finished(train, selection.max_train)
+        validation = self._finished(validation if evaluates else [], selection.max_validation)
+
+        censuses = [self._census(rows) for rows in train]
+        longest = max(each.longest for each in (*censuses, *map(self._census, validation)))
+        if selection.weights:
+            train = _mixed(train, list(selection.weights))
+        repeats = [
+            len(rows) / max(each.rows, 1) for rows, each in zip(train, censuses, strict=True)
+        ]
+        counts = np.dot(repeats, [each.counts for each in censuses]) if train else None
+        mixed, _ = concatenated([(rows.name, rows.dataset) for rows in train])
+        held_out, by_source = concatenated([(rows.name, rows.dataset) for rows in validation])
+        return Corpus(mixed, held_out, by_source, counts, longest)
+
+    def _tokenized(
+        self, source: Source, selection: Selection, unknown: dict[str, tuple[int, int]]
+    ) -> Rows:
+        """A source's rows. What its files hold of unknown tokens is added to `unknown`."""
+        key: object = self.cache.identity(source)
+        if source.is_tokenized:
+            saved = [part.dataset for part in source.parts if isinstance(part, Table)]
+            dataset, sizes = datasets.concatenate_datasets(saved), np.array(list(map(len, saved)))
+            census = self._census(Rows(source.name, dataset, key, sizes))
+            unknown[source.name] = census.unknown(self.vocabulary)
+        else:
+            key = key, self.layout.identity()
+            entry = self.cache.entry("tokenized", key, partial(self._tokenize, source))
+            sizes, *counts = np.array(json.loads((entry / _FILES).read_text()))
+            dataset = _load(entry)
+            for part, *pair in zip(source.parts, *counts, strict=True):
+                unknown[part.name] = tuple(pair)
+        return Rows(source.name, dataset, key, sizes if selection.by_file else sizes.sum()[None])
+
+    def _tokenize(self, source: Source, folder: Path) -> None:
+        totals = np.zeros((3, len(source.parts)), np.int64)  # rows, unknown tokens, tokens
+        bar = self._bar(f"Tokenizing {source.name}", total=source.size, unit="B", unit_scale=True)
+
+        def windows() -> Iterator[tuple[Array, list[str]]]:
+            pieces = (
+                (number, piece)
+                for number, part in enumerate(source.parts)
+                for text in part
+                for piece in self.layout.pieces(text)
+            )
+            while window := list(islice(pieces, WINDOW)):
+                yield np.array([number for number, _ in window]), [piece for _, piece in window]
+
+        def tables() -> Iterator[pa.Table]:
+            yield self.layout.tokenize([]).rows  # for its schema, should there be no other
+            work = partial(_tokenize_window, self.layout)
+            for files, size, done in in_parallel(work, windows(), self.workers):
+                np.add.at(totals[0], files[done.origins], 1)
+                np.add.at(totals[1], files, done.unknown)
+                np.add.at(totals[2], files, done.tokens)
+                bar.update(size)  # past the total of a compressed file, it only counts
+                yield done.rows
+            bar.total = bar.n
+
+        with bar:
+            _write(folder, tables())
+        (folder / _FILES).write_text(json.dumps(totals.tolist()))
+
+    def _finished(self, sources: list[Rows], limit: int | None) -> list[Rows]:
+        if self.layout.kind == "packed":
+            sources = [self._packed(rows) if len(rows) else rows for rows in sources]
         if limit is None:
-            return rows
-        return rows.take(limit if _is_stream(rows) else min(limit, len(rows)))
+            return sources
+        counts = fair_shares(limit, list(map(len, sources)))
+        return [
+            rows.at(spread(len(rows), n) if len(rows.sizes) > 1 else np.arange(n), n)
+            for rows, n in zip(sources, counts, strict=True)
+        ]
 
-    train = None if train is None else finish(train, data.max_train_samples)
-    if _is_stream(train):
-        train = train.shuffle(job.training.seed, buffer_size=_SHUFFLE_BUFFER)
-    validation = finish(validation, data.max_eval_samples) if job.do_eval else None
-    if _is_stream(validation):
-        sample = list(islice(validation, data.max_eval_samples or STREAM_SAMPLE))
-        if not sample:
-            raise ValueError("The stream is too short to hold out a part. Add --validation_file.")
-        validation = datasets.Dataset.from_list(sample)
-    return Corpus(train, validation)
+    def _packed(self, rows: Rows) -> Rows:
+        def pack(folder: Path) -> None:
+            tables = in_parallel(self.layout.pack, rows.tables(), self.workers)
+            total = -(-len(rows) // WINDOW)
+            _write(folder, self._bar(f"Packing {rows.name}", tables, total=total, unit=" windows"))
+
+        key = rows.key, self.layout.identity(), self.layout.length, self.vocabulary.pad_id
+        return replace(rows, dataset=_load(self.cache.entry("packed", key, pack)), key=key)
+
+    def _census(self, rows: Rows) -> Census:
+        def count(folder: Path) -> None:
+            np.savez(folder / _CENSUS, *Census.of(rows.tables(), self.vocabulary))
+
+        entry = self.cache.entry("census", (rows.key, self.vocabulary.size), count)
+        with np.load(entry / _CENSUS) as saved:
+            counts, longest, number = saved.values()
+        return Census(counts, int(longest), int(number))
+
+    def _bar(self, label: str, items: Iterable[pa.Table] | None = None, **style: object) -> tqdm:
+        return tqdm(items, label, disable=self.quiet, dynamic_ncols=True, **style)
 
 
-def _is_stream(rows: Any) -> TypeGuard[Any]:
-    return isinstance(rows, datasets.IterableDataset)
+def _tokenize_window(
+    layout: Layout, window: tuple[Array, list[str]]
+) -> tuple[Array, int, Tokenized]:
+    files, pieces = window
+    return files, sum(len(piece.encode()) for piece in pieces), layout.tokenize(pieces)
 
 
-def _split(rows: Any, percentage: float) -> tuple[Any, Any]:
-    """The first part is held out, as in run_mlm.py."""
-    held_out = max(round(len(rows) * percentage / 100), 1)
-    if held_out >= len(rows):
+def _split(sources: list[Rows], percentage: float) -> tuple[list[Rows], list[Rows]]:
+    train, validation = [], []
+    for rows in sources:
+        held_out, how = held_out_rows(rows.sizes, percentage), (percentage, len(rows.sizes))
+        train.append(rows.at(np.flatnonzero(~held_out), "train", how))
+        validation.append(rows.at(np.flatnonzero(held_out), "validation", how))
+    if not any(map(len, validation)):
         raise ValueError(
-            f"The corpus makes only {len(rows)} row(s), too few to hold some out. Add text, lower "
-            "--max_seq_length or add --validation_file."
+            f"The corpus makes only {sum(map(len, sources))} row(s), too few to hold some out. Add "
+            "text, lower --max_seq_length or add --validation_file."
         )
-    return rows.select(range(held_out, len(rows))), rows.select(range(held_out))
+    return train, validation
 
 
-def _split_stream(stream: Any, percentage: float) -> tuple[Any, Any]:
-    """By a hash of each row, which gives the same parts however the stream is sharded."""
-    column = "input_ids" if is_tokenized(stream) else "text"
-
-    def part(held_out: bool) -> Any:
-        def keep(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
-            hashes = [zlib.crc32(str(value).encode()) for value in batch[column]]
-            wanted = [(each < percentage / 100 * 2**32) == held_out for each in hashes]
-            return {name: list(compress(values, wanted)) for name, values in batch.items()}
-
-        # In datasets 3.6, `filter` fails on a stream that has been mapped.
-        return stream.map(keep, batched=True, features=stream.features)
-
-    return part(held_out=False), part(held_out=True)
+def _mixed(sources: list[Rows], weights: list[float]) -> list[Rows]:
+    for rows, weight in zip(sources, weights, strict=True):
+        if weight and not len(rows):
+            raise ValueError(f"{rows.name} has a weight but no training rows. Give it 0, or text.")
+    chosen = mixture(list(map(len, sources)), weights)
+    return [rows.at(indices, weights) for rows, indices in zip(sources, chosen, strict=True)]
 
 
-def _tokenized(rows: Any, tokenizer: Any, length: int, job: Job) -> Any:
-    if is_tokenized(rows):
-        return rows
-    data = job.data
-    blocks = not (data.line_by_line or data.packing)
-    settings: dict[str, Any] = {"add_special_tokens": not blocks}
-    if data.truncates_lines:
-        settings |= {"truncation": True, "max_length": length}
-    caching = {
-        "num_proc": data.preprocessing_num_workers,
-        "load_from_cache_file": not data.overwrite_cache,
-        "desc": "Tokenizing",
-    }
-    rows = rows.map(
-        _tokenize,
-        # In running text a line follows a space, which byte-level tokenizers need to see.
-        fn_kwargs={"tokenizer": tokenizer, "prefix": " " if blocks else "", "settings": settings},
-        batched=True,
-        batch_size=256,
-        remove_columns=["text"],
-        features=_IDS,
-        **({} if _is_stream(rows) else caching),
-    )
-    return map_tables(rows, _blocks, frame=Frame.of(tokenizer), length=length) if blocks else rows
+def _write(folder: Path, tables: Iterable[pa.Table]) -> None:
+    tables = iter(tables)
+    first = next(tables)
+    with pa.ipc.new_stream(folder / _ROWS, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
 
 
-def _tokenize(
-    batch: dict[str, list[str]], tokenizer: Any, prefix: str, settings: dict[str, Any]
-) -> dict[str, list[list[int]]]:
-    texts = [prefix + text for text in batch["text"]]
-    return {"input_ids": tokenizer(texts, verbose=False, **settings)["input_ids"]}
-
-
-def _blocks(table: pa.Table, frame: Frame, length: int) -> pa.Table:
-    """Running text cut into rows, each framed by the special tokens. The last row may be short."""
-    ids = pc.list_flatten(table["input_ids"]).to_numpy()
-    text = Groups(np.append(np.arange(0, len(ids), frame.room(length)), len(ids)))
-    ends = text.bounds[1:].repeat(len(frame.closing))
-    starts = text.starts.repeat(len(frame.opening))
-    # Closings are listed first, so that where two rows meet they come before the opening.
-    tokens = frame.closing * len(text) + frame.opening * len(text)
-    framed = np.insert(ids, np.concatenate([ends, starts]), tokens)
-    bounds = Groups.of_sizes(text.sizes + len(frame.opening) + len(frame.closing)).bounds
-    return pa.table({"input_ids": list_array(framed, bounds)})
-
-
-class Census(NamedTuple):
-    counts: Array  # (vocabulary,) how often each id occurs
-    longest: int
-
-
-def census(rows: Any, vocabulary: Vocabulary) -> Census:
-    """Count the tokens, of a stream only the first, and check that the tokenizer suits them."""
-    counts, longest = np.zeros(vocabulary.size, np.int64), 0
-    for column in _id_columns(rows):
-        ids = pc.list_flatten(column).to_numpy()
-        vocabulary.check("The data", ids)
-        counts += np.bincount(ids, minlength=vocabulary.size)
-        longest = max(longest, pc.max(pc.list_value_length(column)).as_py() or 0)
-    text = counts[~vocabulary.is_delimiter].sum()
-    unknown = 0 if vocabulary.unknown_id is None else counts[vocabulary.unknown_id]
-    if text == unknown:
-        raise ValueError("The corpus has no token that the tokenizer knows. Check both.")
-    if unknown > 0.05 * text:
-        warnings.warn(
-            f"{unknown / text:.0%} of the tokens are unknown to the tokenizer. Use one for this "
-            "language, or a larger --vocab_size.",
-            stacklevel=2,
-        )
-    return Census(counts, longest)
-
-
-def _id_columns(rows: Any) -> Iterator[Any]:
-    if _is_stream(rows):
-        sample = [row["input_ids"] for row in islice(rows, STREAM_SAMPLE)]
-        yield pa.array(sample, pa.list_(pa.int64()))
-    else:
-        yield from (table["input_ids"] for table in rows.with_format("arrow").iter(1024))
+def _load(folder: Path) -> datasets.Dataset:
+    return datasets.Dataset.from_file(str(folder / _ROWS))

@@ -1,77 +1,156 @@
-"""Files, saved datasets and Hub datasets -> a corpus with a "text" column, or with input_ids."""
+"""Files, folders, saved datasets and Hub datasets -> sources of texts, or of tokenized rows."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import partial
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import datasets
-from datasets.exceptions import DatasetGenerationError
+import pyarrow as pa
 
-from .. import __version__
-from ..commands.train.arguments import DataArguments, Job
-from . import builtin, files
+from . import builtin, files, formats
+from .formats import SAMPLE, Reading
 
-_TEXT = datasets.Features({"text": datasets.Value("string")})
 _VALIDATION_SPLITS = ("validation", "valid", "dev")
+_PIECE_SIZES = 2**17, 2**24  # bytes
+_SHARD_SIZE = 2**28  # what a Hub stream's shard is taken to hold, since it does not say
 
 
-class Corpus(NamedTuple):
-    """Each part is a `Dataset`, an `IterableDataset` or None."""
+class Part(Protocol):
+    """Something to read from its start. It yields texts, or the rows of tokenized data."""
 
-    train: Any
-    validation: Any
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def size(self) -> int:
+        """In bytes, roughly."""
+
+    def split(self, size: int) -> Sequence[Part]:
+        """The same records in parts of about `size`, as far as reading can start there."""
+
+    def __iter__(self) -> Iterator[Any]: ...
 
 
 @dataclass(frozen=True)
-class Cutter:
-    """Cuts a long text into pieces, because tokenizing takes a hundred times a text's size."""
+class Table:
+    """Rows of a dataset: one column's texts or, with no column, the rows whole."""
 
+    name: str
+    dataset: datasets.Dataset
+    column: str | None
+    reading: Reading
+    rows: range
     size: int
-    keep_rest: bool
 
-    def __call__(self, texts: Iterable[str]) -> Iterator[str]:
-        for text in texts:
-            start = 0
-            while start < len(text) and (self.keep_rest or not start):
-                end = start + self.size
-                if end < len(text):
-                    end = text.rfind(" ", start + self.size // 2, end) + 1 or end
-                yield text[start:end].strip()
-                start = end
+    @classmethod
+    def of(cls, name: str, dataset: datasets.Dataset, reading: Reading, *, as_text: bool) -> Table:
+        column = files.string_column(name, dataset.data.schema, reading) if as_text else None
+        shown = dataset.with_format(None, columns=column and [column])
+        return cls(name, shown, column, reading, range(len(dataset)), dataset.data.nbytes)
+
+    def split(self, size: int) -> list[Table]:
+        step = max(len(self.rows) * size // max(self.size, 1), 1)
+        spans = [self.rows[at : at + step] for at in range(0, len(self.rows), step)]
+        return [replace(self, rows=s, size=self.size * len(s) // len(self.rows)) for s in spans]
+
+    def __iter__(self) -> Iterator[Any]:
+        for at in self.rows[::256]:
+            batch = self.dataset[at : min(at + 256, self.rows.stop)]
+            yield from _records(batch, self.column, self.reading)
 
 
-def is_tokenized(dataset: Any) -> bool:
-    return "input_ids" in (dataset.features or ())
+@dataclass(frozen=True)
+class Shard:
+    """One of the shards of a `datasets` stream."""
+
+    name: str
+    stream: datasets.IterableDataset
+    index: int
+    column: str | None
+    reading: Reading
+    size: int = _SHARD_SIZE
+
+    def split(self, size: int) -> list[Shard]:
+        return [self]
+
+    def __iter__(self) -> Iterator[Any]:
+        # In a loader's worker, plain iteration would share the shard out once more.
+        for batch in self.stream.shard(self.stream.num_shards, self.index).iter(256):
+            yield from _records(batch, self.column, self.reading)
 
 
-def load(job: Job) -> Corpus:
-    data = job.data
-    cutter = Cutter(max(2**14, 16 * (data.max_seq_length or 0)), not data.truncates_lines)
-    if data.dataset_name and not _is_saved(Path(data.dataset_name)):
-        corpus = _from_hub(job, cutter)
-    elif data.is_builtin:
-        corpus = Corpus(datasets.Dataset.from_dict({"text": builtin.paragraphs()}), None)
-    else:
-        paths = [Path(path) for path in data.train_file or filter(None, [data.dataset_name])]
-        train = _from_paths(_split_folders(paths, ("train",)), job, cutter)
-        held_out = [folder for path in paths if (folder := _split(path, _VALIDATION_SPLITS))]
-        corpus = Corpus(train, None if data.validation_file else _from_paths(held_out, job, cutter))
-    if data.validation_file:
-        paths = _split_folders(list(map(Path, data.validation_file)), _VALIDATION_SPLITS)
-        corpus = corpus._replace(validation=_from_paths(paths, job, cutter))
-    return corpus
+def _records(batch: dict[str, list[Any]], column: str | None, reading: Reading) -> Iterator[Any]:
+    if column is not None:
+        return formats.tidy(batch[column], reading)
+    return (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
+
+
+@dataclass(frozen=True)
+class Source:
+    """What one path or name stands for. Each has its own weight, held-out rows and score."""
+
+    name: str
+    parts: tuple[Part, ...]
+    paths: tuple[Path, ...] = ()  # the files behind it
+    description: str = ""  # with their content, all that decides the records
+    is_tokenized: bool = False
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(self.parts)
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    def pieces(self) -> list[Part]:
+        """The parts, cut small enough to shuffle and to share out, yet few enough to list."""
+        smallest, largest = _PIECE_SIZES
+        size = min(max(self.size // 4096, smallest), largest)
+        return [piece for part in self.parts for piece in part.split(size)]
+
+
+class Sources(NamedTuple):
+    train: list[Source]
+    validation: list[Source]
+
+
+def from_builtin(reading: Reading) -> Sources:
+    name, texts = "Python's documentation", builtin.paragraphs()
+    table = Table.of(name, datasets.Dataset.from_dict({"text": texts}), reading, as_text=True)
+    return Sources([Source(name, (table,), description="\n".join(texts))], [])
+
+
+def from_paths(paths: Sequence[Path], reading: Reading, *, validation: bool = False) -> Sources:
+    """A source for each path. A saved `DatasetDict` gives its validation split too."""
+    wanted = _VALIDATION_SPLITS if validation else ("train",)
+    for path in filter(_has_splits, paths):
+        if _split(path, wanted) is None:
+            raise ValueError(
+                f"{path} has no {wanted[0]} split. Name the folder of one that it has."
+            )
+    main = _sources({str(path): _split(path, wanted) or path for path in paths}, reading)
+    if validation:
+        return Sources([], main)
+    held_out = {str(path): split for path in paths if (split := _split(path, _VALIDATION_SPLITS))}
+    by_name = {source.name: source for source in main}
+    return Sources([by_name[str(path)] for path in paths], _sources(held_out, reading))
+
+
+def saved_texts(path: Path, reading: Reading) -> Table:
+    return Table.of(str(path), datasets.load_from_disk(path), reading, as_text=True)
+
+
+def is_saved(path: Path) -> bool:
+    return _has_splits(path) or files.is_saved_dataset(path)
 
 
 def _has_splits(path: Path) -> bool:
     return (path / "dataset_dict.json").is_file()
-
-
-def _is_saved(path: Path) -> bool:
-    return _has_splits(path) or files.is_saved_dataset(path)
 
 
 def _split(path: Path, names: tuple[str, ...]) -> Path | None:
@@ -80,72 +159,88 @@ def _split(path: Path, names: tuple[str, ...]) -> Path | None:
     return next(filter(Path.is_dir, folders), None)
 
 
-def _split_folders(paths: list[Path], names: tuple[str, ...]) -> list[Path]:
-    """Replace each saved `DatasetDict` by one of its splits."""
-    for path in filter(_has_splits, paths):
-        if _split(path, names) is None:
-            raise ValueError(f"{path} has no {names[0]} split. Name the folder of one that it has.")
-    return [_split(path, names) or path for path in paths]
+def _sources(paths: dict[str, Path], reading: Reading) -> list[Source]:
+    found = {name: files.find(path, reading) for name, path in paths.items()}
+    everything = list(chain.from_iterable(found.values()))
+    saved = {path: datasets.load_from_disk(path) for path in everything if path.is_dir()}
+    tokenized = all(path in saved and "input_ids" in saved[path].features for path in everything)
+
+    def source(name: str, own: list[Path]) -> Source:
+        parts: list[Part] = [
+            Table.of(str(path), saved[path], reading, as_text=not tokenized)
+            if path in saved
+            else files.read(path, reading)
+            for path in own
+        ]
+        behind = [
+            file for path in own for file in (_files(saved[path]) if path in saved else [path])
+        ]
+        endings = [[ending.lower() for ending in path.suffixes[-2:]] for path in own]
+        return Source(name, tuple(parts), tuple(behind), repr((reading, endings)), tokenized)
+
+    sources = [source(*item) for item in found.items()]
+    if sources and next(chain.from_iterable(sources), None) is None:
+        raise ValueError(f"There is no text in {', '.join(paths)}. Check the path.")
+    return sources
 
 
-def _from_paths(paths: list[Path], job: Job, cutter: Cutter) -> Any:
-    if not paths:
-        return None
-    found, reading = files.find(paths), job.data.reading()
-    saved = [datasets.load_from_disk(path).with_format(None) for path in found if path.is_dir()]
-    if len(saved) == len(found) and all(map(is_tokenized, saved)):
-        rows = datasets.concatenate_datasets(saved)
-        return rows.to_iterable_dataset() if job.data.streaming else rows
-    if next(files.texts(found, reading), None) is None:
-        raise ValueError(f"There is no text in {', '.join(map(str, paths))}. Check the path.")
+def _files(dataset: datasets.Dataset) -> list[Path]:
+    return [Path(file["filename"]) for file in dataset.cache_files]
 
-    arguments = {"paths": [path.resolve() for path in found], "reading": reading, "cutter": cutter}
-    if job.data.streaming:
-        return datasets.IterableDataset.from_generator(_rows, _TEXT, arguments)
-    # The cache's key is a hash of the arguments, so these make an edited file a new dataset.
-    parts = [
-        part for path in found for part in (sorted(path.iterdir()) if path.is_dir() else [path])
-    ]
-    stamps = tuple((part.stat().st_size, part.stat().st_mtime_ns) for part in parts)
-    try:
-        return datasets.Dataset.from_generator(
-            _rows, _TEXT, job.model.cache_dir, gen_kwargs=arguments | {"key": (__version__, stamps)}
+
+def from_hub(name: str, /, reading: Reading, *, needs_train: bool, **loading: Any) -> Sources:
+    """`loading` is for `datasets.load_dataset`."""
+    splits = datasets.load_dataset(name, **loading)
+    validation = next((split for split in _VALIDATION_SPLITS if split in splits), None)
+    if "train" not in splits and (validation is None or needs_train):
+        raise ValueError(f"{name} has no train split, only {list(splits)}.")
+
+    def source(split: str) -> Source:
+        dataset = splits[split]
+        if isinstance(dataset, datasets.Dataset):
+            tokenized = "input_ids" in dataset.features
+            table = Table.of(name, dataset, reading, as_text=not tokenized)
+            return Source(name, (table,), tuple(_files(dataset)), repr(reading), tokenized)
+        start = list(islice(dataset, SAMPLE))  # a stream may learn its columns only from its rows
+        schema = pa.Table.from_pylist(start).schema if not dataset.features else None
+        schema = schema if schema is not None else dataset.features.arrow_schema
+        tokenized = "input_ids" in schema.names
+        column = None if tokenized else files.string_column(name, schema, reading)
+        shards = [Shard(name, dataset, at, column, reading) for at in range(dataset.num_shards)]
+        opening = [row.get(column or "input_ids") for row in start]
+        return Source(name, tuple(shards), (), repr((reading, len(shards), opening)), tokenized)
+
+    train = [source("train")] if "train" in splits else []
+    return Sources(train, [source(validation)] if validation else [])
+
+
+def joined(sources: Sequence[Source]) -> list[Source]:
+    """Several sources as one."""
+    if len(sources) < 2:
+        return list(sources)
+    return [
+        Source(
+            ", ".join(source.name for source in sources),
+            tuple(part for source in sources for part in source.parts),
+            tuple(path for source in sources for path in source.paths),
+            "".join(source.description for source in sources),
+            sources[0].is_tokenized,
         )
-    except DatasetGenerationError as error:
-        raise error.__cause__ or error from None
+    ]
 
 
-def _rows(
-    paths: list[Path], reading: files.Reading, cutter: Cutter, key: object = None
-) -> Iterator[dict[str, str]]:
-    return ({"text": piece} for piece in cutter(files.texts(paths, reading)))
-
-
-def _from_hub(job: Job, cutter: Cutter) -> Corpus:
-    data = job.data
-    splits = datasets.load_dataset(
-        data.dataset_name,
-        data.dataset_config_name,
-        streaming=data.streaming,
-        cache_dir=job.model.cache_dir,
-        token=job.model.token,
-    )
-    validation = next((splits[name] for name in _VALIDATION_SPLITS if name in splits), None)
-    if "train" not in splits and (validation is None or job.do_train):
-        raise ValueError(f"{data.dataset_name} has no train split, only {list(splits)}.")
-    parts = (splits.get("train"), validation)
-    return Corpus(*(part if part is None else _tidied(part, data, cutter) for part in parts))
-
-
-def _tidied(dataset: Any, data: DataArguments, cutter: Cutter) -> Any:
-    if dataset.features is None:  # a stream that learns its columns from its first rows
-        dataset = dataset._resolve_features()
-    if is_tokenized(dataset):
-        return dataset
-    column = files.column_of(data.dataset_name, dataset.features, data.reading())
-    tidy = partial(_tidy, column=column, cutter=cutter)
-    return dataset.map(tidy, batched=True, remove_columns=list(dataset.features), features=_TEXT)
-
-
-def _tidy(batch: dict[str, list[Any]], column: str, cutter: Cutter) -> dict[str, list[str]]:
-    return {"text": list(cutter(files.tidy(batch[column])))}
+def sample(sources: Sequence[Source], weights: Sequence[float] | None, size: int) -> Iterator[str]:
+    """Texts of about `size` characters in all, from every source and from all over each."""
+    shares = weights or [source.size for source in sources]
+    for source, share in zip(sources, shares, strict=True):
+        # However small a source is, its script must be in the sample.
+        allowance = size * max(share / sum(shares), 0.1 / len(sources))
+        pieces = source.pieces()
+        pieces = pieces[:: math.ceil(source.size / allowance / 64) or 1]  # opening one has a cost
+        fraction = allowance / max(sum(piece.size for piece in pieces), 1)
+        for piece in pieces:
+            left = piece.size * fraction
+            for text in piece:
+                yield text
+                if (left := left - len(text)) <= 0:
+                    break

@@ -2,13 +2,19 @@
 
 import json
 import os
+import signal
+import sys
 from collections import Counter
 from pathlib import Path
 
+import faults
+import torch
 from support import weights
+from transformers import PreTrainedModel
 
 from mlm_collator import MLMTrainer
 from mlm_collator.commands.train import main, tokenizer
+from mlm_collator.corpus import rows
 
 calls, trainers = Counter(), []
 
@@ -24,14 +30,16 @@ def count(owner, name):
 
 
 if __name__ == "__main__":
-    from datasets.arrow_writer import ArrowWriter
-    from transformers import PreTrainedModel
-
+    rank = int(os.environ.get("RANK", 0))
     count(tokenizer, "train")
-    count(ArrowWriter, "finalize")
+    count(rows, "_write")
     count(PreTrainedModel, "save_pretrained")
+    faults.signal_in_step(signal.SIGTERM, int(os.environ.get("STOP_AT", 0)), 1, rank)
     train = MLMTrainer.train
-    MLMTrainer.train = lambda self, **kwargs: trainers.append(self) or train(self, **kwargs)
-    main()
-    report = {"calls": calls, "weights": weights(trainers[0].model).tolist()}
-    Path(f"rank-{os.environ['RANK']}.json").write_text(json.dumps(report))
+    MLMTrainer.train = lambda self, *args: trainers.append(self) or train(self, *args)
+    try:
+        main(sys.argv[1:])
+    finally:
+        report = {"calls": calls, "weights": weights(trainers[0].model).tolist()}
+        report["threads"] = torch.get_num_threads()
+        Path(f"rank-{rank}.json").write_text(json.dumps(report))

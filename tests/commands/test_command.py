@@ -1,11 +1,16 @@
 """train.py's jobs, run in this process on a toy corpus."""
 
 import json
+import math
+import re
 from contextlib import redirect_stdout
 from pathlib import Path
 
 import datasets
 import pytest
+import torch
+from jobs import TEXT, model_bytes, prepared, saved, train, workplace  # noqa: F401
+from safetensors.torch import load_file
 from support import (
     HUB_NAMES,
     contents,
@@ -15,36 +20,12 @@ from support import (
     toy_tokenizer,
     write_lines,
 )
-from transformers import AutoTokenizer, pipeline
+from transformers import AutoModelForMaskedLM, AutoTokenizer, pipeline
 
-from mlm_collator import MLMCollator
+from mlm_collator import MLMCollator, MLMTrainer
 from mlm_collator.commands.train import main
 from mlm_collator.commands.train.arguments import parse
-from mlm_collator.commands.train.assembly import set_up
 from mlm_collator.corpus import builtin
-
-SMALL = "--use_cpu --max_seq_length=24 --max_steps=3 --per_device_train_batch_size=8"
-TEXT = "--train_file text.txt"
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_lines(Path("text.txt"), toy_text())
-    toy_tokenizer().save_pretrained("tokenizer")
-
-
-def train(flags, out="out"):
-    main(f"{SMALL} --output_dir={out} {flags}".split())
-    return json.loads(Path(out, "all_results.json").read_text())
-
-
-def prepared(flags):
-    return set_up(parse(f"{SMALL} --tokenizer_name=tokenizer {flags}".split()), None)
-
-
-def model_bytes(out):
-    return Path(out, "model.safetensors").read_bytes()
 
 
 def test_it_learns_from_context_and_saves_a_model_that_fills_masks(capsys):
@@ -77,11 +58,11 @@ def test_blocks_are_well_formed_and_lose_no_token():
 def test_run_mlms_flags_keep_their_meaning():
     setup = prepared(f"{TEXT} --line_by_line --max_seq_length=6 --validation_split_percentage=10")
     expected = toy_tokenizer()(toy_text(), truncation=True, max_length=6)["input_ids"]
-    assert [list(part["input_ids"]) for part in setup.corpus] == [expected[30:], expected[:30]]
+    assert [list(part["input_ids"]) for part in setup.corpus[:2]] == [expected[30:], expected[:30]]
     limits = "--max_train_samples=7 --max_eval_samples=3 --preprocessing_num_workers=2"
     padded = "--line_by_line --pad_to_max_length --max_seq_length=50"
     setup = prepared(f"{TEXT} --validation_file text.txt {padded} {limits}")
-    assert list(map(len, setup.corpus)) == [7, 3]
+    assert list(map(len, setup.corpus[:2])) == [7, 3]
     assert setup.collator(setup.corpus.train[:2])["input_ids"].shape == (2, 50)
 
 
@@ -93,18 +74,12 @@ def test_the_same_text_gives_the_same_run_from_any_source():
     text.to_parquet("hub-like/train.parquet")
     datasets.DatasetDict(train=text).save_to_disk("saved")
     before = contents(Path("saved"))
-    sources = [TEXT, "--train_file parts", "--train_file parts/1.CSV parts/2.jsonl.gz"]
+    sources = [TEXT, "--train_file parts", "--train_file parts/[12].*"]
     sources += ["--train_file saved", "--dataset_name saved", "--dataset_name hub-like"]
     for number, source in enumerate(sources):
-        train(f"{source} --tokenizer_name=tokenizer", f"out{number}")
+        train(f"{source} --tokenizer_name=tokenizer --validation_file=text.txt", f"out{number}")
         assert model_bytes(f"out{number}") == model_bytes("out0"), source
     assert contents(Path("saved")) == before
-
-
-def test_an_edited_file_is_read_again():
-    before = len(prepared(TEXT).corpus.train)
-    write_lines(Path("text.txt"), toy_text(600))
-    assert len(prepared(TEXT).corpus.train) > 1.9 * before
 
 
 @pytest.mark.parametrize("flags", ["", "--packing", "--streaming", "--streaming --packing"])
@@ -116,25 +91,158 @@ def test_tokenized_folders_train_as_they_are(flags):
     assert results["eval_targets"] == (expected != -100).sum()
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--tokenizer_type=bpe --vocab_size=300 --whole_word_mask --label_pad=pad",
-        "--tokenizer_type=word --unit=span --min_span_length=2 --strategy=labml --packing",
-        "--model_size=mini --rate_schedule 0:0.3 1:0.15 --no_mask_tokens 7 8 --warmup_ratio=0.5",
-        "--model_type=roberta --packing --eval_strategy=steps --eval_steps=2",
-        "--model_type=modernbert --gradient_accumulation_steps=2 --label_smoothing_factor=0.1",
-        "--config_name=config --config_overrides=hidden_act=relu",
-        "--eval_on_start --include_num_input_tokens_seen=non_padding --dtype=bfloat16",
-        "--streaming --dataloader_num_workers=1 --max_steps=30",
-        "--streaming --line_by_line --max_train_samples=16",
-    ],
-)
-def test_from_scratch_with_each_kind_of_option(flags):
-    tiny_model().config.save_pretrained("config")
-    results = train(f"{TEXT} {flags}")
-    assert 0 < results["eval_loss"] < results["baseline_loss"] + 0.5
+@pytest.fixture
+def batches(monkeypatch):
+    """Those that training is given."""
+    seen, step = [], MLMTrainer.training_step
+
+    def noted(trainer, model, inputs, *args, **kwargs):
+        seen.append(dict(inputs))
+        return step(trainer, model, inputs, *args, **kwargs)
+
+    monkeypatch.setattr(MLMTrainer, "training_step", noted)
+    return seen
+
+
+def train_from_scratch(flags):
+    """Thirty steps, after which an untrained model would be no better than the baseline."""
+    results = train(f"{TEXT} --max_steps=30 --validation_file=text.txt {flags}")
+    assert results["eval_loss"] < results["baseline_loss"] - 0.05
     assert len(pipeline("fill-mask", "out", device="cpu")("the red [MASK] runs")) == 5
+    return results
+
+
+def logged(key):
+    return {e["step"]: e[key] for e in saved("trainer_state")["log_history"] if key in e}
+
+
+def is_packed(batch):
+    return (batch["input_ids"] == toy_tokenizer().cls_token_id).sum() > len(batch["input_ids"])
+
+
+def test_bytes_whole_words_and_labels_padded_with_the_pad_id(batches):
+    train_from_scratch("--tokenizer_type=bpe --vocab_size=280 --whole_word_mask --label_pad=pad")
+    tokenizer = AutoTokenizer.from_pretrained("out")
+    assert (saved("tokenizer")["model"]["type"], len(tokenizer)) == ("BPE", 280)
+    assert saved("mlm_collator")["options"]["unit"] == "word"
+    assert {int(batch["labels"].min()) for batch in batches} == {tokenizer.pad_token_id}
+
+
+def test_a_word_tokenizer_and_packed_spans(batches):
+    train_from_scratch("--tokenizer_type=word --unit=span --min_span_length=2 --packing")
+    assert saved("tokenizer")["model"]["type"] == "WordLevel"
+    assert all(map(is_packed, batches))
+    targets = torch.cat([batch["labels"].flatten() != -100 for batch in batches])
+    assert (targets[1:] & targets[:-1]).sum() > 0.3 * targets.sum()  # 0.15 for single tokens
+
+
+def test_a_size_a_warm_up_a_falling_rate_and_spared_tokens(batches):
+    fox, owl = toy_tokenizer().convert_tokens_to_ids(["fox", "owl"])
+    masking = f"--rate_schedule 0:0.4 1:0.1 --no_mask_tokens {fox} {owl} --strategy=labml"
+    train_from_scratch(f"--tokenizer_name=tokenizer --model_size=mini --warmup_ratio=0.5 {masking}")
+    assert (saved("config")["num_hidden_layers"], saved("config")["hidden_size"]) == (4, 256)
+    assert saved("mlm_collator")["options"]["strategy"] == "labml"
+    rates = logged("learning_rate")
+    assert max(rates, key=rates.get) == 16
+    labels = torch.stack([batch["labels"] for batch in batches if len(batch["labels"]) == 8])
+    assert (labels[:5] != -100).sum() > 2 * (labels[-5:] != -100).sum()
+    assert not {fox, owl} & set(labels.unique().tolist())
+
+
+def test_roberta_packed_and_evaluated_along_the_way(batches):
+    train_from_scratch("--model_type=roberta --packing --eval_strategy=steps --eval_steps=10")
+    assert saved("config")["architectures"] == ["RobertaForMaskedLM"]
+    assert all(map(is_packed, batches))
+    assert list(logged("eval_loss")) == [10, 20, 30]
+
+
+def test_modernbert_with_accumulation_and_smoothing(batches):
+    flags = "--model_type=modernbert --gradient_accumulation_steps=2 --label_smoothing_factor=0.9"
+    results = train(f"{TEXT} --max_steps=20 {flags}")
+    assert saved("config")["architectures"] == ["ModernBertForMaskedLM"]
+    assert len(batches) == 15 * 2 + 4 * 2  # an epoch's last step has one batch
+    losses, uniform = list(logged("loss").values()), math.log(saved("config")["vocab_size"])
+    assert 0.95 * uniform < losses[-1] < losses[0]
+    assert results["eval_targets"] > 0
+
+
+def test_a_named_configuration_with_overrides():
+    tiny_model(hidden_size=64).config.save_pretrained("config")
+    train_from_scratch("--config_name=config --config_overrides=hidden_act=relu")
+    assert (saved("config")["hidden_size"], saved("config")["hidden_act"]) == (64, "relu")
+
+
+def test_bfloat16_weights_an_opening_evaluation_and_counted_tokens(batches):
+    flags = "--eval_on_start --include_num_input_tokens_seen=non_padding --dtype=bfloat16"
+    train_from_scratch(flags)
+    assert {w.dtype for w in load_file("out/model.safetensors").values()} == {torch.bfloat16}
+    assert list(logged("eval_loss")) == [0, 30]
+    tokens = sum(int(batch["attention_mask"].sum()) for batch in batches)
+    assert saved("trainer_state")["num_input_tokens_seen"] == tokens
+
+
+def test_a_stream_through_a_worker(tmp_path):
+    train_from_scratch("--streaming --dataloader_num_workers=1")
+    assert not list(tmp_path.rglob("*.arrow"))
+
+
+def test_a_stream_cut_short_repeats_its_rows(batches):
+    train(f"{TEXT} --streaming --line_by_line --max_train_samples=16 --max_steps=8")
+    rows = [b["input_ids"].where(b["labels"] == -100, b["labels"]).tolist() for b in batches]
+    epochs = [sorted(rows[at] + rows[at + 1]) for at in range(0, 8, 2)]
+    assert epochs == [epochs[0]] * 4
+    assert len(set(map(tuple, epochs[0]))) > 12
+
+
+def test_a_schedule_that_is_stable_and_then_decays():
+    train(f"{TEXT} --max_steps=20 --lr_scheduler_type=warmup_stable_decay")
+    rates = list(logged("learning_rate").values())
+    assert rates[1:19] == [2e-3] * 18
+    assert rates[19] == pytest.approx(1e-3)
+
+
+def test_esm_learns_an_added_residue():
+    tokenizer = AutoTokenizer.from_pretrained(load_tokenizer("esm").name_or_path)
+    tiny_model("esm", vocab_size=len(tokenizer), pad_token_id=1, mask_token_id=32).save_pretrained(
+        "esm"
+    )
+    tokenizer.save_pretrained("esm")
+    tokenizer.add_tokens(["J"])
+    tokenizer.save_pretrained("extended")
+    write_lines(Path("protein.txt"), ["MKJTAYJAKQRJ"] * 100)
+    flags = "--train_file protein.txt --model_name_or_path=esm --tokenizer_name=extended"
+    train(f"{flags} --line_by_line --learning_rate=1e-2")
+    bias = AutoModelForMaskedLM.from_pretrained("out").lm_head.bias
+    assert len(bias) == 34
+    assert bias[33] != 0
+
+
+def test_the_saved_tokenizer_truncates_nothing_and_names_a_class_that_any_version_has():
+    train(f"{TEXT} --line_by_line --max_seq_length=8")
+    for folder in ("out", "out/checkpoint-3"):
+        assert saved("tokenizer", folder)["truncation"] is None
+        assert saved("tokenizer_config", folder)["tokenizer_class"] == "PreTrainedTokenizerFast"
+
+
+def test_it_opens_with_what_it_will_do_and_labels_every_bar(capsys):
+    train(f"{TEXT} --tokenizer_name=tokenizer")
+    tokens = sum(map(len, prepared(TEXT).corpus.train["input_ids"]))
+    parameters = AutoModelForMaskedLM.from_pretrained("out").num_parameters()
+    assert capsys.readouterr().out.splitlines()[:4] == [
+        f"model     bert, {parameters:,} parameters",
+        f"data      117 rows, {tokens:,} tokens; 6 rows to evaluate on",
+        "training  3 steps of 8 rows, learning rate 0.002",
+        "device    CPU, 1 thread(s), float32",
+    ]
+    train(f"{TEXT} --model_name_or_path=out --line_by_line", "adapted")
+    labels = {line.split(":")[0] for line in re.split(r"[\r\n]|\x1b\[A", capsys.readouterr().err)}
+    assert set(map(str.strip, labels)) == {"", "Tokenizing text.txt", "Training", "Evaluating"}
+
+
+def test_a_missing_head_is_the_one_thing_told_of_loading():
+    tiny_model(vocab_size=len(toy_tokenizer())).bert.save_pretrained("encoder")
+    with pytest.warns(UserWarning, match=r"encoder lacks \d+ of the model's weights, such as cls"):
+        prepared(f"{TEXT} --model_name_or_path=encoder")
 
 
 def test_a_stream_from_a_named_dataset():
@@ -218,6 +326,14 @@ def test_help_opens_with_the_flags_that_matter(capsys):
         (f"{TEXT} --tokenizer_name=tokenizer --no_lowercase", "--lowercase has no effect"),
         (f"{TEXT} --config_overrides=relu", "name=value"),
         (f"{TEXT} --max_train_samples=7 --dataloader_drop_last", "7 training rows fill no batch"),
+        (f"{TEXT} --dtype=float16", "float16 turn to NaN.*--fp16"),
+        (f"{TEXT} --model_type=funnel", "funnel cannot be sized.*--config_name"),
+        (f"{TEXT} --model_type=gpt2", "gpt2 is unknown as a masked language model"),
+        (f"{TEXT} --model_type=xmod", "xmod model does not run"),
+        (f"{TEXT} --lr_scheduler_type=cosine_with_min_lr", "min_lr.*--lr_scheduler_kwargs"),
+        (f"{TEXT} --file_weights 1 2", "2 number.* for 1 --train_file"),
+        (f"{TEXT} --file_weights -1", "at least 0"),
+        (f"{TEXT} blank.txt --file_weights 1 1", "blank.txt has a weight but no training rows"),
         (f"{TEXT} --do_eval", "nothing to train or evaluate"),
         (
             f"{TEXT} --model_name_or_path=model --max_seq_length=131",
@@ -242,35 +358,3 @@ def test_bad_input_ends_in_one_line_before_training(flags, message):
         train(flags)
     assert "\n" not in str(stop.value)
     assert not Path("out").exists()
-
-
-def test_many_unknown_tokens_are_warned_of():
-    write_lines(Path("mixed.txt"), [f"{line} привет мир" for line in toy_text()])
-    with pytest.warns(UserWarning, match=r"\d+% of the tokens are unknown"):
-        prepared("--train_file mixed.txt")
-
-
-def test_earlier_work_is_replaced_only_when_asked():
-    train(f"{TEXT} --max_steps=5")
-    before = contents(Path("out"))
-    for flags in ("", "--resume_from_checkpoint"):
-        with pytest.raises(SystemExit, match="holds a finished model"):
-            train(f"{TEXT} {flags}")
-    assert contents(Path("out")) == before
-    assert "eval_loss" not in train(f"{TEXT} --overwrite_output_dir --do_train")
-    assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-3"]
-
-
-@pytest.mark.parametrize("victim", ["model.safetensors", "optimizer.pt", "trainer_state.json"])
-def test_a_resume_passes_over_a_half_written_checkpoint(victim):
-    flags = f"{TEXT} --max_steps=6 --save_steps=2"
-    train(flags)
-    finished = model_bytes("out")
-    for file in filter(Path.is_file, Path("out").iterdir()):
-        file.unlink()
-    (cut := Path("out/checkpoint-6", victim)).write_bytes(cut.read_bytes()[:-30])
-    with pytest.raises(SystemExit, match="holds checkpoints"):
-        train(flags)
-    with pytest.warns(UserWarning, match="checkpoint-6 is incomplete"):
-        train(f"{flags} --resume_from_checkpoint")
-    assert model_bytes("out") == finished

@@ -1,32 +1,168 @@
-"""train.py as real processes: on two ranks, and interrupted."""
+"""train.py under real launchers, on several ranks and on several machines."""
 
 import json
+import shutil
 import signal
-import sys
+import subprocess
+import time
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
+import faults
+import psutil
 import pytest
+import torch
 from accelerate.commands.config.config_args import load_config_from_file
-from support import ROOT, launch_command, run, toy_text, write_lines
+from jobs import (  # noqa: F401
+    TEXT,
+    TINY,
+    arguments,
+    finish,
+    free_port,
+    launch,
+    model_bytes,
+    steps_saved,
+    train,
+    workplace,
+)
+from support import ROOT, environment, launch_command, run, toy_text, write_lines
+from transformers import TrainingArguments
 
-FLAGS = ["--train_file=text.txt", "--max_seq_length=16", "--per_device_train_batch_size=4"]
+from mlm_collator.commands.train import launch as launching
+from mlm_collator.commands.train.arguments import parse
+from mlm_collator.corpus import rows
+from mlm_collator.corpus.workers import cores
+
+SCRIPT = Path(__file__).with_name("launched_script.py")
+JOB = f"{TEXT} {TINY} --max_steps=20 --save_steps=4 --resume_from_checkpoint auto"
 
 
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_lines(Path("text.txt"), toy_text())
+def report(rank, folder="."):
+    return json.loads(Path(folder, f"rank-{rank}.json").read_text())
 
 
-@pytest.mark.parametrize("flags", [["--packing"], ["--streaming", "--dataloader_num_workers=1"]])
-def test_two_ranks_prepare_once_stay_equal_and_have_one_writer(flags):
-    script = Path(__file__).with_name("launched_script.py")
-    printed = run([*launch_command(2), script, *FLAGS, "--max_steps=40", *flags]).stdout
-    first, second = (json.loads(Path(f"rank-{rank}.json").read_text()) for rank in (0, 1))
+def two_machines():
+    for name in "ab":
+        Path(name).mkdir()
+        shutil.copy("text.txt", name)
+    return ["a", "b"]
+
+
+def launchers(folders, **variables):
+    """`accelerate launch` for each of two machines, which are folders and meet on loopback."""
+    config = f"--config_file={ROOT / 'docs' / 'accelerate' / 'multi_node.yaml'}"
+    meeting = ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
+    command = [*launch_command(1)[:-1], config, "--num_processes=2", *meeting]
+    processes = [
+        subprocess.Popen(
+            [*command, f"--machine_rank={rank}", SCRIPT, *arguments(f"{JOB} --packing")],
+            cwd=folder,
+            env=environment(**variables),
+        )
+        for rank, folder in enumerate(folders)
+    ]
+    try:
+        return [process.wait(600) for process in processes]
+    finally:
+        for process in processes:
+            process.terminate()
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_two_machines_stop_and_resume_to_the_unbroken_weights(shared):
+    folders = [".", "."] if shared else two_machines()
+    assert all(launchers(folders, STOP_AT="10"))
+    assert [steps_saved(f"{folder}/out") for folder in folders] == [[8, 10]] * 2
+    first, second = (report(rank, folder)["calls"] for rank, folder in enumerate(folders))
+    assert (first["train"], second.get("train")) == (1, None)
+    assert first.get("_write", 0) + second.get("_write", 0) == (3 if shared else 6)
+
+    assert launchers(folders) == [0, 0]
+    first, second = (report(rank, folder) for rank, folder in enumerate(folders))
     assert first["weights"] == second["weights"]
-    assert (first["calls"]["train"], first["calls"]["save_pretrained"]) == (1, 2)
-    assert second["calls"] == {}
-    assert printed.count("after training") == 1
+    assert first["calls"].keys() | second["calls"].keys() == {"save_pretrained"}
+    finish(f"{JOB} --packing --tokenizer_name={folders[0]}/out", "unbroken", ranks=2)
+    assert {model_bytes(f"{folder}/out") for folder in folders} == {model_bytes("unbroken")}
+
+
+def test_machines_resume_from_the_last_checkpoint_that_all_have():
+    machines = two_machines()
+    stop = partial(faults.signal_in_step, signal.SIGTERM, 10, 1)
+    launch(JOB, ranks=2, machines=machines, before=stop)
+    shutil.rmtree("b/out/checkpoint-10")
+    printed = finish(JOB, ranks=2, machines=machines)
+    assert "resuming after step 8" in printed[0]
+    assert [text.count("after training") for text in printed] == [1, 0]
+    assert model_bytes("a/out") == model_bytes("b/out")
+
+
+def test_machines_with_different_corpora_are_refused():
+    machines = two_machines()
+    write_lines(Path("b/text.txt"), toy_text(200))
+    codes, printed = launch(JOB, ranks=2, machines=machines)
+    assert codes == [1, 1]
+    assert all(text.startswith("error: The corpus differs between") for text in printed)
+
+
+def prepare_slowly(rank):
+    """For longer than the time-out of the ranks' collectives."""
+    write, begin = rows._write, torch.distributed.init_process_group
+    rows._write = lambda *args: time.sleep(6) or write(*args)
+    torch.distributed.init_process_group = lambda **k: begin(
+        **k | {"timeout": timedelta(seconds=4)}
+    )
+
+
+def test_a_long_preparation_runs_into_no_time_out():
+    finish(JOB, ranks=2, before=prepare_slowly)
+
+
+def test_an_untied_bert_trains_on_two_ranks():
+    finish(f"{JOB} {TINY},tie_word_embeddings=false", ranks=2)
+    assert not json.loads(Path("out/config.json").read_text())["tie_word_embeddings"]
+
+
+def test_one_launched_process_uses_every_core_and_gets_no_warning():
+    variables = {name: value for name, value in environment().items() if "NUM_THREADS" not in name}
+    config = f"--config_file={ROOT / 'docs' / 'accelerate' / 'single.yaml'}"
+    result = run([*launch_command(1)[:-1], config, SCRIPT, *arguments(TEXT)], env=variables)
+    assert report(0)["threads"] == cores()
+    assert "warn" not in result.stderr.lower()
+
+
+@pytest.mark.parametrize(
+    ("parent", "variables", "chosen"),
+    [
+        ("python .venv/bin/accelerate launch train.py", {}, False),
+        ("python -m torch.distributed.run train.py", {}, False),
+        ("python bin/accelerate launch --num_cpu_threads_per_process 1 train.py", {}, True),
+        ("python bin/accelerate launch train.py", {"OMP_NUM_THREADS": "1"}, True),
+        ("bash", {}, True),
+    ],
+)
+def test_one_thread_stands_only_if_the_user_chose_it(parent, variables, chosen, monkeypatch):
+    monkeypatch.setattr(psutil.Process, "cmdline", lambda _: parent.split())
+    monkeypatch.setattr(psutil.Process, "environ", lambda _: variables)
+    monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
+    assert launching._threads_were_chosen() == chosen
+
+
+def test_one_process_on_several_gpus_is_told_how_to_launch(monkeypatch):
+    job = parse(arguments(TEXT))
+    monkeypatch.setattr(TrainingArguments, "n_gpu", 4)
+    with pytest.warns(
+        UserWarning, match="DataParallel.*fp32.*launch --multi_gpu --num_processes 4"
+    ):
+        launching.check(job)
+
+
+@pytest.mark.parametrize("name", ["FSDP", "DeepSpeed"])
+def test_sharding_that_accelerate_would_ignore_is_refused(name, monkeypatch):
+    job = parse(arguments(TEXT))
+    monkeypatch.setenv(f"ACCELERATE_USE_{name.upper()}", "true")
+    with pytest.raises(ValueError, match=f"Accelerate would ignore {name}"):
+        launching.check(job)
 
 
 @pytest.mark.parametrize(("name", "machines"), [("multi_gpu.yaml", 1), ("multi_node.yaml", 2)])
@@ -35,19 +171,3 @@ def test_accelerate_reads_the_configs(name, machines):
     assert config.distributed_type == "MULTI_GPU"
     assert config.num_machines == machines
     assert config.num_processes % machines == 0
-
-
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_run_resumes_to_the_same_model(stop):
-    flags = [*FLAGS, "--max_steps=60", "--save_steps=7"]
-    script = Path(__file__).with_name("interrupted_script.py")
-    assert (
-        "Traceback" not in run([sys.executable, script, int(stop), *flags], succeeds=False).stderr
-    )
-    assert Path("mlm-output/checkpoint-21/model.safetensors").exists()
-    job = [sys.executable, ROOT / "train.py", *flags]
-    assert not Path("mlm-output/model.safetensors").exists()
-    run([*job, "--resume_from_checkpoint"])
-    run([*job, "--output_dir=unbroken", "--tokenizer_name=mlm-output"])
-    resumed, unbroken = (Path(out, "model.safetensors") for out in ("mlm-output", "unbroken"))
-    assert resumed.read_bytes() == unbroken.read_bytes()

@@ -1,15 +1,19 @@
 """The same text, however people save it."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
+from functools import partial
 
 import datasets
+import pyarrow as pa
 import pytest
 
-from mlm_collator.corpus import files
-from mlm_collator.corpus.sources import Cutter
+from mlm_collator.corpus import files, sources
+from mlm_collator.corpus.formats import Reading
 
 TEXTS = ["NA", "007", "null", "2024-01-02", '"Quoted," she said; twice', "Größe\tكتاب", "1.50"]
 
@@ -34,29 +38,112 @@ CONTENTS = {
     "a.tsv": table(["id", "text"], "\t"),
     "a.jsonl": "\n\n".join(json.dumps({"id": "x", "Text": text}) for text in [None, *TEXTS, ""]),
     "b.json": "null\n{}\n" + "\n".join(json.dumps({"n": 1, "body": text}) for text in TEXTS),
+    "array.json": "\n " + json.dumps([{"text": t, "n": 1} for t in [None, *TEXTS]], indent=1),
+    "strings.json": json.dumps(TEXTS),
     "numbers.jsonl": "\n".join(json.dumps({"text": t}) for t in TEXTS).replace('"1.50"', "1.50"),
 }
 
 
-def read(*paths, **reading):
-    return list(files.texts(files.find(paths), files.Reading(**reading)))
+COMPRESSIONS = {
+    "": bytes,
+    ".GZ": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zst": partial(pa.compress, codec="zstd", asbytes=True),
+}
+
+
+def read(path, **reading):
+    (source,) = sources.from_paths([path], Reading(**reading)).train
+    return list(source)
 
 
 @pytest.mark.filterwarnings("ignore:Reading the column")
 @pytest.mark.parametrize("name", CONTENTS)
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(("mark", "zipped"), [("", ""), ("\ufeff", ""), ("\ufeff", ".GZ")])
-def test_every_text_format_gives_the_same_texts(tmp_path, name, line_end, mark, zipped):
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_every_text_format_gives_the_same_texts(tmp_path, name, line_end, mark):
     content = (mark + CONTENTS[name].replace("\n", line_end)).encode()
-    (path := tmp_path / (name + zipped)).write_bytes(gzip.compress(content) if zipped else content)
-    assert read(path) == TEXTS
+    for ending, compress in COMPRESSIONS.items():
+        (path := tmp_path / (name + ending)).write_bytes(compress(content))
+        assert read(path) == TEXTS, ending
+
+
+@pytest.mark.parametrize("name", ["a.txt", "B [1] é.TXT", "a.jsonl", "numbers.jsonl"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_file_cut_at_any_byte_gives_each_text_once(tmp_path, name, line_end):
+    (path := tmp_path / name).write_bytes(
+        CONTENTS[name].replace("\n", line_end).encode("utf-8-sig")
+    )
+    for size in range(1, 40):
+        pieces = files.read(path, Reading()).split(size)
+        assert len(pieces) > 1
+        assert [text for piece in pieces for text in piece] == TEXTS, size
+
+
+def test_what_cannot_be_read_from_its_middle_stays_whole(tmp_path):
+    for name, encoding in (("a.csv", "utf-8"), ("array.json", "utf-8"), ("a.txt", "utf-16")):
+        (path := tmp_path / name).write_text(CONTENTS[name], encoding)
+        assert list(map(list, files.read(path, Reading(encoding)).split(10))) == [TEXTS]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "text"),
+    [
+        ("a.json", '{"text": "2024-01-02"}', {}, "2024-01-02"),
+        ("a.csv", 'text\n"So," she said', {"na_filter": False}, '"So," she said'),
+    ],
+)
+def test_the_loaders_of_datasets_would_change_a_text(tmp_path, name, content, options, text):
+    """Why `formats` exists. When this fails, they may be able to take over."""
+    (path := tmp_path / name).write_text(content)
+    features = datasets.Features(text=datasets.Value("string"))
+    reader = getattr(datasets.Dataset, f"from_{path.suffix[1:]}")
+    assert reader(str(path), features=features, **options)[0]["text"] != text
+
+
+def test_fasta_gives_a_sequence_for_each_record(tmp_path):
+    sequences = ["MKTAYIAKQR" * (7 + n) for n in range(30)]
+    wrapped = ["\n".join(s[at : at + 60] for at in range(0, len(s), 60)) for s in sequences]
+    records = [f">sp|P{n}| A protein\n;a comment\n{lines}\n\n" for n, lines in enumerate(wrapped)]
+    (path := tmp_path / "a.fasta.gz").write_bytes(gzip.compress("".join(records).encode()))
+    assert read(path) == sequences
+
+
+CODE = "def f(x):\n    if x:\n\t\treturn 1\n\n    return 2\n"
+
+
+@pytest.mark.parametrize(
+    ("sample_by", "texts"),
+    [
+        ("line", ["def f(x):", "    if x:", "\t\treturn 1", "    return 2", "# Title"]),
+        ("paragraph", ["def f(x):\n    if x:\n\t\treturn 1", "    return 2", "# Title"]),
+        ("document", [CODE.rstrip(), "# Title"]),
+    ],
+)
+def test_a_folder_of_documents_keeps_its_indentation(tmp_path, sample_by, texts):
+    (tmp_path / "a.py").write_text(CODE)
+    (tmp_path / "b.md").write_text("\n# Title\n")
+    assert read(tmp_path, sample_by=sample_by) == texts
+
+
+def test_a_pattern_names_files_in_any_subfolder(tmp_path):
+    (tmp_path / "b").mkdir()
+    for name in ("b/2.log", "1.log", "3.txt", ".4.log"):
+        (tmp_path / name).write_text(name)
+    assert read(tmp_path / "**" / "*.log") == ["1.log", "b/2.log"]
+    with pytest.raises(FileNotFoundError, match="matches no file"):
+        read(tmp_path / "*.csv")
 
 
 def test_parquet_and_saved_datasets_give_the_same_texts(tmp_path):
     dataset = datasets.Dataset.from_dict({"id": range(9), "Text": [None, *TEXTS, " "]})
-    dataset.to_parquet(tmp_path / "a.PARQUET")
+    dataset.to_parquet(tmp_path / "a.PARQUET", batch_size=3)
     dataset.save_to_disk(tmp_path / "saved")
-    assert read(tmp_path / "a.PARQUET") == read(tmp_path / "saved") == TEXTS
+    for name in ("a.PARQUET", "saved"):
+        ((part,),) = [s.parts for s in sources.from_paths([tmp_path / name], Reading()).train]
+        assert len(part.split(40)) > 2
+        assert list(part) == [text for piece in part.split(40) for text in piece] == TEXTS
 
 
 def test_a_folder_is_read_in_order_and_says_what_it_skips(tmp_path):
@@ -100,7 +187,12 @@ def test_a_folder_is_read_in_order_and_says_what_it_skips(tmp_path):
         ("a.jsonl", b'{"text": "x"}\n{"text": "cut sho', "Line 2 .* not a JSON object", None),
         ("a.jsonl", b'{"text": ["x"]}', "Line 1 .* no text", None),
         ("a.txt.gz", gzip.compress(b"cafe")[:-4], "not a whole gzip file", None),
-        ("a.txt.xz", b"cafe", "not with gzip. Unpack", None),
+        ("a.txt.xz", b"cafe", "not a whole xz file", None),
+        ("a.txt.bz2", bz2.compress(b"cafe")[:-4], "not a whole bzip2 file", None),
+        ("a.txt.zst", COMPRESSIONS[".zst"](b"cafe")[:-2], "not a whole Zstandard file", None),
+        ("a.tar.gz", b"cafe", "archive. Unpack", None),
+        ("a.json", b'[{"text": "x"},\n{"te', "not one whole JSON array.*line 2", None),
+        ("a.fa", b"MKTAY\n", "FASTA header", None),
         ("a.parquet", b"cafe", "not a whole Parquet file", None),
     ],
 )
@@ -135,11 +227,3 @@ def test_a_line_above_the_limit_is_refused(tmp_path, monkeypatch):
     (path := tmp_path / "a.txt").write_text("x" * 1001)
     with pytest.raises(ValueError, match="limit of 1,000 characters"):
         read(path)
-
-
-@pytest.mark.parametrize("text", ["some words " * 500 + "end", "x" * 5000])
-def test_a_long_line_is_cut_between_words_and_nothing_is_lost(text):
-    pieces = list(Cutter(100, keep_rest=True)([text]))
-    assert max(map(len, pieces)) <= 100
-    assert (" " if " " in text else "").join(pieces) == text
-    assert list(Cutter(100, keep_rest=False)([text])) == pieces[:1]

@@ -1,14 +1,16 @@
 """The training command. Start reading at `run.run`.
 
-arguments -> output folder -> sources -> tokenizer -> model -> rows -> MLMTrainer -> summary
+arguments -> output folder -> start -> sources -> tokenizer -> model -> rows -> training -> scores
 """
 
 from __future__ import annotations
 
+import signal
 import sys
 from collections.abc import Sequence
 
 from ..flags import one_line_errors, print_any_text
+from .signals import Terminated
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -23,3 +25,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         advice = "If a checkpoint was saved, --resume_from_checkpoint carries on from it."
         print(f"\nStopped. {advice}", file=sys.stderr)
         sys.exit(130)
+    except Terminated as stop:
+        print(f"\n{stop}", file=sys.stderr)
+        sys.exit(128 + signal.SIGTERM)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import os
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ from transformers import HfArgumentParser, TrainingArguments
 from ...checks import integer
 from ...collators.options import Options
 from ...columns import MAX_ROW_LENGTH
-from ...corpus.files import Reading
+from ...corpus.cache import digest
+from ...corpus.formats import Reading
+from ...corpus.layout import Kind
 from ..flags import add_masking_flags, true_or_false
 
 # name: layers, width, heads. BERT's miniatures, but with heads enough for `tiny` to look both ways.
@@ -47,6 +50,13 @@ _SETTLED_BY = {
     "config_name": ("model_size",),
     "tokenizer_name": _NEW_TOKENIZER,
 }
+# These have no bearing on the weights. The corpus is compared by its content, not by its path.
+_INCIDENTAL = {
+    *("output_dir", "resume_from_checkpoint", "overwrite_output_dir", "prepare_only", "token"),
+    *("cache_dir", "overwrite_cache", "preprocessing_num_workers", "disable_tqdm", "log_level"),
+    *("report_to", "run_name", "ddp_timeout", "save_total_limit", "local_rank", "push_to_hub"),
+}
+_PATHS = {"train_file", "validation_file", "dataset_name"}
 _TRAINING_NAMES = {flag.name for flag in fields(TrainingArguments) if flag.init}
 
 
@@ -56,10 +66,13 @@ def _flag(default: Any, help: str, **parsing: Any) -> Any:
 
 @dataclass(frozen=True)
 class DataArguments:
-    _argument_group_name = "data"
-
     train_file: list[str] | None = _flag(
-        None, "Text, CSV, TSV, JSON Lines or Parquet files, or folders. Default: Python's own docs."
+        None,
+        "Text, CSV, TSV, JSON, FASTA or Parquet files, folders or patterns. Default: Python's own "
+        "docs.",
+    )
+    file_weights: list[float] | None = _flag(
+        None, "The share of the training rows for each --train_file. Default: by their sizes."
     )
     validation_file: list[str] | None = _flag(None, "The same, to evaluate on.")
     dataset_name: str | None = _flag(None, "A dataset on the Hub or on disk, in place of files.")
@@ -68,6 +81,9 @@ class DataArguments:
     encoding: str = _flag("utf-8", "The encoding of text, CSV, TSV and JSON Lines files.")
     separator: str | None = _flag(None, 'The character between cells, or "tab".')
     quotes: bool = _flag(True, "Read quotation marks in CSV and TSV as quoting, not as text.")
+    sample_by: str = _flag(
+        "line", "What a text is, in plain text.", choices=["line", "paragraph", "document"]
+    )
     streaming: bool = _flag(False, "Read the data while training. Needs --max_steps.")
     max_seq_length: int | None = _flag(
         None, "Tokens in a row. Default: 128, or a pretrained model's limit up to 1,024."
@@ -78,7 +94,9 @@ class DataArguments:
     validation_split_percentage: float = _flag(5.0, "What to hold out if no validation is given.")
     max_train_samples: int | None = _flag(None, "Train on only this many rows.")
     max_eval_samples: int | None = _flag(None, "Evaluate on only this many rows.")
-    preprocessing_num_workers: int | None = _flag(None, "The processes that tokenize.")
+    preprocessing_num_workers: int | None = _flag(
+        None, "The processes that tokenize. Default: one for each core."
+    )
     overwrite_cache: bool = _flag(False, "Tokenize again, whatever is cached.")
 
     def __post_init__(self) -> None:
@@ -91,24 +109,33 @@ class DataArguments:
                 integer(f"--{name}", getattr(self, name), 1)
         if self.max_seq_length is not None:
             integer("--max_seq_length", self.max_seq_length, 3, MAX_ROW_LENGTH)
+        if self.file_weights is not None:
+            self._check_weights(self.file_weights)
         self.reading()
+
+    def _check_weights(self, weights: list[float]) -> None:
+        if len(weights) != len(self.train_file or ()):
+            raise ValueError(
+                f"--file_weights has {len(weights)} number(s) for {len(self.train_file or ())} "
+                "--train_file path(s). Give one for each, and put a pattern in quotes."
+            )
+        if not (all(0 <= weight < math.inf for weight in weights) and any(weights)):
+            raise ValueError("--file_weights must be numbers of at least 0, and not all 0.")
 
     @property
     def is_builtin(self) -> bool:
         return not (self.train_file or self.validation_file or self.dataset_name)
 
     @property
-    def truncates_lines(self) -> bool:
-        return self.line_by_line and not self.packing
+    def row_kind(self) -> Kind:
+        return "packed" if self.packing else "lines" if self.line_by_line else "blocks"
 
     def reading(self) -> Reading:
-        return Reading(self.encoding, self.text_column, self.separator, self.quotes)
+        return Reading(self.encoding, self.text_column, self.separator, self.quotes, self.sample_by)
 
 
 @dataclass(frozen=True)
 class ModelArguments:
-    _argument_group_name = "model and tokenizer"
-
     model_name_or_path: str | None = _flag(None, "A pretrained model to adapt or to evaluate.")
     model_size: str = _flag("tiny", "A new model's size: tiny to base.", choices=[*MODEL_SIZES])
     model_type: str = _flag("bert", "A new model's architecture, such as roberta or modernbert.")
@@ -135,17 +162,47 @@ class ModelArguments:
         }
 
 
+DATA_FLAGS = {flag.name for flag in fields(DataArguments)}
+MODEL_FLAGS = {flag.name for flag in fields(ModelArguments)}
+
+
 @dataclass(frozen=True)
 class Job:
     data: DataArguments
     model: ModelArguments
     masking: dict[str, Any]  # the collator's options that were given
     training: TrainingArguments
-    given: frozenset[str]
+    given: dict[str, Any]
     do_train: bool
     do_eval: bool
     overwrite: bool
-    resume: str | None
+    resume: str | None  # "latest", "auto" or a path
+    prepare_only: bool
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The flags that were given and that bear on the result, as JSON gives them back."""
+        names = sorted(self.given.keys() - _INCIDENTAL - _PATHS)
+        kept = {name: self.given[name] for name in names if not name.startswith("hub_")}
+        return json.loads(json.dumps(kept, default=str))
+
+    @property
+    def digest(self) -> str:
+        """Equal for two commands that ask for the same model."""
+        return digest(self.settings, [self.given.get(name) for name in sorted(_PATHS)])
+
+    def default(self, name: str) -> Any:
+        """A flag's value if it is not given, or None if that depends on more than the flags."""
+        if name in (own := _training_values({}, self.data)):
+            return own[name]
+        kinds = (DataArguments, ModelArguments, TrainingArguments, Options)
+        found = next((f.default for kind in kinds for f in fields(kind) if f.name == name), None)
+        return None if found is MISSING or name == "learning_rate" else found
+
+    def inherits(self, name: str) -> bool:
+        """Whether a resume that leaves this flag out gets its value from the checkpoint."""
+        masking = {option.name for option in fields(Options)} - _TRAINING_NAMES
+        return name in {"learning_rate", "whole_word_mask", *masking}
 
 
 def parse(argv: Sequence[str]) -> Job:
@@ -166,20 +223,30 @@ def parse(argv: Sequence[str]) -> Job:
     do_eval = given.get("do_eval", can_evaluate and not given.get("do_train"))
     if token := given.pop("hub_token", None):  # Trainer would publish it in training_args.bin
         os.environ["HF_TOKEN"] = token
-    training = TrainingArguments(**_training_values(given, data))
+    prepare_only = given.get("prepare_only", False)
+    # Preparing needs no accelerator, whatever the flags of the job that is to follow.
+    training = TrainingArguments(
+        **_training_values({"use_cpu": True} if prepare_only else given, data)
+    )
     job = Job(
         data,
         model,
         masking,
         training,
-        frozenset(given),
+        given,
         do_train,
-        do_eval or training.eval_on_start or training.eval_strategy != "no",
+        do_eval or given.get("eval_on_start", False) or given.get("eval_strategy", "no") != "no",
         given.get("overwrite_output_dir", False),
-        given.get("resume_from_checkpoint"),
+        _resume(given.get("resume_from_checkpoint", "false")),
+        prepare_only,
     )
     _check(job)
     return job
+
+
+def _resume(text: str) -> str | None:
+    words = {"false": None, "true": "latest", "latest": "latest", "auto": "auto"}
+    return words.get(text.lower(), text)
 
 
 def _check(job: Job) -> None:
@@ -192,8 +259,13 @@ def _check(job: Job) -> None:
         and not (job.data.train_file or job.data.dataset_name)
     ):
         raise ValueError("There is nothing to train on. Add --train_file, or --do_eval alone.")
-    if job.do_train and job.data.streaming and job.training.max_steps <= 0:
+    if job.do_train and job.data.streaming and job.training.max_steps <= 0 and not job.prepare_only:
         raise ValueError("A stream has no known length. Add --max_steps to --streaming.")
+    if job.do_train and job.model.dtype == "float16":
+        raise ValueError(
+            "Weights in float16 turn to NaN in training. Drop --dtype, and pass --fp16 to compute "
+            "in float16."
+        )
     for source, settled in _SETTLED_BY.items():
         for name in settled:
             if getattr(job.model, source) and name in job.given:
@@ -214,6 +286,7 @@ def _training_values(given: dict[str, Any], data: DataArguments) -> dict[str, An
         "logging_steps": 0.02,
         "save_total_limit": 2,
         "report_to": "none",
+        "logging_nan_inf_filter": False,
         "use_cpu": on_cpu,
         "dataloader_pin_memory": not on_cpu,
         "dataloader_drop_last": given.get("torch_compile", False),  # a short batch would recompile
@@ -232,22 +305,33 @@ def _training_values(given: dict[str, Any], data: DataArguments) -> dict[str, An
     return values | {name: value for name, value in given.items() if name in _TRAINING_NAMES}
 
 
-class _Parser(HfArgumentParser):
+class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> Any:
         raise ValueError(f"{message}. See --help.")
 
 
+def _group(title: str, flags: type) -> argparse.ArgumentParser:
+    """A dataclass's flags, which --help lists under `title`."""
+    parser = HfArgumentParser(flags, add_help=False)
+    parser._optionals.title = title
+    return parser
+
+
 def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
+    masking = argparse.ArgumentParser(add_help=False)
+    masking_names = add_masking_flags(masking)
     parser = _Parser(
-        [DataArguments, ModelArguments],
+        parents=[
+            _group("data", DataArguments),
+            _group("model and tokenizer", ModelArguments),
+            masking,
+            _group("TrainingArguments", TrainingArguments),
+        ],
         usage="%(prog)s [ARGUMENTS.json] [flags]",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
         conflict_handler="resolve",
     )
-    masking_names = add_masking_flags(parser)
-    group = {"_argument_group_name": "TrainingArguments"}
-    parser._add_dataclass_arguments(type("Training", (TrainingArguments,), group))
 
     run = parser.add_argument_group("output")
     run.add_argument("--output_dir", help="Where the model goes. Default: mlm-output.")
@@ -255,7 +339,15 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         "--resume_from_checkpoint",
         nargs="?",
         const="latest",
-        help="Carry on from the last whole checkpoint, or from the one named.",
+        help="Carry on from the last whole checkpoint, or from the one named. With auto, start "
+        "afresh if there is none, and do nothing if the run is finished.",
+    )
+    run.add_argument(
+        "--prepare_only",
+        type=true_or_false,
+        nargs="?",
+        const=True,
+        help="Put the tokenizer and the rows in the cache, and stop.",
     )
     run.add_argument(
         "--overwrite_output_dir",

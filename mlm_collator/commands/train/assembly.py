@@ -7,51 +7,83 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import set_seed
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 from transformers.trainer_utils import has_length
 
 from ...collators.mlm import MLMCollator
-from ...corpus import rows, sources
-from ...corpus.sources import Corpus
+from ...corpus.selection import Corpus
 from ...hub.transfer import same_vocabulary
 from .arguments import Job
+from .data import Data
 from .initialisation import start_locally
-from .model import load_model, new_model, position_limit
+from .model import (
+    check_it_runs,
+    checkpoint_model,
+    new_config,
+    new_model,
+    position_limit,
+    pretrained_model,
+)
 from .summary import log_frequencies
 from .tokenizer import load_tokenizer, new_tokenizer
 
 
 class Setup(NamedTuple):
-    model: Any
+    model: PreTrainedModel
     collator: MLMCollator
     corpus: Corpus
     log_frequencies: torch.Tensor | None  # of the training tokens
 
 
-def set_up(job: Job, checkpoint: Path | None) -> Setup:
-    saved_model = str(checkpoint) if checkpoint else job.model.model_name_or_path
-    published = _saved_collator(job, checkpoint)
-    with job.training.main_process_first():  # the other ranks then find it all in the cache
-        corpus = sources.load(job)
-    tokenized = any(part is not None and sources.is_tokenized(part) for part in corpus)
-
+def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup:
+    """Whatever can be refused is tried before the corpus is tokenized."""
+    data, pretrained = data or Data.load(job), job.model.model_name_or_path
     length = job.data.max_seq_length or (64 if job.data.is_builtin else 128)
+    config = None if checkpoint or pretrained else new_config(job, length)
+
+    published = _saved_collator(job, checkpoint)
     tokenizer = _existing_tokenizer(job, checkpoint, published)
     if tokenizer is None:
-        if tokenized:
+        if data.is_tokenized:
             raise ValueError("The data is tokenized already. Name its tokenizer: --tokenizer_name.")
-        tokenizer = new_tokenizer(corpus.train, job, length)
+        tokenizer = new_tokenizer(job, data.sources.train, data.identities, data.cache, length)
     collator = _collator(job, tokenizer, published)
 
     set_seed(job.training.seed)
-    model = (
-        load_model(saved_model, tokenizer, job)
-        if saved_model
-        else new_model(tokenizer, length, job)
-    )
-    limit = position_limit(model)
+    if checkpoint:
+        model = checkpoint_model(checkpoint, job)
+    elif pretrained:
+        model = pretrained_model(pretrained, tokenizer, job)
+    else:
+        model = new_model(config, tokenizer, job)
+    length = _row_length(job, length, model, collator, is_tokenized=data.is_tokenized)
+    if config is not None and job.training.device.type == "cpu":  # others may need their kernels
+        check_it_runs(model, [tokenizer.mask_token_id] * min(length, 64))
+
+    corpus = data.rows(tokenizer, collator.vocabulary, length)
+    _check_one_batch_is_left(corpus.train, job)
+    if corpus.longest > length:
+        warnings.warn(
+            f"Rows of up to {corpus.longest} tokens are cut to {length}. --packing keeps every "
+            "token.",
+            stacklevel=2,
+        )
+    fixed_width = job.data.pad_to_max_length or job.training.torch_compile
+    collator.max_length, collator.padding = length, "max_length" if fixed_width else "longest"
+
+    guess = None if corpus.counts is None else log_frequencies(corpus.counts, collator)
+    if config is not None and guess is not None:
+        start_locally(model, guess)
+    return Setup(model, collator, corpus, guess)
+
+
+def _row_length(
+    job: Job, length: int, model: PreTrainedModel, collator: MLMCollator, *, is_tokenized: bool
+) -> int:
+    limit, tokenizer = position_limit(model), collator.tokenizer
+    assert tokenizer is not None
     if job.data.max_seq_length is None:
-        if tokenized and not job.data.packing:
+        if is_tokenized and not job.data.packing:
             length = limit or tokenizer.model_max_length
         elif job.model.model_name_or_path:
             length = min(tokenizer.model_max_length, limit or 1024, 1024)
@@ -61,30 +93,13 @@ def set_up(job: Job, checkpoint: Path | None) -> Setup:
         raise ValueError(
             f"--max_seq_length {length} is beyond the model's {limit} positions. Use at most that."
         )
-
-    with job.training.main_process_first():
-        corpus = rows.prepare(corpus, tokenizer, length, job)
-    _check_one_batch_is_left(corpus.train, job)
-    train, validation = (p if p is None else rows.census(p, collator.vocabulary) for p in corpus)
-    longest = max(part.longest for part in (train, validation) if part is not None)
-    if longest > length:
-        warnings.warn(
-            f"Rows of up to {longest} tokens are cut to {length}. --packing keeps every token.",
-            stacklevel=2,
-        )
-    fixed_width = job.data.pad_to_max_length or job.training.torch_compile
-    collator.max_length, collator.padding = length, "max_length" if fixed_width else "longest"
     multiple = collator.pad_to_multiple_of or 1
     if limit is not None and -(-length // multiple) * multiple > limit:
         raise ValueError(
             f"--pad_to_multiple_of {multiple} pads rows beyond the model's {limit} positions. "
             "Lower --max_seq_length."
         )
-
-    guess = None if train is None else log_frequencies(train.counts, collator)
-    if saved_model is None and guess is not None:
-        start_locally(model, guess)
-    return Setup(model, collator, corpus, guess)
+    return length
 
 
 def _check_one_batch_is_left(train: Any, job: Job) -> None:
@@ -105,7 +120,9 @@ def _saved_collator(job: Job, checkpoint: Path | None) -> MLMCollator | None:
     return MLMCollator.from_pretrained(name, return_tensors="pt", **download, **job.masking)
 
 
-def _existing_tokenizer(job: Job, checkpoint: Path | None, published: MLMCollator | None) -> Any:
+def _existing_tokenizer(
+    job: Job, checkpoint: Path | None, published: MLMCollator | None
+) -> PreTrainedTokenizerBase | None:
     name = (
         str(checkpoint) if checkpoint else job.model.tokenizer_name or job.model.model_name_or_path
     )
@@ -114,7 +131,9 @@ def _existing_tokenizer(job: Job, checkpoint: Path | None, published: MLMCollato
     return published and published.tokenizer
 
 
-def _collator(job: Job, tokenizer: Any, published: MLMCollator | None) -> MLMCollator:
+def _collator(
+    job: Job, tokenizer: PreTrainedTokenizerBase, published: MLMCollator | None
+) -> MLMCollator:
     if published is None:
         return MLMCollator(tokenizer, **job.masking)
     if published.tokenizer is None:

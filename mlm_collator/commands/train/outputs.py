@@ -1,92 +1,130 @@
-"""The output folder: which checkpoints in it are whole, and what may be overwritten."""
+"""The output folder. One run holds it at a time, and what appears in it is whole.
+
+Everything is written in a hidden folder first, and then renamed into place.
+"""
 
 from __future__ import annotations
 
-import json
-import re
 import shutil
-import warnings
-import zipfile
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+from filelock import FileLock, Timeout
+from transformers import TrainingArguments
 
-from .arguments import Job
+from ... import durable
+from . import launch, ranks
+from .checkpoints import RECORD, Record, checkpoints
 
-FINISHED = "train_results.json"  # written once the final model is saved
-
-
-def checkpoint_to_resume(job: Job) -> Path | None:
-    """The checkpoint to carry on from, after refusing any run that would destroy earlier work."""
-    if not job.do_train:
-        return None
-    folder, checkpoint = Path(job.training.output_dir), _named_checkpoint(job)
-    if job.overwrite:
-        return checkpoint
-    # A run that was killed while it saved or pushed its model has left weights, but not finished.
-    unfinished = checkpoint in _checkpoints(folder.resolve()) and not (folder / FINISHED).exists()
-    if not unfinished and any([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
-        raise ValueError(
-            f"{folder} holds a finished model. Choose another --output_dir, or replace it with "
-            "--overwrite_output_dir."
-        )
-    if checkpoint is None and any(map(_has_state, _checkpoints(folder))):
-        raise ValueError(
-            f"{folder} holds checkpoints. Carry on with --resume_from_checkpoint, or start again "
-            "with --overwrite_output_dir."
-        )
-    return checkpoint
+_LOCK, _PARTIAL, _READY = ".lock", ".partial", ".ready"
+_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
+# What a reader would take for a part of the model in the same folder.
+_MODEL_FILES = (
+    *_WEIGHTS,
+    *("config.json", "generation_config.json", "mlm_collator.json", RECORD, "loss.png"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.txt", "vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja"),
+    *(f"{kind}_results.json" for kind in ("train", "eval", "all")),
+)
 
 
-def clear(folder: Path) -> None:
-    """Remove what a reader or a later resume would mistake for this run's."""
-    for name in (FINISHED, "eval_results.json", "all_results.json"):
-        (folder / name).unlink(missing_ok=True)
-    for checkpoint in _checkpoints(folder):
-        shutil.rmtree(checkpoint)
+@dataclass(frozen=True)
+class OutputFolder:
+    path: Path
+    writes: bool  # whether this rank is the one that looks after the folder
+
+    @property
+    def partial(self) -> Path:
+        return self.path / _PARTIAL
+
+    def holds_model(self) -> bool:
+        return any([*self.path.glob("*.safetensors"), *self.path.glob("pytorch_model*.bin")])
+
+    def add_checkpoint(self, written: Path) -> None:
+        durable.move(written, self.path / f"{_READY}-{written.name}")
+        self.settle()
+
+    def replace_model(self, written: Path) -> None:
+        durable.move(written, self.path / _READY)
+        self.settle()
+
+    def settle(self) -> None:
+        """Put in place whatever is ready, which may be what a killed run left."""
+        for ready in self.path.glob(f"{_READY}-*"):
+            target = self.path / ready.name.removeprefix(f"{_READY}-")
+            durable.remove(target)
+            ready.rename(target)
+        if (ready := self.path / _READY).exists():
+            # After a kill, some of the new files may be in place already.
+            new = Record.read(ready if (ready / RECORD).exists() else self.path).files or {}
+            found = [path for pattern in _MODEL_FILES for path in self.path.glob(pattern)]
+            old = [path for path in found if path.name not in {*new, RECORD}]
+            durable.replace_files(self.path, ready, old, last="config.json")
+        durable.sweep(self.path)
+
+    def rotate(self, run: str | None, limit: int | None, best: str | None) -> None:
+        """Keep a run's last checkpoints, among which its best one counts."""
+        own = [each.path for each in checkpoints(self.path) if each.record.run == run]
+        protected = {*own[:1], *(path for path in own if best and path.name == Path(best).name)}
+        others = [path for path in own if path not in protected]
+        if limit is not None and limit > 0:
+            for path in others[max(limit - len(protected), 0) :]:
+                durable.remove(path)
+
+    def remove_checkpoints(self, but_of: str | None) -> None:
+        for checkpoint in checkpoints(self.path):
+            if checkpoint.record.run != but_of:
+                durable.remove(checkpoint.path)
 
 
-def _named_checkpoint(job: Job) -> Path | None:
-    if job.resume is None or job.resume.lower() == "false":
-        return None
-    latest = job.resume.lower() in ("latest", "true")
-    named = Path(job.training.output_dir if latest else job.resume).resolve()
-    if named in (siblings := _checkpoints(named.parent)):
-        candidates = siblings[siblings.index(named) :]
-    else:
-        candidates = _checkpoints(named) or [named]  # perhaps a checkpoint that was renamed
-    for candidate in candidates:
-        if _is_whole(candidate):
-            if candidate != candidates[0]:
-                warnings.warn(f"{candidates[0]} is incomplete. Using {candidate}.", stacklevel=2)
-            return candidate
-    raise ValueError(
-        f"There is no whole checkpoint in {named}. Check the path, or start again without "
-        "--resume_from_checkpoint."
-    )
+@contextmanager
+def claim(args: TrainingArguments) -> Iterator[OutputFolder]:
+    """Hold the output folder: one for all machines if they share it, or else one on each."""
+    path = Path(args.output_dir)
+    with ExitStack() as held:
+
+        def hold() -> str:
+            held.enter_context(_held(path))
+            (path / _PARTIAL / (sign := uuid.uuid4().hex)).touch()
+            return sign
+
+        (sign,) = ranks.run_on(args.process_index == 0, hold)
+        on_another_machine = args.local_process_index == 0 and args.process_index > 0
+        apart = ranks.run_on(on_another_machine, lambda: not (path / _PARTIAL / sign).exists())
+        if any(apart) and not all(apart):
+            raise ValueError(f"Only some machines share {path}. Share it among all, or among none.")
+        if any(apart) and (name := launch.sharding(args)):
+            raise ValueError(f"{name} needs an --output_dir that all machines share.")
+        args.save_on_each_node = any(apart)
+        ranks.run_on(on_another_machine and any(apart), hold)
+        yield OutputFolder(path, args.should_save)
 
 
-def _checkpoints(folder: Path) -> list[Path]:
-    """Newest first."""
-    found = [p for p in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", p.name)]
-    return sorted(found, key=lambda path: int(path.name.split("-")[1]), reverse=True)
-
-
-def _has_state(checkpoint: Path) -> bool:
-    return (checkpoint / "trainer_state.json").exists()
-
-
-def _is_whole(checkpoint: Path) -> bool:
-    """Trainer writes its state last and deletes in any order, so look at every part."""
-    weights = list(checkpoint.glob("*.safetensors"))
+@contextmanager
+def _held(path: Path) -> Iterator[None]:
+    existed = path.exists()
+    path.mkdir(parents=True, exist_ok=True)
     try:
-        for name in ("trainer_state", "config", "tokenizer_config", "mlm_collator"):
-            json.loads((checkpoint / f"{name}.json").read_bytes())
-        for path in weights:
-            with safe_open(path, "pt"):
-                pass
-    except (OSError, ValueError, SafetensorError):
-        return False
-    generators = list(checkpoint.glob("rng_state*.pth"))  # one for each rank
-    archives = [checkpoint / "optimizer.pt", checkpoint / "scheduler.pt", *generators]
-    return bool(weights and generators) and all(map(zipfile.is_zipfile, archives))
+        lock = FileLock(path / _LOCK).acquire(timeout=0)
+    except Timeout:
+        raise ValueError(
+            f"Another run is writing to {path}. Wait for it, or choose another --output_dir."
+        ) from None
+    try:
+        with lock:
+            try:
+                shutil.rmtree(path / _PARTIAL, ignore_errors=True)
+                (path / _PARTIAL).mkdir()
+                OutputFolder(path, writes=True).settle()
+                yield
+            finally:
+                shutil.rmtree(path / _PARTIAL, ignore_errors=True)
+                with suppress(OSError):
+                    (path / _LOCK).unlink()
+    finally:
+        if not existed:
+            with suppress(OSError):  # it holds something
+                path.rmdir()

@@ -2,109 +2,158 @@
 
 from __future__ import annotations
 
-import warnings
+import math
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-import datasets
-import torch.distributed as dist
+from transformers import TrainerCallback
 
-from ...columns import IGNORE_INDEX
+from ... import durable
 from ...training.trainer import MLMTrainer
-from . import outputs, summary
-from .arguments import Job
+from . import console, launch, outputs, publishing, ranks, resuming, schedule, scores, summary
+from .arguments import DATA_FLAGS, Job
 from .assembly import Setup, set_up
-from .progress import show_progress
-
-PRETRAINED_LEARNING_RATE = 5e-5
-TINY_LEARNING_RATE = 2e-3  # for a new model of width 128. It falls to 1.4e-4 at BERT-base's 768.
+from .checkpoints import Record, checkpoints
+from .data import Data
+from .outputs import OutputFolder
+from .resuming import Start
+from .scores import Scores
+from .trainer import RunTrainer
 
 
 def run(job: Job) -> None:
-    args, is_main = job.training, job.training.process_index == 0
-    if not is_main:
-        datasets.disable_progress_bars()
-        warnings.simplefilter("ignore", UserWarning)
-    elif job.data.is_builtin:
-        print("No file was given, so the text is the prose in Python's own documentation.")
-    checkpoint = outputs.checkpoint_to_resume(job)
-    setup = set_up(job, checkpoint)
-    trainer = _trainer(job, setup)
-
-    scores = {}
-    if job.do_eval and setup.log_frequencies is not None and is_main:
-        scores["guessing by frequency"] = _baseline(setup)
-    if job.do_train:
-        if job.do_eval and job.model.model_name_or_path and checkpoint is None:
-            scores["before training"] = _evaluate(trainer)
-        _train(job, trainer, checkpoint)
-    if job.do_eval:
-        scores["after training" if job.do_train else "the model"] = _evaluate(trainer)
-
-    if is_main:
-        _report(job, setup, trainer, scores)
-    if job.do_train and args.push_to_hub:
-        trainer.push_to_hub(tasks="fill-mask")
-    if dist.is_available() and dist.is_initialized():
-        trainer.accelerator.wait_for_everyone()
-        dist.destroy_process_group()
+    args = job.training
+    with console.tidy(is_main=args.process_index == 0):
+        launch.use_the_cores(args)
+        if job.data.is_builtin:
+            _say(job, "No file was given, so the text is the prose in Python's own documentation.")
+        if job.prepare_only:
+            _say(job, f"Prepared {console.describe_data(set_up(job, None).corpus)}.")
+        elif job.do_train:
+            launch.check(job)
+            schedule.check_scheduler(args)
+            _train_into_folder(job)
+        else:
+            launch.check(job)
+            _evaluate_only(job)
+    ranks.close()
 
 
-def _trainer(job: Job, setup: Setup) -> MLMTrainer:
-    args, model = job.training, setup.model
+def _train_into_folder(job: Job) -> None:
+    args = job.training
+    with outputs.claim(args) as folder:
+        start = resuming.find_start(job, folder)
+        if start is None:
+            _say(job, f"This run is finished already. Its model is in {folder.path}.")
+        else:
+            _train(job, folder, start)
+            _say(
+                job, f"\nThe model, its tokenizer and collator, and loss.png are in {folder.path}."
+            )
+        ranks.run_on(folder.writes, lambda: _remove_superseded(job, folder))
+        ranks.run_on(args.push_to_hub and args.process_index == 0, lambda: publishing.push(args))
+
+
+def _train(job: Job, folder: OutputFolder, start: Start) -> None:
+    args, data = job.training, Data.load(job, first_rows=start.record.first_rows)
+    record, changed = resuming.compare(job, start, data.identity)
+    if job.data.streaming and changed & {*DATA_FLAGS, resuming.CORPUS, "seed", "data_seed"}:
+        args.ignore_data_skip = True  # the saved place is one in another stream
+    setup = set_up(job, start.checkpoint, data)
     if "learning_rate" not in job.given:
-        from_scratch = TINY_LEARNING_RATE * min(128 / model.config.hidden_size, 1) ** 1.5
-        pretrained = job.model.model_name_or_path
-        args.learning_rate = PRETRAINED_LEARNING_RATE if pretrained else from_scratch
-    if args.ddp_find_unused_parameters is None and model.config.model_type == "bert":
-        args.ddp_find_unused_parameters = False  # it has none, and looking costs time
-    trainer = MLMTrainer(
-        model=model,
-        args=args,
-        data_collator=setup.collator,
-        train_dataset=setup.corpus.train,
-        eval_dataset=setup.corpus.validation,
-        processing_class=setup.collator.tokenizer,
-    )
-    show_progress(trainer)
-    return trainer
+        args.learning_rate = schedule.default_learning_rate(job, setup.model)
+    if args.ddp_find_unused_parameters is None and setup.model.config.model_type == "bert":
+        # Looking for them costs time, and BERT has one only if its output layer is untied.
+        args.ddp_find_unused_parameters = not setup.model.config.tie_word_embeddings
+    trainer = RunTrainer(folder, record, **_trainer_arguments(job, setup))
+
+    def begin() -> None:
+        if start.checkpoint:
+            schedule.rescale(trainer, rate_was_given="learning_rate" in job.given)
+        _say(job, console.opening(setup.model, setup.corpus, trainer))
+        if job.do_eval and job.model.model_name_or_path and not start.checkpoint:
+            # Not earlier: FSDP and DeepSpeed can evaluate only once training has set them up.
+            trainer.record = replace(trainer.record, before=scores.evaluate(trainer))
+
+    trainer.add_callback(_AtTrainBegin(begin))
+    with console.progress(trainer):
+        metrics = trainer.train(start.checkpoint and str(start.checkpoint)).metrics
+        result = _report(job, setup, trainer, trainer.record.before) if job.do_eval else None
+    if not 0 < metrics["train_loss"] < math.inf:  # no step was left to take, or one was skipped
+        logged = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+        metrics["train_loss"] = fmean([*filter(math.isfinite, logged)] or [math.nan])
+    _save(job, trainer, metrics, result)
 
 
-def _train(job: Job, trainer: MLMTrainer, checkpoint: Path | None) -> None:
-    folder = Path(job.training.output_dir)
-    if job.overwrite and checkpoint is None and job.training.should_save:
-        outputs.clear(folder)
-    result = trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-    trainer.save_model(_internal_call=True)  # that is, without pushing: the scores are to follow
-    trainer.save_metrics("train", result.metrics)
+def _save(job: Job, trainer: RunTrainer, metrics: dict[str, float], result: Scores | None) -> None:
+    """The model and its results appear together, so a folder with a model is a finished run's."""
+    folder, written = trainer.folder, trainer.folder.partial / "model"
+    with trainer.writing("the model"):
+        trainer.save_unpushed(written)
+        if folder.writes:
+            scores.write_results(
+                written, train=metrics, **{"eval": result.flat()} if result else {}
+            )
+            baseline = result.baseline["loss"] if result and result.baseline else None
+            summary.plot_loss(trainer.state.log_history, baseline, written / "loss.png")
+            if job.training.push_to_hub:
+                publishing.write_card(job, trainer, written)
+        trainer.complete(written)
+        if folder.writes:
+            folder.replace_model(written)
+    ranks.wait()
 
 
-def _evaluate(trainer: MLMTrainer) -> dict[str, float]:
-    return {name.removeprefix("eval_"): value for name, value in trainer.evaluate().items()}
+def _remove_superseded(job: Job, folder: OutputFolder) -> None:
+    """Now that the model is whole: other runs' checkpoints, and one that nobody asked for."""
+    run = Record.read(folder.path).run
+    folder.remove_checkpoints(but_of=run)
+    if job.training.save_strategy == "no":
+        for checkpoint in checkpoints(folder.path):
+            durable.remove(checkpoint.path)
 
 
-def _baseline(setup: Setup) -> dict[str, float]:
-    assert setup.log_frequencies is not None
-    collator = setup.collator.fixed(getattr(setup.collator.randomness, "seed", 0))
-    collator.label_pad = IGNORE_INDEX
-    return summary.frequency_baseline(setup.log_frequencies, setup.corpus.validation, collator)
+def _evaluate_only(job: Job) -> None:
+    setup = set_up(job, None)
+    trainer = MLMTrainer(**_trainer_arguments(job, setup))
+    _say(job, console.opening(setup.model, setup.corpus, trainer))
+    with console.progress(trainer):
+        result = _report(job, setup, trainer, None)
+    if "output_dir" in job.given and job.training.should_save:
+        scores.write_results(Path(job.training.output_dir), eval=result.flat())
 
 
-def _report(job: Job, setup: Setup, trainer: MLMTrainer, scores: dict[str, Any]) -> None:
-    folder = Path(job.training.output_dir)
-    if scores:
-        print("", summary.score_table(scores), "", sep="\n")
-        print(*summary.filled_in(setup.model, setup.collator, setup.corpus.validation), sep="\n")
-        if job.do_train or "output_dir" in job.given:
-            prefixes = {"guessing by frequency": "baseline", "before training": "before"}
-            flat = {
-                f"{prefixes.get(title, 'eval')}_{name}": value
-                for title, metrics in scores.items()
-                for name, value in metrics.items()
-            }
-            trainer.save_metrics("eval", flat)
-    if job.do_train:
-        trainer.save_state()
-        baseline = scores.get("guessing by frequency", {}).get("loss")
-        summary.plot_loss(trainer.state.log_history, baseline, folder / "loss.png")
-        print(f"\nThe model, its tokenizer and collator, and loss.png are in {folder}.")
+def _trainer_arguments(job: Job, setup: Setup) -> dict[str, Any]:
+    return {
+        "model": setup.model,
+        "args": job.training,
+        "data_collator": setup.collator,
+        "train_dataset": setup.corpus.train,
+        "eval_dataset": setup.corpus.validation,
+        "processing_class": setup.collator.tokenizer,
+    }
+
+
+def _report(job: Job, setup: Setup, trainer: MLMTrainer, before: summary.Metrics | None) -> Scores:
+    result = scores.score(trainer, setup, before)
+    # Every rank fills in the samples, since a sharded model cannot run on one alone.
+    samples = list(summary.filled_in(trainer.model, setup.collator, setup.corpus.validation))
+    table = result.table("after training" if job.do_train else "the model")
+    _say(job, "\n".join(["", table, "", *samples]))
+    return result
+
+
+def _say(job: Job, text: str) -> None:
+    if job.training.process_index == 0:
+        print(text, flush=True)
+
+
+class _AtTrainBegin(TrainerCallback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.action()

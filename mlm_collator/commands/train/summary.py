@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from datasets import Dataset
 from matplotlib.figure import Figure
+from transformers import PreTrainedModel
 
 from ...collators.mlm import MLMCollator
 from ...ragged import Array
@@ -33,7 +35,9 @@ def log_frequencies(counts: Array, collator: MLMCollator) -> torch.Tensor:
     return torch.from_numpy(np.log(smoothed / smoothed.sum())).float()
 
 
-def frequency_baseline(guess: torch.Tensor, rows: Any, collator: MLMCollator) -> dict[str, float]:
+def frequency_baseline(
+    guess: torch.Tensor, rows: Dataset, collator: MLMCollator
+) -> dict[str, float]:
     """The evaluation's metrics, on its own masks, for a model whose logits are always `guess`."""
     tally = Tally()
     for columns in rows.iter(64):
@@ -61,7 +65,9 @@ def score_table(scores: Mapping[str, Metrics]) -> str:
 
 
 @torch.no_grad()
-def filled_in(model: Any, collator: MLMCollator, rows: Any, count: int = 4) -> Iterator[str]:
+def filled_in(
+    model: PreTrainedModel, collator: MLMCollator, rows: Dataset, count: int = 4
+) -> Iterator[str]:
     """From evenly spaced rows, a word hidden in its context, and the model's guesses for it."""
     model.eval()
     tokenizer: Any = collator.tokenizer

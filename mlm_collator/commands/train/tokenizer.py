@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from itertools import islice
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
-from accelerate.utils import broadcast_object_list
 from tokenizers import (
     AddedToken,
     Regex,
@@ -18,12 +18,17 @@ from tokenizers import (
     trainers,
 )
 from tokenizers.processors import TemplateProcessing
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from tqdm.auto import tqdm
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ...checks import integer
+from ...corpus.cache import Cache
+from ...corpus.layout import cut
+from ...corpus.sources import Source, sample
+from . import ranks
 from .arguments import Job
 
-MAX_TEXTS = 500_000  # that a new tokenizer learns from
+SAMPLE_SIZE = 2**27  # the characters that a new tokenizer learns from
 
 _SPECIAL = {
     "pad_token": "[PAD]",
@@ -35,29 +40,51 @@ _SPECIAL = {
 _LONGEST_WORD = 100
 
 
-def load_tokenizer(name: str, job: Job) -> Any:
+def load_tokenizer(name: str, job: Job) -> PreTrainedTokenizerBase:
     fast = job.model.use_fast_tokenizer
     return AutoTokenizer.from_pretrained(name, use_fast=fast, **job.model.hub_arguments(name))
 
 
-def new_tokenizer(texts: Any, job: Job, max_length: int) -> Any:
-    """Train on the main process and send the result round: two trainings give different ids."""
+def new_tokenizer(
+    job: Job, sources: Sequence[Source], identities: Sequence[str], cache: Cache, max_length: int
+) -> PreTrainedTokenizerBase:
+    """Train once, cache the result and send it to every rank: two trainings give different ids."""
     default_size = 4096 if job.data.is_builtin else 8192
     size = integer("--vocab_size", job.model.vocab_size or default_size, len(_SPECIAL) + 1)
-    trained = [""]
-    if job.training.process_index == 0:
-        sample = (row["text"] for row in islice(texts, MAX_TEXTS))
-        trained = [train(sample, job.model.tokenizer_type, size, job.model.lowercase).to_str()]
-    return wrap(Tokenizer.from_str(broadcast_object_list(trained)[0]), max_length)
+    settings, weights = (job.model.tokenizer_type, size, job.model.lowercase), job.data.file_weights
+
+    def build(folder: Path) -> None:
+        texts = sample(sources, weights, SAMPLE_SIZE)
+        pieces = (piece for text in texts for piece in cut(text, 2**14))
+        bar = tqdm(
+            pieces, "Learning a vocabulary", unit=" texts", disable=job.training.disable_tqdm
+        )
+        train(bar, *settings).save(str(folder / "tokenizer.json"))
+
+    def trained() -> str:
+        entry = cache.entry("tokenizer", (identities, weights, settings, SAMPLE_SIZE), build)
+        return (entry / "tokenizer.json").read_text(encoding="utf-8")
+
+    (text,) = ranks.run_on(job.training.process_index == 0, trained)
+    return wrap(Tokenizer.from_str(text), max_length)
 
 
-def wrap(tokenizer: Tokenizer, max_length: int) -> Any:
+def wrap(tokenizer: Tokenizer, max_length: int) -> PreTrainedTokenizerBase:
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         model_max_length=max_length,
         model_input_names=["input_ids", "attention_mask"],
         **_SPECIAL,
     )
+
+
+def make_portable(folder: Path) -> None:
+    """Give a saved tokenizer's class the name that transformers 4 and 5 both know."""
+    path = folder / "tokenizer_config.json"
+    settings = json.loads(path.read_bytes())
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        path.write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def train(texts: Iterable[str], kind: str, size: int, lowercase: bool = True) -> Tokenizer:
@@ -85,8 +112,8 @@ def train(texts: Iterable[str], kind: str, size: int, lowercase: bool = True) ->
         words = pre_tokenizers.BertPreTokenizer()
         trainer = trainers.WordLevelTrainer(**settings)
 
-    # Accents stay: in most languages they tell words apart.
-    cleaning = normalizers.BertNormalizer(True, kind != "bpe", False, lowercase)
+    # Accents stay: in most languages they tell words apart. Bytes can spell any white space too.
+    cleaning = normalizers.BertNormalizer(kind != "bpe", kind != "bpe", False, lowercase)
     tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), cleaning])
     # WordPiece would turn a longer word, such as a whole protein, into one unknown token.
     bounded = pre_tokenizers.Split(Regex(f".{{1,{_LONGEST_WORD}}}"), "isolated")

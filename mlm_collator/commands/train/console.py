@@ -1,0 +1,135 @@
+"""What a run prints while it works: what it is about to do, labelled bars and one-line warnings."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import datasets
+import torch
+from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
+from tqdm.auto import tqdm
+from transformers import (
+    PreTrainedModel,
+    ProgressCallback,
+    Trainer,
+    TrainerState,
+    TrainingArguments,
+)
+from transformers.trainer_utils import has_length
+from transformers.utils import logging
+
+from ...corpus.selection import Corpus
+
+
+@contextmanager
+def tidy(*, is_main: bool) -> Iterator[None]:
+    """Only the main process warns, and of the libraries' bars only those of downloads show."""
+    with warnings.catch_warnings(), ExitStack() as undo:
+        if not is_main:
+            warnings.simplefilter("ignore", UserWarning)
+        undo.callback(setattr, warnings, "formatwarning", warnings.formatwarning)
+        warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+        if datasets.is_progress_bar_enabled():
+            datasets.disable_progress_bars()
+            undo.callback(datasets.enable_progress_bars)
+        if logging.is_progress_bar_enabled() and not are_progress_bars_disabled():
+            logging.disable_progress_bar()  # which turns off the Hub's too
+            undo.callback(logging.enable_progress_bar)
+            enable_progress_bars()
+        yield
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def describe_data(corpus: Corpus) -> str:
+    parts = []
+    if has_length(corpus.train) and corpus.counts is not None:
+        parts.append(f"{len(corpus.train):,} rows, {corpus.counts.sum():,.0f} tokens")
+    elif corpus.train is not None:
+        parts.append("a stream of rows, whose tokens are not counted ahead")
+    if corpus.validation is not None:
+        parts.append(f"{len(corpus.validation):,} rows to evaluate on")
+    return "; ".join(parts)
+
+
+def opening(model: PreTrainedModel, corpus: Corpus, trainer: Trainer) -> str:
+    """For when training has begun: only then are the steps and a resumed rate known."""
+    args, state = trainer.args, trainer.state
+    lines = {
+        "model": f"{model.config.model_type}, {model.num_parameters():,} parameters",
+        "data": describe_data(corpus),
+    }
+    if state.max_steps:
+        rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        resumed = f", resuming after step {state.global_step:,}" if state.global_step else ""
+        rate = f"learning rate {args.learning_rate:.3g}"
+        lines["training"] = f"{state.max_steps:,} steps of {rows:,} rows, {rate}{resumed}"
+    lines["device"] = _device(args, trainer.accelerator.mixed_precision, model.dtype)
+    return "\n".join(f"{title:<10}{line}" for title, line in lines.items())
+
+
+def _device(args: TrainingArguments, mixed_precision: str, dtype: torch.dtype) -> str:
+    if args.device.type == "cpu":
+        device = f"CPU, {torch.get_num_threads()} thread(s)"
+    else:
+        is_cuda = args.device.type == "cuda"
+        device = torch.cuda.get_device_name(args.device) if is_cuda else args.device.type
+    processes = f" in each of {args.world_size} processes" if args.world_size > 1 else ""
+    precision = str(dtype).removeprefix("torch.") if mixed_precision == "no" else mixed_precision
+    return f"{device}{processes}, {precision}"
+
+
+class Bars(ProgressCallback):
+    """One bar that carries the current loss, in place of a printed dict for each log."""
+
+    def on_train_begin(self, args: Any, state: TrainerState, *rest: Any, **kwargs: Any) -> None:
+        self.current_step = state.global_step
+        if state.is_world_process_zero:
+            self.training_bar = tqdm(
+                desc="Training",
+                total=state.max_steps,
+                initial=state.global_step,
+                dynamic_ncols=True,
+            )
+
+    def on_prediction_step(self, args: Any, state: TrainerState, *rest: Any, **kwargs: Any) -> None:
+        if state.is_world_process_zero and self.prediction_bar is None:
+            total = len(kwargs["eval_dataloader"])
+            self.prediction_bar: Any = tqdm(desc="Evaluating", total=total, leave=False)
+        super().on_prediction_step(args, state, *rest, **kwargs)
+
+    def on_log(
+        self, args: Any, state: TrainerState, control: Any, logs: Any, **kwargs: Any
+    ) -> None:
+        if self.training_bar is None:
+            return
+        if "loss" in logs:
+            shown = {
+                name: f"{logs[name]:.3f}" for name in ("loss", "mlm_probability") if name in logs
+            }
+            self.training_bar.set_postfix(shown)
+        elif "eval_loss" in logs:
+            self.training_bar.write(f"step {state.global_step}: eval_loss={logs['eval_loss']:.3f}")
+
+
+@contextmanager
+def progress(trainer: Trainer) -> Iterator[None]:
+    bars = Bars()
+    if trainer.pop_callback(ProgressCallback) is not None:  # with --disable_tqdm there is none
+        trainer.add_callback(bars)
+    try:
+        yield
+    finally:  # or an error would share the bar's line
+        if bars.training_bar is not None:
+            bars.training_bar.close()

@@ -1,0 +1,87 @@
+"""Which rows train and which evaluate: the settings, the result, and the arithmetic between."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import datasets
+import numpy as np
+
+from ..ragged import Array, Groups
+
+
+@dataclass(frozen=True)
+class Selection:
+    held_out: float = 0.0  # the percentage of each training file that is for evaluation
+    weights: Sequence[float] | None = None  # each training source's share of the rows
+    max_train: int | None = None
+    max_validation: int | None = None
+    by_file: bool = True  # if not, a source's rows are chosen as if it were one file
+
+
+class Corpus(NamedTuple):
+    train: Any  # a `datasets.Dataset`, a `RowStream` or None
+    validation: datasets.Dataset | None
+    by_source: Mapping[str, range]  # each source's rows in `validation`
+    counts: Array | None  # (vocabulary,) how often each id occurs in training, or in its sample
+    longest: int  # the tokens in the longest row
+
+
+def shares(total: int, sizes: Sequence[float] | Array) -> Array:
+    """`total` in whole numbers, in proportion to `sizes`."""
+    ends = np.rint(np.cumsum(sizes) * (total / (np.sum(sizes) or 1))).astype(np.int64)
+    return np.diff(ends, prepend=0)
+
+
+def fair_shares(total: int, sizes: Sequence[int]) -> list[int]:
+    """As `shares`, with none above its size, and with at least one each if `total` allows."""
+    if total >= sum(sizes):
+        return list(sizes)
+    least = np.minimum(sizes, 1 if total >= len(sizes) else 0)
+    return (least + shares(total - least.sum(), sizes - least)).tolist()
+
+
+def held_out_rows(sizes: Array, percentage: float) -> Array:
+    """Whether each row is held out, given each file's number of rows.
+
+    They are the first of each file, as in run_mlm.py, and at least one if another is left.
+    """
+    rows = int(sizes.sum())
+    count = max(min(max(round(rows * percentage / 100), 1), rows - 1), 0)
+    files = Groups.of_sizes(sizes)
+    return files.ranks < files.spread(shares(count, sizes))
+
+
+def mixture(sizes: Sequence[int], weights: Sequence[float]) -> list[Array]:
+    """Each source's rows, repeated until they are its share of an epoch that leaves none out."""
+    scale = max(size / weight for size, weight in zip(sizes, weights, strict=True) if weight)
+    counts = [round(scale * weight) for weight in weights]
+    return [spread(size, count) for size, count in zip(sizes, counts, strict=True)]
+
+
+def spread(size: int, count: int) -> Array:
+    """`count` evenly spaced numbers below `size`."""
+    return (np.arange(count) * (size / max(count, 1))).astype(np.int64)
+
+
+def select(rows: datasets.Dataset, indices: Array) -> datasets.Dataset:
+    """Some of the rows. Nothing is written beside them, as their folder may be the user's."""
+    if not len(indices):
+        return rows.select(range(0))
+    if (np.diff(indices) == 1).all():
+        return rows.select(range(indices[0], indices[-1] + 1), keep_in_memory=True)
+    return rows.select(indices, keep_in_memory=True)
+
+
+def concatenated(
+    parts: Sequence[tuple[str, datasets.Dataset]],
+) -> tuple[datasets.Dataset | None, dict[str, range]]:
+    """Named parts as one dataset, and where each lies in it."""
+    filled = [(name, rows) for name, rows in parts if len(rows)]
+    if not filled:
+        return None, {}
+    ends = np.cumsum([len(rows) for _, rows in filled]).tolist()
+    spans = {n: range(end - len(rows), end) for (n, rows), end in zip(filled, ends, strict=True)}
+    return datasets.concatenate_datasets([rows for _, rows in filled]), spans
