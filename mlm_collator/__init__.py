@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .training.callback import MaskingCallback as MaskingCallback
     from .training.trainer import MLMTrainer as MLMTrainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load at first use, so that a spawned worker never imports Trainer, datasets or matplotlib.
 _HOMES = {

@@ -1,4 +1,57 @@
 """What a batch's columns mean, to the collators that write them and the models that read them."""
 
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+
+from .ragged import Array, Ragged
+
+Batch = Mapping[str, Array]
+
 IGNORE_INDEX = -100  # the label that PyTorch's losses and Trainer skip
+NO_WORD = -1  # stands for the None that `word_ids` has at special tokens
 MAX_ROW_LENGTH = 2**20
+
+EXAMPLE_NUMBER = "example_number"  # for each row; tells copies of an example apart in training
+PACKED = "packed"  # for each row; whether every position 0 in it starts a sequence of its own
+
+# Columns that only guide the masking. A model never sees them.
+GUIDE_COLUMNS = ("special_tokens_mask", "word_ids", "offset_mapping", EXAMPLE_NUMBER)
+
+
+def packed_sequences(batch: Batch) -> Ragged | None:
+    """The sequences of a packed batch, over its flat positions. None if it is not packed.
+
+    Version 0.1 wrote no `packed` column, so without one, positions that count from 0 decide.
+    """
+    if "position_ids" not in batch or batch["position_ids"].shape != batch["input_ids"].shape:
+        return None
+    positions = np.atleast_2d(batch["position_ids"])
+    real = np.atleast_2d(batch.get("attention_mask", np.ones_like(positions))) != 0
+    starts = (positions == 0) & real
+    opening = np.arange(len(real)), real.argmax(1)  # each row's first token
+    if PACKED in batch:
+        marked = batch[PACKED] != 0
+        if not marked.any():
+            return None
+        starts[~marked] = False
+    elif not np.array_equal(starts[opening], real[opening]):
+        return None
+    starts[opening] = False
+    if PACKED not in batch and starts.any():
+        warn_of_unmarked_packing()
+    starts[:, 0] = True
+    return Ragged(np.append(starts, True).nonzero()[0])
+
+
+def warn_of_unmarked_packing() -> None:
+    """Python shows it once, as it always comes from this line."""
+    warnings.warn(
+        "These position_ids count from 0 in each sequence, so the rows are taken as packed, and "
+        "their sequences are kept apart. If the positions are your own, pass packed=False to "
+        "MLMCollator. If the rows are packed, packed=True says so.",
+        stacklevel=1,
+    )

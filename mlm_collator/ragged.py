@@ -1,4 +1,4 @@
-"""Ragged data as one flat array plus bounds, so that no stage loops over sequences."""
+"""Rows of different lengths as flat values plus bounds, so that no stage loops over rows."""
 
 from __future__ import annotations
 
@@ -10,48 +10,53 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 
-class Groups:
-    """Consecutive items in groups: group `g` holds the items `bounds[g]:bounds[g + 1]`."""
+class Ragged:
+    """Row `r` holds the items `bounds[r]:bounds[r + 1]`. Without values, an item is its index."""
 
-    def __init__(self, bounds: Array) -> None:
+    def __init__(self, bounds: Array, values: Array | None = None) -> None:
         self.bounds = bounds
         self.starts = bounds[:-1]
         self.sizes = bounds[1:] - self.starts
-        self._ranks: Array | None = None
+        self._values = values
 
     @classmethod
-    def of_sizes(cls, sizes: Array) -> Groups:
+    def of_sizes(cls, sizes: Array, values: Array | None = None) -> Ragged:
         bounds = np.zeros(len(sizes) + 1, np.int64)
         np.add.accumulate(sizes, out=bounds[1:])
-        return cls(bounds)
+        return cls(bounds, values)
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     @property
+    def values(self) -> Array:
+        """(items, ...)"""
+        return np.arange(self.bounds[-1]) if self._values is None else self._values
+
+    @property
     def ranks(self) -> Array:
-        """Each item's place in its own group: 0, 1, 2, 0, 1, ..."""
-        if self._ranks is None:
-            self._ranks = np.arange(self.bounds[-1], dtype=np.uint32)
-            self._ranks -= self.spread(self.starts.astype(np.uint32))
-        return self._ranks
+        """Each item's place in its own row: 0, 1, 2, 0, 1, ..."""
+        return self.ranges(np.zeros(len(self), np.int64))
+
+    def rows(self) -> list[Array]:
+        return np.split(self.values, self.bounds[1:-1])
 
     def spread(self, values: Array) -> Array:
-        """A value per group -> a value per item."""
+        """A value per row -> a value per item."""
         return values.repeat(self.sizes)
 
     def ranges(self, firsts: Array) -> Array:
-        """`firsts[g], firsts[g] + 1, ...` for the items of each group."""
+        """`firsts[r], firsts[r] + 1, ...` for the items of each row."""
         values = self.spread(firsts - self.starts)
         values += np.arange(len(values))
         return values
 
-    def subset(self, indices: Array) -> Groups:
-        """The same groups, holding only the items at the ascending `indices`."""
-        return Groups(indices.searchsorted(self.bounds))
+    def subset(self, indices: Array) -> Ragged:
+        """The same rows, holding only the ascending `indices`, which become the values."""
+        return Ragged(indices.searchsorted(self.bounds), indices)
 
     def reduce(self, operation: np.ufunc, values: Array) -> Array:
-        """A value per item -> a value per group, of the same type. An empty group gets 0."""
+        """A value per item -> a value per row, of the same type. An empty row gets 0."""
         filled = self.sizes.nonzero()[0]
         if len(filled) == len(self):
             return operation.reduceat(values, self.starts, dtype=values.dtype)
@@ -60,6 +65,9 @@ class Groups:
         return result
 
     def sums_before(self, values: Array) -> Array:
-        """For each item, the sum of the values ahead of it in its group."""
-        running = Groups.of_sizes(values).bounds
+        """For each item, the sum of the integers ahead of it in its row."""
+        running = Ragged.of_sizes(values).bounds
         return running[:-1] - self.spread(running[self.starts])
+
+
+Groups = Ragged

@@ -11,14 +11,29 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from ..ragged import Array
-from .reading import Column, ColumnBatch, Ragged, read_column
+from .. import private
+from ..ragged import Array, Ragged
+from .reading import Column, ColumnBatch, read_column
 
 
 def fast_dataset(dataset: datasets.Dataset) -> FastDataset:
     """Wrap a dataset so that a DataLoader hands `MLMCollator` its batches as Arrow slices.
 
     The batches are the same as without it. Only the rows of each batch are ever copied.
+
+    Args:
+        dataset: A tokenized `datasets.Dataset` with no transform.
+
+    Returns:
+        A map-style torch dataset of the same rows.
+
+    >>> from datasets import Dataset
+    >>> from torch.utils.data import DataLoader
+    >>> from mlm_collator import MLMCollator
+    >>> rows = fast_dataset(Dataset.from_dict({"input_ids": [[5, 6, 7], [8, 9]]}))
+    >>> collator = MLMCollator.from_ids(vocab_size=10, pad_token_id=0, mask_token_id=1)
+    >>> next(iter(DataLoader(rows, 2, collate_fn=collator)))["attention_mask"].tolist()
+    [[1, 1, 1], [1, 1, 0]]
     """
     if isinstance(dataset, FastDataset):
         return dataset
@@ -67,7 +82,7 @@ class FastDataset(torch.utils.data.Dataset[dict[str, Any]]):
     @cached_property
     def _table_rows(self) -> Array | None:
         """Shuffling, filtering and selecting leave the table alone, and note these row numbers."""
-        mapping = self.dataset._indices
+        mapping = private.row_mapping(self.dataset)
         return None if mapping is None else mapping.column(0).to_numpy().view(np.int64)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -121,11 +136,15 @@ class TableReader:
         views, parts = self._views[name], []
         for chunk, at in places:
             if (view := views[chunk]) is None:
-                return read_column(name, [self._chunks[c][name][at].as_py() for c, at in places])
+                return read_column(name, self._cells(name, places))
             values, offsets = view
             parts.append(values[offsets[at] : offsets[at + 1]])
         joined = np.frombuffer(b"".join(parts), parts[0].format)
-        return Ragged(joined, np.fromiter(map(len, parts), np.int64, len(parts)))
+        return Ragged.of_sizes(np.fromiter(map(len, parts), np.int64, len(parts)), joined)
+
+    def _cells(self, name: str, places: list[tuple[int, int]]) -> list[Any]:
+        columns = {chunk: self._chunks[chunk][name] for chunk in dict(places)}
+        return [columns[chunk][at].as_py() for chunk, at in places]
 
 
 _View = tuple[memoryview, Sequence[int]]  # indexing and slicing these costs less than for arrays

@@ -6,20 +6,26 @@ memory flat, at the cost of about one underfilled row in each window.
 
 from __future__ import annotations
 
+import warnings
 from bisect import bisect_left, insort
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import datasets
 import numpy as np
 import pyarrow as pa
 
 from ..checks import integer
-from ..columns import MAX_ROW_LENGTH
-from ..ragged import Array, Groups
-from . import reading as columns
+from ..columns import MAX_ROW_LENGTH, PACKED
+from ..ragged import Array, Ragged
 from .arrow import list_array, table_batch
-from .padding import split_columns
+from .reading import read
+from .sorting import sort_columns
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Rows = TypeVar("Rows", datasets.Dataset, datasets.IterableDataset, datasets.DatasetDict)
 
 WINDOW = 4096  # sequences packed together
 
@@ -31,7 +37,7 @@ class Frame(NamedTuple):
     closing: list[int]
 
     @classmethod
-    def of(cls, tokenizer: Any) -> Frame:
+    def of(cls, tokenizer: PreTrainedTokenizerBase) -> Frame:
         encoded = tokenizer("a", return_special_tokens_mask=True)
         ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
         text = [index for index, special in enumerate(added) if not special]
@@ -45,12 +51,25 @@ class Frame(NamedTuple):
         return room
 
 
-def pack_dataset(dataset: Any, max_length: int, tokenizer: Any = None) -> Any:
+def pack_dataset(
+    dataset: Rows, max_length: int, tokenizer: PreTrainedTokenizerBase | None = None
+) -> Rows:
     """Pack a tokenized dataset into rows of at most `max_length` tokens, losing none.
 
-    A longer sequence is split, and `tokenizer` tells which special tokens each piece repeats.
-    `position_ids` count from 0 in each sequence, which is how the collator and `MLMTrainer` find
-    the boundaries. Columns with a value for each token are packed too; the rest are dropped.
+    Columns with a value for each token are packed too, and the rest are dropped.
+
+    Args:
+        dataset: A `datasets` dataset, a stream or a dict of either.
+        max_length: The most tokens in a row. A longer sequence is split.
+        tokenizer: Tells which special tokens each piece of a split sequence repeats.
+
+    Returns:
+        The same kind of dataset. Its `position_ids` count from 0 in each sequence, and its
+        `packed` column tells the collator and `fast_model` to keep those sequences apart.
+
+    >>> from datasets import Dataset
+    >>> pack_dataset(Dataset.from_dict({"input_ids": [[5, 6, 7], [8, 9]]}), 8)[0]
+    {'input_ids': [5, 6, 7, 8, 9], 'position_ids': [0, 1, 2, 0, 1], 'packed': True}
     """
     if isinstance(dataset, dict):
         packed = {name: pack_dataset(part, max_length, tokenizer) for name, part in dataset.items()}
@@ -76,17 +95,24 @@ def map_tables(dataset: Any, function: Any, **arguments: Any) -> Any:
     return mapped.with_format(None)
 
 
-def _unambiguous_pad_id(tokenizer: Any) -> int | None:
+def _unambiguous_pad_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
     return None if tokenizer.pad_token_id == tokenizer.eos_token_id else tokenizer.pad_token_id
 
 
 def _pack(table: pa.Table, max_length: int, frame: Frame | None, pad_id: int | None) -> pa.Table:
-    per_token, lengths, _ = split_columns(columns.read(table_batch(table)))
+    per_token, unpacked, per_row = sort_columns(read(table_batch(table)))
     ids = per_token["input_ids"]
     real = np.flatnonzero(per_token.get("attention_mask", ids != pad_id))
-    bounds = Groups.of_sizes(lengths).subset(real).bounds
+    bounds = unpacked.subset(real).bounds
     if "position_ids" in per_token:  # packed before
-        bounds = np.union1d(bounds, np.flatnonzero(per_token["position_ids"][real] == 0))
+        restarts = np.union1d(bounds, np.flatnonzero(per_token["position_ids"][real] == 0))
+        if PACKED not in per_row and len(restarts) > len(np.unique(bounds)):
+            warnings.warn(
+                "These position_ids restart within a row, so each part is packed as a sequence of "
+                "its own. To keep a row together, remove that column first.",
+                stacklevel=1,
+            )
+        bounds = restarts
 
     sequences = [
         piece
@@ -96,12 +122,13 @@ def _pack(table: pa.Table, max_length: int, frame: Frame | None, pad_id: int | N
     rows = best_fit_decreasing([len(sequence) for sequence in sequences], max_length)
     ordered = [sequences[index] for row in rows for index in row]
     tokens = np.concatenate([real[:0], *ordered])
-    in_order = Groups.of_sizes(np.array([len(sequence) for sequence in ordered], np.int64))
+    in_order = Ragged.of_sizes(np.array([len(sequence) for sequence in ordered], np.int64))
     row_bounds = in_order.bounds[np.cumsum([0, *map(len, rows)])]
 
     packed = {name: values[tokens] for name, values in per_token.items()}
     packed["position_ids"] = in_order.ranks.astype(np.int32)
-    return pa.table({name: list_array(values, row_bounds) for name, values in packed.items()})
+    columns = {name: list_array(values, row_bounds) for name, values in packed.items()}
+    return pa.table(columns | {PACKED: np.ones(len(rows), bool)})
 
 
 def _split(sequence: Array, ids: Array, max_length: int, frame: Frame | None) -> list[Array]:

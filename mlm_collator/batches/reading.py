@@ -10,21 +10,12 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ..ragged import Array
-
-NO_WORD = -1  # stands for the None that `word_ids` has at special tokens
-
-
-class Ragged(NamedTuple):
-    """Rows of different lengths, end to end."""
-
-    values: Array  # (tokens, ...)
-    lengths: Array  # (rows,)
-
+from ..columns import NO_WORD
+from ..ragged import Array, Ragged
 
 # A list or an array for each row, or else whatever was given, such as one number for each row.
 Column = Ragged | list[Any]
@@ -88,7 +79,9 @@ def _why_not_ids(ids: Column) -> str:
 
 def read_column(name: str, rows: Any) -> Column:
     if getattr(rows, "ndim", 0) >= 2 and len(rows) and (block := to_numpy(rows)).dtype != object:
-        return Ragged(block.reshape(-1, *block.shape[2:]), np.full(len(block), block.shape[1]))
+        return Ragged(
+            np.arange(len(block) + 1) * block.shape[1], block.reshape(-1, *block.shape[2:])
+        )
     rows = list(rows)
     plain_lists = set(map(type, rows)) == {list}
     if not (plain_lists or (rows and all(map(_is_sequence, rows)))):
@@ -99,18 +92,20 @@ def read_column(name: str, rows: Any) -> Column:
     if plain_lists:
         if name != "input_ids":
             with suppress(TypeError, ValueError):  # masks and segment ids fit in a byte
-                return Ragged(np.frombuffer(b"".join(map(bytearray, rows)), np.uint8), lengths)
+                return Ragged.of_sizes(
+                    lengths, np.frombuffer(b"".join(map(bytearray, rows)), np.uint8)
+                )
         for code in "Qq":  # unsigned integers are read three times as fast
             with suppress(TypeError, OverflowError):
                 integers = array(code)
                 for row in rows:
                     integers.fromlist(row)
-                return Ragged(np.frombuffer(integers, np.int64), lengths)
+                return Ragged.of_sizes(lengths, np.frombuffer(integers, np.int64))
     try:
         values = np.concatenate([to_numpy(row) for row in rows if len(row)] or [np.empty(0, int)])
     except ValueError:
         return rows
-    return Ragged(values, lengths) if values.dtype.kind in "biuf" else rows
+    return Ragged.of_sizes(lengths, values) if values.dtype.kind in "biuf" else rows
 
 
 def to_numpy(values: Any) -> Array:

@@ -9,6 +9,7 @@ import torch
 
 from .. import masking
 from ..checks import integer, probability, token_ids
+from ..ragged import Ragged
 from .options import labml_shares
 
 
@@ -18,6 +19,20 @@ class MLM:
     A target is replaced by any of the `n_tokens` ids with `randomize_prob`. Failing that it is
     kept with `no_change_prob`, and otherwise masked: 81/10/9 by default. Draws follow
     `torch.manual_seed`. Unlike labml's class, this one leaves its argument unchanged.
+
+    Args:
+        padding_token: The id of padding, which also pads the labels.
+        mask_token: The id that hides a target.
+        no_mask_tokens: More ids that are never targets.
+        n_tokens: The size of the vocabulary.
+        masking_prob: The chance that a position is a target.
+        randomize_prob: The chance that a target is replaced by a random id.
+        no_change_prob: The chance that a target which is not replaced is kept.
+
+    >>> mlm = MLM(padding_token=0, mask_token=1, no_mask_tokens=[], n_tokens=10, masking_prob=1)
+    >>> inputs, labels = mlm(torch.tensor([5, 6, 7, 0]))
+    >>> labels.tolist()
+    [5, 6, 7, 0]
     """
 
     def __init__(
@@ -50,10 +65,9 @@ class MLM:
         ids = x.numpy(force=True).astype(np.int64, copy=False)
         flat = ids.reshape(-1)
         shares = labml_shares(self.randomize_prob, self.no_change_prob)
-        masked = masking.mask(
-            flat,
+        masked = masking.decide(
+            Ragged(np.array([0, flat.size]), flat),  # coins take no notice of where sequences end
             ~np.isin(flat, self.no_mask_tokens),
-            np.array([0, flat.size]),  # coins take no notice of where a sequence ends
             masking.Recipe(self.masking_prob, *shares, exact=False),
             masking.Replacements(self.mask_token, np.arange(self.n_tokens)),
             salt=int(torch.randint(2**62, (), device="cpu")),

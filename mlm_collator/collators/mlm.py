@@ -1,47 +1,101 @@
-"""The Hugging Face face of the package: a stand-in for `DataCollatorForLanguageModeling`."""
+"""The stand-in for transformers' `DataCollatorForLanguageModeling`."""
 
 from __future__ import annotations
 
-import copy
-import os
-import warnings
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import asdict
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from dataclasses import KW_ONLY, dataclass, field
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
-from transformers.tokenization_utils_base import BatchEncoding
+from transformers import DataCollatorForLanguageModeling, PreTrainedTokenizerBase
 
-from .. import hub
-from ..batches import padding as batching
-from ..batches import reading as columns
+from ..batches.padding import check_length
 from ..batches.reading import to_numpy
-from ..checks import integer
-from ..masking import Masked
+from ..columns import EXAMPLE_NUMBER, PACKED, Batch
 from ..ragged import Array
-from ..vocabulary import Spellings, Vocabulary, tokens_by_id
-from ..vocabulary.conventions import spell
-from .options import OPTION_NAMES, Options
-from .plan import GUIDE_COLUMNS, Batch, Masker
-from .randomness import Fixed, Fresh, PerEpoch, Randomness
-
-if TYPE_CHECKING:
-    from huggingface_hub import CommitInfo
-    from typing_extensions import Self
+from .base import exported
+from .options import OPTION_NAMES
+from .sharing import SharableCollator
+from .steps import Fresh, hashed
 
 # The batch whose ids are with a subclass's `torch_mask_tokens`. That method's signature has no room
-# for word ids or packed positions, so its call to `super()` finds them here.
+# for these columns, so its call to `super()` finds them here.
 _CURRENT_BATCH: ContextVar[Batch | None] = ContextVar("current_batch", default=None)
+_LAYOUT = ("attention_mask", "position_ids", "word_ids", "offset_mapping", PACKED, EXAMPLE_NUMBER)
 
 
-class MLMCollator:
+class _Lineage:
+    """A field that brings a collator's other state through `dataclasses.replace`.
+
+    `replace` reads every field of the original and passes it to the constructor, which sets this
+    one after the others. It can thus also tell which of `unit` and `whole_word_mask` was replaced.
+    """
+
+    def __get__(self, collator: MLMCollator | None, owner: type) -> Any:
+        if collator is None:
+            return None  # the field's default
+        state = {name: getattr(collator, name, None) for name in ("unit", "randomness", "_ids")}
+        return SimpleNamespace(**state)
+
+    def __set__(self, collator: MLMCollator, original: SimpleNamespace | None) -> None:
+        if original is None:
+            if collator.whole_word_mask and collator.unit not in ("token", "word"):
+                raise ValueError(
+                    f'whole_word_mask=True means unit="word". Drop it or unit={collator.unit!r}.'
+                )
+            collator.randomness = Fresh()
+            collator.unit = "word" if collator.whole_word_mask else collator.unit
+            return
+        # As for a copy, the calls of the two are counted together, so they never share a mask.
+        collator.randomness = original.randomness
+        collator.__dict__.setdefault("_ids", original._ids)
+        if collator.unit == original.unit:
+            collator.whole_word_mask = collator.whole_word_mask
+        else:
+            collator.unit = collator.unit
+
+
+@dataclass(eq=False, repr=False)
+class MLMCollator(SharableCollator, DataCollatorForLanguageModeling):
     """Pads tokenized examples into a batch and masks it, at rates that hold in every sequence.
 
-    The positional arguments are those of `DataCollatorForLanguageModeling`. Every argument is also
-    an attribute, which may be changed between calls. `Options` describes each.
+    It is a dataclass and a subclass of the stock collator, with the same positional arguments.
+    Every argument is also an attribute, which may be changed between calls.
+
+    Args:
+        tokenizer: The transformers tokenizer that made the ids. `from_ids` does without one.
+        mlm: If false, the labels are a copy of the inputs, for causal models. Only padding loses
+            its label, even where it is the EOS token.
+        whole_word_mask: The same as `unit="word"`.
+        mlm_probability: The share of eligible tokens that become targets.
+        mask_replace_prob: The share of targets shown as the mask token.
+        random_replace_prob: The share of targets shown as a random token. The rest are kept.
+        pad_to_multiple_of: Rounds the batch's width up, `max_length` too.
+        return_tensors: "pt" or "np".
+        seed: The seed of the masks. By default `torch.initial_seed()`.
+        strategy: "exact" for counts that hold in each sequence, or "independent" or "labml" for a
+            random draw at each position.
+        label_pad: The label of every other position: an integer, or "pad" for the padding id.
+        unit: What is chosen as a whole: a "token", a "word" or a "span" of words.
+        min_predictions: The fewest targets in a sequence. By default 1 for exact tokens and words,
+            and otherwise 0.
+        max_predictions: The most targets in a sequence. It wins over the minimum and the rate.
+        max_length: Truncates longer rows, and keeps their closing special token.
+        padding: "longest", or "max_length" to pad every batch to that. The tokenizer's
+            `padding_side` sets the side.
+        no_mask_tokens: More ids that are never targets.
+        random_tokens: The ids to draw replacements from. By default all ordinary ids.
+        span_p: The parameter of the geometric distribution of span lengths.
+        min_span_length: The fewest words in a span.
+        max_span_length: The most words drawn for a span.
+        rate_schedule: Maps progress through training, from 0 to 1, to the rate under `MLMTrainer`.
+        rate_schedule_type: "linear" moves evenly from point to point, and "phases" jumps at each.
+        packed: Whether `position_ids` that restart mark packed sequences. By default the dataset's
+            `packed` column decides, and without one they do, with a warning.
 
     >>> collator = MLMCollator.from_ids(
     ...     vocab_size=500, pad_token_id=2, mask_token_id=1, label_pad="pad", max_length=10,
@@ -54,108 +108,77 @@ class MLMCollator:
     [[2, 2, 190, 2, 355, 2, 2, 2, 2, 2]]
     """
 
-    generator = None  # subclasses of the stock collator pass this to torch's samplers
+    tokenizer: PreTrainedTokenizerBase
+    mlm: bool = True
+    whole_word_mask: bool = False
+    mlm_probability: float | None = 0.15
+    mask_replace_prob: float = 0.8
+    random_replace_prob: float = 0.1
+    pad_to_multiple_of: int | None = None
+    return_tensors: str = "pt"
+    seed: int | None = None
+    _: KW_ONLY
+    strategy: str = "exact"
+    label_pad: int | str = -100
+    unit: str = "token"
+    min_predictions: int | None = None
+    max_predictions: int | None = None
+    max_length: int | None = None
+    padding: str = "longest"
+    no_mask_tokens: Iterable[int] = ()
+    random_tokens: Iterable[int] | None = None
+    span_p: float = 0.2
+    min_span_length: int = 1
+    max_span_length: int = 10
+    rate_schedule: Mapping[float, float] | Sequence[tuple[float, float]] | None = None
+    rate_schedule_type: str = "linear"
+    packed: bool | None = None
+    if hasattr(DataCollatorForLanguageModeling, "tf_experimental_compile"):  # in transformers 4
+        tf_experimental_compile: bool = field(default=False, repr=False)
+    _lineage: _Lineage = _Lineage()
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        mlm: bool = True,
-        whole_word_mask: bool = False,
-        mlm_probability: float | None = 0.15,
-        mask_replace_prob: float = 0.8,
-        random_replace_prob: float = 0.1,
-        pad_to_multiple_of: int | None = None,
-        return_tensors: str = "pt",
-        seed: int | None = None,
-        *,
-        strategy: str = "exact",
-        label_pad: int | str = -100,
-        unit: str = "token",
-        min_predictions: int | None = None,
-        max_predictions: int | None = None,
-        max_length: int | None = None,
-        padding: str = "longest",
-        no_mask_tokens: Iterable[int] = (),
-        random_tokens: Iterable[int] | None = None,
-        span_p: float = 0.2,
-        min_span_length: int = 1,
-        max_span_length: int = 10,
-        rate_schedule: Mapping[float, float] | Sequence[tuple[float, float]] | None = None,
-        rate_schedule_type: str = "linear",
-    ) -> None:
-        if whole_word_mask:
-            if unit not in ("token", "word"):
-                raise ValueError(f'whole_word_mask=True means unit="word". Drop it or {unit=}.')
-            unit = "word"
-        arguments = locals()
-        self.__dict__.update(asdict(Options(**{name: arguments[name] for name in OPTION_NAMES})))
-        self.randomness: Randomness = Fresh()
-        if isinstance(tokenizer, Vocabulary):
-            self.tokenizer, self.vocabulary = None, tokenizer
-        else:
-            self.tokenizer = tokenizer
-        self.masker  # noqa: B018 (build the tables now: errors come early, and workers inherit them)
+    generator = None  # subclasses of the stock collator pass this to their samplers
 
-    @classmethod
-    def from_ids(
-        cls,
-        *,
-        vocab_size: int,
-        pad_token_id: int | None,
-        mask_token_id: int | None,
-        special_token_ids: Iterable[int] = (),
-        **options: Any,
-    ) -> Self:
-        """A collator for ids that have no transformers tokenizer."""
-        vocabulary = Vocabulary.from_ids(vocab_size, pad_token_id, mask_token_id, special_token_ids)
-        return cls(vocabulary, **options)
+    # Two collators with equal options still give different masks.
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
-    # Collating
+    def __post_init__(self) -> None:
+        if self.tokenizer is None and getattr(self, "_ids", None) is None:
+            raise TypeError("Expected a tokenizer, got None. MLMCollator.from_ids does without.")
+        options = self.plan.options  # built now, so that errors come early and workers inherit it
+        self.__dict__.update({name: getattr(options, name) for name in OPTION_NAMES})
 
-    def __call__(self, features: Any, return_tensors: str | None = None) -> BatchEncoding:
-        """A list of rows or a dict of columns -> input_ids, attention_mask, labels and the rest."""
-        kind = return_tensors or self.options.return_tensors
-        if kind not in ("pt", "np"):
-            raise ValueError(f"return_tensors must be one of ('pt', 'np'), got {kind!r}.")
-        return self.torch_call(features) if kind == "pt" else self.numpy_call(features)
-
-    def torch_call(self, examples: Any) -> BatchEncoding:
-        return self._label(self._pad(examples), "pt")
-
-    def numpy_call(self, examples: Any) -> BatchEncoding:
-        return self._label(self._pad(examples), "np")
-
-    def pad(self, examples: Any) -> BatchEncoding:
-        """The first half of a call: pad, and keep the columns that guide the masking."""
-        return _export(self._pad(examples), self.options.return_tensors)
-
-    def mask(self, batch: Mapping[str, Any]) -> BatchEncoding:
-        """The second half of a call: mask a batch that `pad` returned."""
-        arrays = {name: to_numpy(v) if torch.is_tensor(v) else v for name, v in batch.items()}
-        return self._label(arrays, self.options.return_tensors)
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if "randomness" not in self.__dict__:  # the constructor is still setting the fields
+            return
+        if name == "unit":
+            self.__dict__["whole_word_mask"] = value == "word"
+        elif name == "whole_word_mask" and bool(value) != (self.unit == "word"):
+            self.unit = "word" if value else "token"
 
     def torch_mask_tokens(
         self, inputs: Any, special_tokens_mask: Any = None, offset_mapping: Any = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Padded ids -> new (inputs, labels) on the same device. Override this to mask your way."""
+        """Mask padded ids. As with the stock collator, a subclass may override this.
+
+        Args:
+            inputs: The ids, which are not changed.
+            special_tokens_mask: True where a position must not be a target.
+            offset_mapping: Each token's place in its text, which can show where words begin.
+
+        Returns:
+            New inputs and labels, on the device of `inputs`.
+        """
         device = torch.as_tensor(inputs).device
-        masked, labels = self._mask_ids(inputs, special_tokens_mask)
+        masked, labels = self._mask_ids(inputs, special_tokens_mask, offset_mapping)
         return torch.from_numpy(masked).to(device), torch.from_numpy(labels).to(device)
 
     def numpy_mask_tokens(
         self, inputs: Any, special_tokens_mask: Any = None, offset_mapping: Any = None
     ) -> tuple[Array, Array]:
         """`torch_mask_tokens` for NumPy."""
-        return self._mask_ids(inputs, special_tokens_mask)
-
-    def decide(self, batch: Batch) -> Masked:
-        """Every decision that masking makes for a padded NumPy batch. `explain` shows these."""
-        fresh = isinstance(self.randomness, Fresh)
-        if fresh and self.options.rate_schedule:
-            warnings.warn(
-                "Only MLMTrainer follows rate_schedule. Masking at mlm_probability.", stacklevel=2
-            )
-        return self.masker.mask(batch, salt=self.randomness.salt(self.options.seed), numbered=fresh)
+        return self._mask_ids(inputs, special_tokens_mask, offset_mapping)
 
     def overrides(self, *methods: str) -> bool:
         """Whether a subclass or an assignment has replaced any of these methods."""
@@ -164,165 +187,46 @@ class MLMCollator:
             for name in methods
         )
 
-    def _pad(self, examples: Any) -> dict[str, Any]:
-        return batching.pad(
-            columns.read(examples),
-            self.vocabulary,
-            self.options,
-            left=self.tokenizer is not None and self.tokenizer.padding_side == "left",
-            pad_type_id=0 if self.tokenizer is None else self.tokenizer.pad_token_type_id,
-        )
-
-    def _label(self, batch: dict[str, Any], kind: str) -> BatchEncoding:
+    def _masked_columns(self, batch: Batch, kind: str) -> dict[str, Any]:
         hook = "torch_mask_tokens" if kind == "pt" else "numpy_mask_tokens"
         if not self.options.mlm:
-            inputs, labels = batch["input_ids"], self.masker.causal_labels(batch)
-        elif self.overrides(hook):
+            return {"labels": self.plan.causal_labels(batch)}
+        if self.overrides(hook):
             inputs, labels = self._call_override(hook, batch, kind)
         else:
-            inputs, labels = self._mask_batch(batch)
-        kept = {name: values for name, values in batch.items() if name not in GUIDE_COLUMNS}
-        return _export(kept | {"input_ids": inputs, "labels": labels}, kind)
+            inputs, labels = self._inputs_and_labels(batch)
+        return {"input_ids": inputs, "labels": labels}
 
-    def _mask_batch(self, batch: Batch) -> tuple[Array, Array]:
+    def _inputs_and_labels(self, batch: Batch) -> tuple[Array, Array]:
         ids, masked = batch["input_ids"], self.decide(batch)
-        return masked.inputs(ids), masked.labels(ids.shape, self.masker.label_pad)
+        return masked.inputs(ids), masked.labels(ids.shape, self.plan.label_pad)
 
-    def _mask_ids(self, inputs: Any, special_tokens_mask: Any) -> tuple[Array, Array]:
+    def _mask_ids(self, inputs: Any, special_tokens_mask: Any, offsets: Any) -> tuple[Array, Array]:
         ids = to_numpy(inputs)
         if ids.dtype.kind not in "iu" or not ids.ndim or not ids.size:
             raise ValueError(
                 f"Expected a batch of token ids, got {ids.dtype} of shape {ids.shape}."
             )
-        batching.check_length(ids.shape[-1])
-        batch = {"input_ids": ids.astype(np.int64, copy=False)}
-        self.vocabulary.check("inputs", batch["input_ids"])
-        if special_tokens_mask is not None:
-            batch["special_tokens_mask"] = to_numpy(special_tokens_mask)
+        check_length(ids.shape[-1])
+        given = {"special_tokens_mask": special_tokens_mask, "offset_mapping": offsets}
+        batch = {name: to_numpy(values) for name, values in given.items() if values is not None}
         current = _CURRENT_BATCH.get()
         if current is not None and current["input_ids"].shape == ids.shape:
-            layout = ("attention_mask", "position_ids", "word_ids")
-            batch |= {name: current[name] for name in layout if name in current}
-        return self._mask_batch(batch)
+            batch = {name: current[name] for name in _LAYOUT if name in current} | batch
+        return self._inputs_and_labels(batch | {"input_ids": ids.astype(np.int64, copy=False)})
 
     def _call_override(self, hook: str, batch: Batch, kind: str) -> tuple[Any, Any]:
-        arguments = {"inputs": batch["input_ids"].copy()}
-        arguments["special_tokens_mask"] = ~self.masker.eligible(batch)
+        ids = batch["input_ids"].copy()
+        arguments = {"inputs": ids, "special_tokens_mask": ~self.plan.eligible(batch)}
         if "offset_mapping" in batch:
             arguments["offset_mapping"] = batch["offset_mapping"]
-        exported = dict(_export(arguments, kind))
+        if self.seed is not None:
+            seed = hashed(self._next_step(len(ids)).salt, zlib.crc32(ids.data))
+            seeded = torch.Generator().manual_seed if kind == "pt" else np.random.default_rng
+            self.__dict__["generator"] = seeded(seed)
+        arguments = dict(exported(arguments, kind))
         token = _CURRENT_BATCH.set(batch)
         try:
-            return getattr(self, hook)(exported.pop("inputs"), **exported)
+            return getattr(self, hook)(arguments.pop("inputs"), **arguments)
         finally:
             _CURRENT_BATCH.reset(token)
-
-    # Randomness
-
-    def fixed(self, seed: int = 0) -> Self:
-        """A copy for evaluation, with which an example always gets the same mask."""
-        return self._with(Fixed(integer("seed", seed)))
-
-    def per_epoch(self, seed: int | None = None) -> Self:
-        """A copy with which a mask depends only on the seed, the example and `set_epoch`."""
-        seeds = (seed, self.options.seed, torch.initial_seed())
-        seed = integer("seed", next(each for each in seeds if each is not None))
-        other = self._with(PerEpoch(seed))
-        other.seed = seed  # so that it is saved, and a Trainer keeps it
-        return other
-
-    def set_epoch(self, epoch: int) -> None:
-        """Start an epoch, here and in the workers. Call it before iterating over the loader."""
-        if not isinstance(self.randomness, PerEpoch):
-            raise ValueError("set_epoch works on the copy that collator.per_epoch() returns.")
-        self.randomness.set_epoch(epoch)
-
-    def _with(self, randomness: Randomness) -> Self:
-        other = copy.copy(self)
-        other.randomness = randomness
-        return other
-
-    # Saving and sharing
-
-    def save_pretrained(
-        self, save_directory: str | os.PathLike[str], *, include_code: bool = False
-    ) -> None:
-        """Write the settings and the tokenizer. A model's files in the folder stay as they are."""
-        hub.save(self, save_directory, include_code=include_code)
-
-    def push_to_hub(self, repo_id: str, **arguments: Any) -> CommitInfo:
-        """Publish the settings, the tokenizer and a card. `hub.push` lists the arguments."""
-        return hub.push(self, repo_id, **arguments)
-
-    @classmethod
-    def from_pretrained(
-        cls, pretrained_model_name_or_path: str | os.PathLike[str], **arguments: Any
-    ) -> Self:
-        """Load from a folder or a Hub repository, running none of its code.
-
-        Takes `revision`, `subfolder`, `token`, `cache_dir`, `local_files_only` and
-        `force_download`. Any argument of the constructor overrides what was saved.
-        """
-        return hub.load(cls, pretrained_model_name_or_path, **arguments)
-
-    # Settings. They are plain attributes, checked at the next use, so that two which depend on each
-    # other can be changed one after the other.
-
-    @cached_property
-    def options(self) -> Options:
-        return Options(**{name: getattr(self, name) for name in OPTION_NAMES})
-
-    @cached_property
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary.from_tokenizer(self.tokenizer, self._tokens)
-
-    @cached_property
-    def masker(self) -> Masker:
-        vocabulary = self.vocabulary
-        spellings = None if self.options.unit == "token" else self.spellings
-        self._forget("_tokens")  # read once for both tables, and too bulky to send to workers
-        return Masker(self.options, vocabulary, spellings)
-
-    @cached_property
-    def spellings(self) -> Spellings | None:
-        return None if self.tokenizer is None else spell(self.tokenizer, self._tokens)
-
-    @cached_property
-    def _tokens(self) -> list[str]:
-        return tokens_by_id(self.tokenizer)
-
-    @property
-    def whole_word_mask(self) -> bool:
-        return self.options.unit == "word"
-
-    @whole_word_mask.setter
-    def whole_word_mask(self, value: bool) -> None:
-        if value != self.whole_word_mask:
-            self.unit = "word" if value else "token"
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name in OPTION_NAMES:
-            self._forget("options", "masker")
-        elif name == "tokenizer" and value is not None:
-            self._forget("_tokens", "vocabulary", "spellings", "masker")
-
-    def _forget(self, *cached: str) -> None:
-        for name in cached:
-            self.__dict__.pop(name, None)
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, option: str) -> Any: ...
-
-    def __repr__(self) -> str:
-        defaults = asdict(Options())
-        changed = {k: v for k, v in asdict(self.options).items() if v != defaults[k]}
-        settings = "".join(f", {name}={value!r}" for name, value in changed.items())
-        return f"{type(self).__name__}(vocab_size={self.vocabulary.size}{settings})"
-
-
-def _export(batch: dict[str, Any], kind: str) -> BatchEncoding:
-    if kind == "pt":
-        batch = {k: torch.from_numpy(v) if type(v) is np.ndarray else v for k, v in batch.items()}
-    return BatchEncoding(batch)

@@ -35,7 +35,7 @@ class Options:
     )
     unit: str = _option("token", "What is chosen as a whole.", "token", "word", "span")
     min_predictions: int | None = _option(
-        None, 'The fewest targets in a sequence; if unset, 1 for "exact" and otherwise 0.'
+        None, 'The fewest targets in a sequence; if unset, 1 for "exact" tokens or words, else 0.'
     )
     max_predictions: int | None = _option(None, "The most targets in a sequence.")
     max_length: int | None = _option(None, "Truncate longer rows, keeping the closing token.")
@@ -51,6 +51,9 @@ class Options:
     rate_schedule_type: str = _option(
         "linear", "Move evenly from point to point, or jump at each.", "linear", "phases"
     )
+    packed: bool | None = _option(
+        None, "Whether position_ids that restart mark packed sequences; if unset, the data decides."
+    )
 
     def __post_init__(self) -> None:
         for name, value in self._normalised().items():
@@ -65,7 +68,11 @@ class Options:
         """The values as plain, hashable Python, whatever numbers or containers they came in."""
         if self.mlm not in (True, False):
             raise ValueError(f"mlm must be True or False, got {self.mlm!r}.")
+        if self.packed not in (None, True, False):
+            raise ValueError(f"packed must be True, False or None, got {self.packed!r}.")
         values: dict[str, Any] = {"mlm": bool(self.mlm)}
+        if self.packed is not None:
+            values["packed"] = bool(self.packed)
         for name in ("mlm_probability", "mask_replace_prob", "random_replace_prob", "span_p"):
             if self.mlm or getattr(self, name) is not None:
                 values[name] = probability(name, getattr(self, name))
@@ -114,12 +121,14 @@ class Options:
             mask, random = labml_shares(random, keep=max(0.0, 1 - mask - random))
         exact = self.strategy == "exact"
         spans = SpanLengths(self.span_p, self.min_span_length, self.max_span_length)
+        # A span is a large part of a short sequence, so insisting on one would double the rate.
+        at_least = int(exact and self.unit != "span")
         return Recipe(
             self.mlm_probability,
             mask,
             random,
             exact,
-            at_least=int(exact) if self.min_predictions is None else self.min_predictions,
+            at_least=at_least if self.min_predictions is None else self.min_predictions,
             at_most=self.max_predictions,
             spans=spans if self.unit == "span" else None,
         )

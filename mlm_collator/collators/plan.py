@@ -1,80 +1,75 @@
-"""A padded batch's columns -> eligibility, sequence bounds and word boundaries -> one masking."""
+"""Options and a vocabulary, checked against each other and frozen into lookup tables."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from .. import masking
-from ..columns import IGNORE_INDEX
-from ..masking import Masked
-from ..ragged import Array
-from ..vocabulary import Spellings
-from ..vocabulary.ids import Vocabulary, maskable, replacements
+from ..columns import EXAMPLE_NUMBER, IGNORE_INDEX, Batch, packed_sequences
+from ..masking import Masked, Recipe, Replacements
+from ..ragged import Array, Ragged
+from ..vocabulary import Spellings, Vocabulary, word_begins
 from .options import Options
+from .steps import Step
 
-Batch = Mapping[str, Array]
-
-# Columns that only guide the masking. A model never sees them.
-GUIDE_COLUMNS = ("special_tokens_mask", "word_ids", "offset_mapping")
+_STRIDE = 0x9E3779B9  # 2**32 over the golden ratio: its small multiples lie far from each other
 
 
-class Masker:
-    """Options and a vocabulary, checked against each other and turned into lookup tables."""
+@dataclass(frozen=True, eq=False)
+class Plan:
+    options: Options
+    vocabulary: Vocabulary
+    spellings: Spellings | None
+    maskable: Array  # id -> whether it may be a target
+    label_pad: int
+    recipe: Recipe | None  # None, like the replacements, if `options.mlm` is false
+    replacements: Replacements | None
 
-    def __init__(self, options: Options, vocabulary: Vocabulary, spellings: Spellings | None):
-        self.options, self.vocabulary, self.spellings = options, vocabulary, spellings
-        self.maskable = maskable(vocabulary, options.no_mask_tokens)
-        self.label_pad = self._label_pad()
+    @classmethod
+    def of(cls, options: Options, vocabulary: Vocabulary, spellings: Spellings | None) -> Plan:
+        maskable, recipe, replacements = _maskable(vocabulary, options.no_mask_tokens), None, None
+        label_pad = _label_pad(options.label_pad, vocabulary, maskable)
         if options.mlm:
-            self.recipe = options.recipe()
-            any_id = options.strategy == "labml"
-            self.replacements = replacements(vocabulary, options.random_tokens, any_id=any_id)
-            if options.random_replace_prob and not len(self.replacements.pool):
+            recipe, any_id = options.recipe(), options.strategy == "labml"
+            replacements = _replacements(vocabulary, options.random_tokens, any_id=any_id)
+            if options.random_replace_prob and not len(replacements.pool):
                 raise ValueError(
                     "There is no token to draw random replacements from. Name some in "
                     "random_tokens, or set random_replace_prob=0."
                 )
+        return cls(options, vocabulary, spellings, maskable, label_pad, recipe, replacements)
 
-    def _label_pad(self) -> int:
-        label = self.options.label_pad
-        if isinstance(label, str):
-            if self.vocabulary.pad_id is None:
-                raise ValueError('label_pad="pad" needs a padding token. Set one, or keep -100.')
-            return self.vocabulary.pad_id
-        if 0 <= label < self.vocabulary.size and self.maskable[label]:
-            raise ValueError(
-                f"label_pad={label} is the id of a token that can be a target, so the labels would "
-                'be ambiguous. Use -100 or "pad".'
-            )
-        return label
-
-    def eligible(self, batch: Batch) -> Array:
-        eligible = self.maskable.take(batch["input_ids"])
-        if "attention_mask" in batch:
-            eligible &= batch["attention_mask"] != 0
-        if "special_tokens_mask" in batch:
-            eligible &= batch["special_tokens_mask"] == 0
-        if "labels" in batch:
-            eligible &= batch["labels"] != IGNORE_INDEX
-        return eligible
-
-    def mask(self, batch: Batch, *, salt: int, numbered: bool) -> Masked:
-        if not self.options.mlm:
+    def decide(self, batch: Batch, step: Step) -> Masked:
+        """What masking does to a padded batch at a step. It depends on nothing else."""
+        if self.recipe is None or self.replacements is None:
             raise ValueError("This collator has mlm=False, so it masks nothing.")
-        bounds = _sequence_bounds(batch)
-        return masking.mask(
-            batch["input_ids"].reshape(-1),
+        ids = batch["input_ids"]
+        rows = Ragged(np.arange(0, ids.size + 1, ids.shape[-1]), ids.reshape(-1))
+        packed = packed_sequences(batch)
+        sequences = rows if packed is None else Ragged(packed.bounds, rows.values)
+
+        numbers = batch.get(EXAMPLE_NUMBER, step.examples) if step.training else None
+        if numbers is not None and packed is not None:
+            by_row = rows.subset(packed.starts)
+            numbers = by_row.spread(numbers) + by_row.ranks * _STRIDE
+        rate = None if step.progress is None else self.options.rate_at(step.progress)
+        return masking.decide(
+            sequences,
             self.eligible(batch).reshape(-1),
-            bounds,
             self.recipe,
             self.replacements,
-            salt=salt,
-            numbered=numbered,
-            word_begins=None if self.options.unit == "token" else self._word_begins(batch, bounds),
+            salt=step.salt,
+            numbers=numbers,
+            rates=None if rate is None else np.full(len(sequences), rate),
+            word_begins=self._word_begins(batch, sequences),
         )
+
+    def eligible(self, batch: Batch) -> Array:
+        return masking.eligible(batch, self.maskable)
 
     def causal_labels(self, batch: Batch) -> Array:
         ids = batch["input_ids"]
@@ -85,21 +80,12 @@ class Masker:
             real &= batch["labels"] != IGNORE_INDEX
         return np.where(real, ids, self.label_pad)
 
-    def _word_begins(self, batch: Batch, bounds: Array) -> Array:
-        ids = batch["input_ids"].reshape(-1)
-        apart = self.vocabulary.is_delimiter.take(ids)
-        if "attention_mask" in batch:
-            apart |= batch["attention_mask"].reshape(-1) == 0
-        begins = apart.copy()
-        begins[1:] |= apart[:-1]
-        begins[bounds[:-1]] = True
-
-        if "word_ids" in batch:
-            words = batch["word_ids"].reshape(-1)
-            begins[1:] |= (words[1:] != words[:-1]) | (words[1:] < 0)
+    def _word_begins(self, batch: Batch, sequences: Ragged) -> Array | None:
+        if self.options.unit == "token":
+            return None
+        begins = word_begins(batch, sequences.starts, self.vocabulary, self.spellings)
+        if begins is not None:
             return begins
-        if self.spellings is not None:
-            return self.spellings.word_begins(ids, begins)
         problem = (
             "Word boundaries cannot be derived from this vocabulary. Give each example a word_ids "
             "column (under a stock Trainer, also set remove_unused_columns=False)."
@@ -107,14 +93,52 @@ class Masker:
         if self.options.unit == "word":
             raise ValueError(problem)
         warnings.warn(f"{problem} Until then, spans count each token as a word.", stacklevel=2)
-        return np.ones_like(begins)
+        return np.ones(len(sequences.values), bool)
 
 
-def _sequence_bounds(batch: Batch) -> Array:
-    """Flat bounds of the sequences: each row starts one, and so does each position 0 within it."""
-    size, width = batch["input_ids"].size, batch["input_ids"].shape[-1]
-    if "position_ids" not in batch:
-        return np.arange(0, size + 1, width)
-    starts = (batch["position_ids"] == 0) & (batch["attention_mask"] != 0)
-    starts[:, 0] = True
-    return np.append(starts, True).nonzero()[0]
+def _label_pad(label: int | str, vocabulary: Vocabulary, maskable: Array) -> int:
+    if isinstance(label, str):
+        if vocabulary.pad_id is None:
+            raise ValueError('label_pad="pad" needs a padding token. Set one, or keep -100.')
+        return vocabulary.pad_id
+    if 0 <= label < vocabulary.size and maskable[label]:
+        raise ValueError(
+            f"label_pad={label} is the id of a token that can be a target, so the labels would "
+            'be ambiguous. Use -100 or "pad".'
+        )
+    return label
+
+
+# These two are cached because a callback may change a collator's options at every step.
+
+
+@lru_cache(maxsize=8)
+def _maskable(vocabulary: Vocabulary, no_mask_tokens: tuple[int, ...]) -> Array:
+    """id -> whether it may be a target."""
+    vocabulary.check("no_mask_tokens", no_mask_tokens)
+    return ~vocabulary.table(vocabulary.special_ids + no_mask_tokens)
+
+
+@lru_cache(maxsize=8)
+def _replacements(
+    vocabulary: Vocabulary, random_tokens: tuple[int, ...] | None, *, any_id: bool
+) -> Replacements:
+    """What targets may be replaced by: ordinary tokens other than the original, or `any_id`."""
+    if vocabulary.mask_id is None:
+        raise ValueError(
+            "The tokenizer has no mask token. Add one, or pass mlm=False to train a causal model."
+        )
+    barred = vocabulary.table(() if any_id else vocabulary.special_ids + vocabulary.unused_ids)
+    if random_tokens is None:
+        pool = np.flatnonzero(~barred)
+    else:
+        vocabulary.check("random_tokens", random_tokens)
+        pool = np.array(random_tokens, np.int64)
+        if barred[pool].any():
+            raise ValueError(
+                f"random_tokens holds the special or unused id {pool[barred[pool]][0]}. "
+                'Leave it out, or use strategy="labml", which may insert any id.'
+            )
+    if any_id:
+        return Replacements(vocabulary.mask_id, pool)
+    return Replacements.avoiding_originals(vocabulary.mask_id, pool, vocabulary.size)

@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import reprlib
-from dataclasses import asdict
 from textwrap import indent
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 from urllib.parse import quote
-
-import numpy as np
 
 from .. import __version__
 
-if TYPE_CHECKING:
-    from ..collators.mlm import MLMCollator
-
 _METADATA = "---\nlibrary_name: mlm_collator\ntags:\n- data-collator\n- masked-lm\n---\n\n"
 _END = "<!-- end of the part that push_to_hub rewrites -->"
-_ROWS, _LENGTH = 2000, 128
+
+
+class Facts(NamedTuple):
+    """What a card tells beyond the options."""
+
+    vocabulary_size: int
+    rates: tuple[str, str] | None  # how they were measured, and their table
 
 
 def updated(
-    existing: str | None, collator: MLMCollator, repo_id: str, subfolder: str, *, include_code: bool
+    existing: str | None,
+    options: dict[str, Any],
+    facts: Facts,
+    repo_id: str,
+    subfolder: str,
+    *,
+    include_code: bool,
 ) -> str:
     """A new card, or `existing` with this collator's part, if it has one, brought up to date."""
     start = f"<!-- mlm_collator: /{quote(subfolder)} -->"
@@ -31,8 +37,12 @@ def updated(
     _, found, after = rest.partition(_END)
     if not found:
         return existing
-    sections = [_usage(repo_id, subfolder, include_code), _settings(collator), _rates(collator)]
-    return "\n\n".join([before + start, *filter(None, sections), _END + after])
+    settings = {"vocabulary size": facts.vocabulary_size, **options}
+    sections = [_usage(repo_id, subfolder, include_code), _settings(settings)]
+    if facts.rates is not None:
+        method, table = facts.rates
+        sections += ["## Delivered rates", method, _code(table)]
+    return "\n\n".join([before + start, *sections, _END + after])
 
 
 def _code(text: str) -> str:
@@ -53,20 +63,6 @@ def _usage(repo_id: str, subfolder: str, include_code: bool) -> str:
     return "\n\n".join(["## Use", where, _code(install), then, _code(load)])
 
 
-def _settings(collator: MLMCollator) -> str:
-    settings = {"vocabulary size": collator.vocabulary.size, **asdict(collator.options)}
+def _settings(settings: dict[str, Any]) -> str:
     rows = [f"| {name} | `{reprlib.repr(value)}` |" for name, value in settings.items()]
     return "\n".join(["## Settings", "", "| setting | value |", "|---|---|", *rows])
-
-
-def _rates(collator: MLMCollator) -> str | None:
-    from ..inspection.auditing import audit
-
-    ordinary = np.flatnonzero(collator.masker.maskable)
-    if not collator.options.mlm or not len(ordinary):
-        return None
-    rows = np.random.default_rng(0).choice(ordinary, (_ROWS, _LENGTH)).tolist()
-    examples = [{"input_ids": row, "word_ids": list(range(_LENGTH))} for row in rows]
-    method = f"Measured on {_ROWS:,} sequences of {_LENGTH} random tokens, each token a word."
-    report = audit(collator.fixed(), examples)
-    return "\n\n".join(["## Delivered rates", method, _code(str(report))])

@@ -10,36 +10,51 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..checks import integer
-from ..collators.options import OPTION_NAMES, Options
-from ..collators.randomness import Fixed
 from ..vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from ..collators.mlm import MLMCollator
+    from transformers import PreTrainedTokenizerBase
 
 FILE_NAME = "mlm_collator.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _ID_KEYS = ("vocab_size", "pad_token_id", "mask_token_id", "special_token_ids")
 
 
 @dataclass(frozen=True)
 class Settings:
+    format_version: int
     options: dict[str, Any]
     ids: dict[str, Any] | None  # the arguments of `from_ids`; None if a tokenizer lies beside
     padding_side: str
     fixed_seed: int | None  # set if the collator was a `fixed()` copy
 
     @classmethod
-    def of(cls, collator: MLMCollator) -> Settings:
-        vocabulary, randomness = collator.vocabulary, collator.randomness
-        ids = (vocabulary.size, vocabulary.pad_id, vocabulary.mask_id, vocabulary.special_ids)
+    def of(
+        cls,
+        options: dict[str, Any],
+        tokens: PreTrainedTokenizerBase | Vocabulary,
+        fixed_seed: int | None,
+    ) -> Settings:
+        if not isinstance(tokens, Vocabulary):
+            return cls(FORMAT_VERSION, options, None, tokens.padding_side, fixed_seed)
+        ids = (tokens.size, tokens.pad_id, tokens.mask_id, tokens.special_ids)
         return cls(
-            options=asdict(collator.options),
-            ids=dict(zip(_ID_KEYS, ids, strict=True)) if collator.tokenizer is None else None,
-            padding_side=getattr(collator.tokenizer, "padding_side", "right"),
-            fixed_seed=randomness.seed if type(randomness) is Fixed else None,
+            FORMAT_VERSION, options, dict(zip(_ID_KEYS, ids, strict=True)), "right", fixed_seed
         )
+
+    def arguments(self, overrides: dict[str, Any]) -> dict[str, Any]:
+        """The constructor's arguments that give the masks which this file gave when written."""
+        options = dict(self.options)
+        if "whole_word_mask" in overrides and (
+            overrides["whole_word_mask"] or options.get("unit") == "word"
+        ):
+            options["unit"] = "token"  # so that the override decides
+        options |= overrides
+        exact_spans = (options.get("strategy", "exact"), options.get("unit")) == ("exact", "span")
+        if self.format_version == 1 and exact_spans and options.get("min_predictions") is None:
+            options["min_predictions"] = 1  # then the default
+        return options
 
     @property
     def vocabulary(self) -> Vocabulary | None:
@@ -49,26 +64,26 @@ class Settings:
         return Vocabulary.from_ids(*(self.ids[key] for key in _ID_KEYS))
 
 
-def save_settings(collator: MLMCollator, folder: str | os.PathLike[str]) -> None:
-    content = {"format_version": FORMAT_VERSION, **asdict(Settings.of(collator))}
+def save_settings(settings: Settings, folder: str | os.PathLike[str]) -> None:
     draft = Path(folder, f".{FILE_NAME}.part")
-    draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    draft.write_text(json.dumps(asdict(settings), indent=2) + "\n", encoding="utf-8")
     draft.replace(Path(folder, FILE_NAME))
 
 
-def read_settings(path: Path) -> Settings:
+def read_settings(path: Path, schema: type) -> Settings:
+    """`schema` is the dataclass that names and checks the options."""
     try:
-        return _parse(json.loads(path.read_bytes()))
+        return _parse(json.loads(path.read_bytes()), schema)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"{path} is damaged: it is not valid JSON ({error}).") from None
     except ValueError as error:
         raise ValueError(f"Cannot load {path}: {error}") from None
 
 
-def _parse(content: Any) -> Settings:
+def _parse(content: object, schema: type) -> Settings:
     if not isinstance(content, dict):
         raise ValueError("it is damaged, as it holds no JSON object.")
-    version = integer("format_version", content.pop("format_version", None), least=1)
+    version = integer("format_version", content.get("format_version"), least=1)
     if version > FORMAT_VERSION:
         raise ValueError(
             f"it has format version {version}, and this release reads up to {FORMAT_VERSION}. "
@@ -76,8 +91,9 @@ def _parse(content: Any) -> Settings:
         )
     _check_keys(content, [field.name for field in fields(Settings)])
     settings = Settings(**content)
-    _check_keys(settings.options, (), optional=OPTION_NAMES)  # later options take their defaults
-    Options(**settings.options)
+    known = [field.name for field in fields(schema)]
+    _check_keys(settings.options, (), optional=known)  # later options take their defaults
+    schema(**settings.options)
     if settings.vocabulary is None and settings.padding_side not in ("left", "right"):
         raise ValueError(f'padding_side must be "left" or "right", got {settings.padding_side!r}.')
     if settings.fixed_seed is not None:
@@ -85,7 +101,7 @@ def _parse(content: Any) -> Settings:
     return settings
 
 
-def _check_keys(content: Any, required: Iterable[str], optional: Iterable[str] = ()) -> None:
+def _check_keys(content: object, required: Iterable[str], optional: Iterable[str] = ()) -> None:
     if not isinstance(content, dict):
         raise ValueError(f"it is damaged, with {content!r:.40} in place of a JSON object.")
     if unknown := sorted(content.keys() - {*required, *optional}):

@@ -7,21 +7,26 @@ import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import huggingface_hub
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-from ..vocabulary import Vocabulary, tokens_by_id
+from ..vocabulary import same_vocabulary
 from . import card, source
-from .settings import FILE_NAME, read_settings, save_settings
+from .settings import FILE_NAME, Settings, read_settings, save_settings
 
 if TYPE_CHECKING:
-    from ..collators.mlm import MLMCollator
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 
-Collator = TypeVar("Collator", bound="MLMCollator")
-
-_DOWNLOAD_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+PLACE_ARGUMENTS = (
+    "subfolder",
+    "revision",
+    "token",
+    "cache_dir",
+    "local_files_only",
+    "force_download",
+)
 _MODEL_FILES = ("config.json", "adapter_config.json")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
 
@@ -34,6 +39,13 @@ class Place:
     on_disk: bool
     subfolder: str = ""
     download: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def named(
+        cls, name: str | os.PathLike[str], subfolder: str | None = None, **download: Any
+    ) -> Place:
+        is_path = isinstance(name, os.PathLike) or os.path.isabs(name) or name.startswith(".")
+        return cls(os.fspath(name), is_path or os.path.isdir(name), subfolder or "", download)
 
     def file(self, name: str) -> Path | None:
         if self.on_disk:
@@ -59,7 +71,7 @@ class Place:
         has_model = any(map(self.file, _MODEL_FILES))
         return self.has_tokenizer() and (has_model or not self.file(FILE_NAME))
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> Tokenizer:
         from transformers import AutoTokenizer
 
         return AutoTokenizer.from_pretrained(
@@ -67,9 +79,17 @@ class Place:
         )
 
 
-def save(collator: MLMCollator, folder: str | os.PathLike[str], *, include_code: bool) -> None:
+def save(
+    settings: Settings,
+    tokenizer: Tokenizer | None,
+    folder: str | os.PathLike[str],
+    *,
+    include_code: bool,
+) -> None:
     with TemporaryDirectory() as stage:
-        _stage(collator, Path(stage), Place(os.fspath(folder), on_disk=True), include_code)
+        _stage(
+            settings, tokenizer, Path(stage), Place(os.fspath(folder), on_disk=True), include_code
+        )
         for file in filter(Path.is_file, Path(stage).rglob("*")):
             target = Path(folder, file.relative_to(stage))
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -77,7 +97,9 @@ def save(collator: MLMCollator, folder: str | os.PathLike[str], *, include_code:
 
 
 def push(
-    collator: MLMCollator,
+    settings: Settings,
+    tokenizer: Tokenizer | None,
+    facts: card.Facts,
     repo_id: str,
     *,
     private: bool | None = None,
@@ -98,9 +120,11 @@ def push(
         api.create_branch(repo_id, branch=revision, exist_ok=True)
     place = Place(repo_id, False, subfolder, {"revision": revision, "token": token})
     with TemporaryDirectory() as stage:
-        _stage(collator, Path(stage), place, include_code)
+        _stage(settings, tokenizer, Path(stage), place, include_code)
         existing = replace(place, subfolder="").text("README.md")
-        readme = card.updated(existing, collator, repo_id, subfolder, include_code=include_code)
+        readme = card.updated(
+            existing, settings.options, facts, repo_id, subfolder, include_code=include_code
+        )
         if readme != existing:
             Path(stage, "README.md").write_bytes(readme.encode(errors="surrogateescape"))
         return api.upload_folder(
@@ -112,15 +136,17 @@ def push(
         )
 
 
-def _stage(collator: MLMCollator, stage: Path, place: Place, include_code: bool) -> None:
+def _stage(
+    settings: Settings, tokenizer: Tokenizer | None, stage: Path, place: Place, include_code: bool
+) -> None:
     """Write into `stage` the files that `place` is to get. A refusal thus changes nothing."""
     folder = stage / place.subfolder
     folder.mkdir(parents=True, exist_ok=True)
-    save_settings(collator, folder)
-    if collator.tokenizer is not None:
+    save_settings(settings, folder)
+    if tokenizer is not None:
         if not place.has_foreign_tokenizer():
-            collator.tokenizer.save_pretrained(folder)
-        elif not same_vocabulary(place.tokenizer(), collator.tokenizer):
+            tokenizer.save_pretrained(folder)
+        elif not same_vocabulary(place.tokenizer(), tokenizer):
             raise ValueError(
                 f"{place.name} holds another tokenizer, which this collator's would replace. "
                 "Save the collator to a folder of its own."
@@ -129,41 +155,19 @@ def _stage(collator: MLMCollator, stage: Path, place: Place, include_code: bool)
         source.copy_to(stage, existing_project=replace(place, subfolder="").text("pyproject.toml"))
 
 
-def same_vocabulary(*tokenizers: Any) -> bool:
-    """Whether the tokenizers have the same tokens, with the same ones special."""
-    tokens = [tuple(tokens_by_id(tokenizer)) for tokenizer in tokenizers]
-    facts = {Vocabulary.from_tokenizer(tokenizer, list(tokens[0])) for tokenizer in tokenizers}
-    return len(set(tokens)) == len(facts) == 1
-
-
-def load(
-    cls: type[Collator],
-    name: str | os.PathLike[str],
-    *,
-    subfolder: str | None = None,
-    **arguments: Any,
-) -> Collator:
-    download = {key: arguments.pop(key) for key in _DOWNLOAD_ARGUMENTS if key in arguments}
-    is_path = isinstance(name, os.PathLike) or os.path.isabs(name) or name.startswith(".")
-    place = Place(os.fspath(name), is_path or os.path.isdir(name), subfolder or "", download)
+def load_settings(place: Place, schema: type) -> Settings:
     path = place.file(FILE_NAME)
     if path is None:
         raise FileNotFoundError(
-            f"There is no {FILE_NAME} in {Path(name, place.subfolder)}. Name a folder or "
+            f"There is no {FILE_NAME} in {Path(place.name, place.subfolder)}. Name a folder or "
             "repository that save_pretrained, push_to_hub or MLMTrainer wrote."
         )
-    settings = read_settings(path)
+    return read_settings(path, schema)
 
-    tokenizer = arguments.pop("tokenizer", settings.vocabulary)
-    if tokenizer is None:
-        if not place.has_tokenizer():
-            raise FileNotFoundError(f"{name} lacks the collator's tokenizer. Pass tokenizer=.")
-        tokenizer = place.tokenizer()
-        tokenizer.padding_side = settings.padding_side
-    options = dict(settings.options)
-    if "whole_word_mask" in arguments and (
-        arguments["whole_word_mask"] or options.get("unit") == "word"
-    ):
-        options["unit"] = "token"  # so that the override decides
-    collator = cls(tokenizer, **(options | arguments))
-    return collator if settings.fixed_seed is None else collator.fixed(settings.fixed_seed)
+
+def load_tokenizer(place: Place, settings: Settings) -> Tokenizer:
+    if not place.has_tokenizer():
+        raise FileNotFoundError(f"{place.name} lacks the collator's tokenizer. Pass tokenizer=.")
+    tokenizer = place.tokenizer()
+    tokenizer.padding_side = settings.padding_side
+    return tokenizer

@@ -13,15 +13,15 @@ import torch
 from ..batches.reading import to_numpy
 from ..checks import integer
 from ..columns import IGNORE_INDEX
-from ..ragged import Array, Groups
-from ..vocabulary import Vocabulary, tokens_by_id
+from ..ragged import Array, Ragged
+from ..vocabulary import Vocabulary
 from .report import Audit, Comparison
 
 
 class _Outputs(NamedTuple):
     inputs: Array  # (positions,) every batch, flattened, end to end
     labels: Array
-    rows: Groups  # of positions
+    rows: Ragged  # of positions
     seconds_per_batch: float
 
 
@@ -32,16 +32,21 @@ def audit(collator: Callable[..., Any], examples: Any, **arguments: Any) -> Audi
 def audit(collator: Any, examples: Any, **arguments: Any) -> Audit | Comparison:
     """Run a collator over `examples`, and report the rates that it really delivers.
 
-    `collator` takes a list of examples and returns `input_ids` and `labels`, in a dict or as a
-    pair. labml's `MLM` works too. A dict of collators by name gives a `Comparison`. `examples` are
-    rows, lists of ids, a dataset, a dict of columns or, given a tokenizer, texts.
+    Args:
+        collator: Takes a list of examples, and returns `input_ids` and `labels` in a dict or as a
+            pair. labml's `MLM` works too, and so does a dict of collators by name.
+        examples: Rows, lists of ids, a dataset, a dict of columns or, given a tokenizer, texts.
+        arguments: `tokenizer` tells the special tokens, and is by default the collator's.
+            `expected_rate` is what to hold the rate against: by default the collator's own, or
+            0.15. `batch_size` (64) and `repeats` (1) set the calls and the passes.
 
-    Keyword arguments:
-        tokenizer: Tells the special tokens; by default the collator's. Without one, the mask token
-            is the commonest replacement, and a special token is one that frames every example.
-        expected_rate: What to hold the rate against; by default the collator's own, or 0.15.
-        batch_size: Examples per call, 64 by default.
-        repeats: Passes over the examples, 1 by default.
+    Returns:
+        An `Audit`, or for a dict of collators a `Comparison`. Either prints and plots.
+
+    >>> from mlm_collator import MLMCollator
+    >>> collator = MLMCollator.from_ids(vocab_size=200, pad_token_id=0, mask_token_id=1)
+    >>> print(audit(collator, [list(range(100, 200))] * 50).rate)
+    15.00% ± 0.00
     """
     collators = collator.values() if isinstance(collator, Mapping) else [collator]
     if arguments.get("tokenizer") is None:
@@ -153,7 +158,7 @@ def _collate(collator: Any, batches: list[list[Any]]) -> _Outputs:
         pairs.append(pair)
     inputs, labels = (np.concatenate(parts, axis=None) for parts in zip(*pairs, strict=True))
     widths = np.array([len(row) for ids, _ in pairs for row in ids])
-    return _Outputs(inputs, labels, Groups.of_sizes(widths), float(np.median(seconds)))
+    return _Outputs(inputs, labels, Ragged.of_sizes(widths), float(np.median(seconds)))
 
 
 def _vocabulary(collator: Any, tokenizer: Any) -> Vocabulary | None:
@@ -161,7 +166,7 @@ def _vocabulary(collator: Any, tokenizer: Any) -> Vocabulary | None:
         return collator.vocabulary
     if tokenizer is None:
         return None
-    return Vocabulary.from_tokenizer(tokenizer, tokens_by_id(tokenizer))
+    return Vocabulary.from_tokenizer(tokenizer)
 
 
 def _label_pad(labels: Array, pad: int | None) -> int | None:
@@ -199,7 +204,7 @@ def _open(example: Mapping[str, Any], spared: list[int]) -> Array:
     return allowed
 
 
-def _run_lengths(target: Array, rows: Groups) -> dict[int, int]:
+def _run_lengths(target: Array, rows: Ragged) -> dict[int, int]:
     apart = np.insert(target, rows.bounds, False)
     edges = np.flatnonzero(np.diff(apart))
     lengths, counts = np.unique(edges[1::2] - edges[::2], return_counts=True)

@@ -7,11 +7,13 @@ import shutil
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..batches.reading import to_numpy
-from ..collators.mlm import MLMCollator
 from ..masking import Treatment
+
+if TYPE_CHECKING:
+    from ..collators.mlm import MLMCollator
 
 _TREATMENTS = {"mask": Treatment.MASKED, "random": Treatment.RANDOM, "keep": Treatment.KEPT}
 _COLOURS = {"mask": "#ffd591", "random": "#f7b2c4", "keep": "#b5e3c0"}
@@ -19,9 +21,22 @@ _HTML_WIDTH = 100  # characters to a line of the table
 
 
 def explain(collator: MLMCollator, example: Any) -> Explanation:
-    """Mask one example, a text, a list of ids or a row, and show every stage."""
-    if not isinstance(collator, MLMCollator) or collator.overrides(
-        "__call__", "torch_call", "numpy_call", "torch_mask_tokens", "numpy_mask_tokens"
+    """Mask one example, and show every stage.
+
+    Args:
+        collator: An `MLMCollator` whose masking is not overridden.
+        example: A text, a list of ids or a row.
+
+    Returns:
+        An `Explanation`, which prints as aligned text and shows in colour in a notebook.
+
+    >>> from mlm_collator import MLMCollator
+    >>> collator = MLMCollator.from_ids(vocab_size=100, pad_token_id=0, mask_token_id=1)
+    >>> sum(explain(collator, list(range(10, 30))).stages["selected"])
+    3
+    """
+    if not hasattr(collator, "decide") or collator.overrides(
+        "__call__", "mask", "torch_call", "numpy_call", "torch_mask_tokens", "numpy_mask_tokens"
     ):
         raise TypeError(
             "explain shows the stages of MLMCollator's own masking, which "
@@ -36,7 +51,7 @@ def explain(collator: MLMCollator, example: Any) -> Explanation:
     treatments = dict(zip(masked.targets.tolist(), masked.treatments.tolist(), strict=True))
     positions = range(ids.size)
     tokens = [_spell(collator, token) for token in ids[0].tolist()]
-    label_pad = str(collator.masker.label_pad)
+    label_pad = str(collator.plan.label_pad)
     return Explanation(
         {
             "tokens": tokens,

@@ -1,10 +1,11 @@
 """The masking algorithm, as pure NumPy functions that know no tokenizer, torch or Trainer.
 
-Start reading at `pipeline.mask`, which calls each stage in turn.
+Start reading at `pipeline.decide`, which calls each stage in turn.
 """
 
 from .corruption import Replacements, Treatment
-from .pipeline import Masked, mask
+from .eligibility import eligible
+from .pipeline import Masked, decide
 from .recipe import Recipe, SpanLengths
 
-__all__ = ["Masked", "Recipe", "Replacements", "SpanLengths", "Treatment", "mask"]
+__all__ = ["Masked", "Recipe", "Replacements", "SpanLengths", "Treatment", "decide", "eligible"]

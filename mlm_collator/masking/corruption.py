@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ragged import Array
+from ..ragged import Array, Ragged
 from .draws import Draws, Purpose
 from .recipe import Recipe
 from .selection import Selection
@@ -32,9 +32,9 @@ class Replacements(NamedTuple):
         pool_index[pool] = np.arange(len(pool))
         return cls(mask_id, pool, pool_index)
 
-    def draw(self, originals: Array, words: Array) -> Array:
-        """A random token for each of `originals`, from one uniform 32-bit word each."""
-        size, uniform = len(self.pool), words * 2.0**-32
+    def draw(self, originals: Array, integers: Array) -> Array:
+        """A random token for each of `originals`, from one uniform 32-bit integer each."""
+        size, uniform = len(self.pool), integers * 2.0**-32
         if self.pool_index is None:
             return self.pool[(uniform * size).astype(np.int64)]
         own = self.pool_index.take(originals)
@@ -50,12 +50,21 @@ def treatments(selection: Selection, recipe: Recipe, draws: Draws) -> Array:
     Coins land anywhere. Exact masking spaces a sequence's targets evenly round the dial and spins
     it once, so each sector catches the floor or the ceiling of its share.
     """
-    chosen = selection.sequences
+    chosen = selection.units.sequences
     if recipe.exact:
         dial = selection.ahead / chosen.spread(selection.totals)
         dial += chosen.spread(draws.fractions(Purpose.TREATMENT))
         dial -= np.floor(dial)
     else:
-        dial = draws.words(Purpose.TREATMENT, chosen) * 2.0**-32
+        dial = draws.integers(Purpose.TREATMENT, chosen) * 2.0**-32
     unmasked, kept = dial >= recipe.mask_share, dial >= recipe.mask_share + recipe.random_share
     return unmasked.view(np.int8) + kept.view(np.int8)
+
+
+def shown(originals: Ragged, treated: Array, replacements: Replacements, draws: Draws) -> Array:
+    """The id that the model sees at each target. `originals` has a row for each sequence."""
+    ids = np.where(treated, originals.values, replacements.mask_id)  # Treatment.MASKED is 0
+    random = (treated == Treatment.RANDOM.value).nonzero()[0]
+    integers = draws.integers(Purpose.REPLACEMENT, originals)[random]
+    ids[random] = replacements.draw(originals.values[random], integers)
+    return ids

@@ -12,7 +12,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..ragged import Array, Groups
+from ..ragged import Array, Ragged
 
 
 class Purpose(IntEnum):
@@ -42,18 +42,18 @@ _ZERO = np.array(0, np.uint32)
 _STREAMS = np.arange(1, len(Purpose) + 1, dtype=np.uint64)[:, None] * np.uint64(0x9E3779B97F4A7C15)
 
 
-def _mix(words: Array) -> Array:
-    """Scramble unsigned words in place. This is a bijection: distinct words stay distinct."""
-    shift1, factor1, shift2, factor2, shift3 = _MIXERS[words.itemsize]
-    words ^= words >> shift1
-    words *= factor1
-    words ^= words >> shift2
-    words *= factor2
-    words ^= words >> shift3
-    return words
+def _mix(bits: Array) -> Array:
+    """Scramble unsigned integers in place. This is a bijection: distinct ones stay distinct."""
+    shift1, factor1, shift2, factor2, shift3 = _MIXERS[bits.itemsize]
+    bits ^= bits >> shift1
+    bits *= factor1
+    bits ^= bits >> shift2
+    bits *= factor2
+    bits ^= bits >> shift3
+    return bits
 
 
-def _counters(items: Groups, keys: Array) -> Array:
+def _counters(items: Ragged, keys: Array) -> Array:
     """key, key + step, key + 2 * step, ... for the items of each sequence, modulo 2**32."""
     counters = items.spread(keys - items.starts.astype(np.uint32) * _STEP)
     counters += _steps(1 << len(counters).bit_length())[: len(counters)]
@@ -68,16 +68,15 @@ def _steps(count: int) -> Array:
 class Draws:
     """All the random numbers for one batch.
 
-    Sequences with the same tokens and salt draw alike, unless `numbered` mixes in each sequence's
-    place in the batch.
+    Sequences with the same tokens and salt draw alike, unless their `numbers` differ.
     """
 
-    def __init__(self, salt: int, tokens: Array, sequences: Groups, *, numbered: bool) -> None:
+    def __init__(self, salt: int, sequences: Ragged, numbers: Array | None = None) -> None:
         placed = _counters(sequences, _ZERO)
-        placed += tokens.astype(np.uint32)
+        placed += sequences.values.astype(np.uint32)
         digests = sequences.reduce(np.add, _mix(placed)).astype(np.uint64)
-        if numbered:
-            digests += np.arange(0, len(sequences) << 32, 1 << 32, dtype=np.uint64)
+        if numbers is not None:
+            digests += numbers.astype(np.uint64) << np.uint64(32)
         digests ^= np.uint64(salt)
         self._keys = _mix(digests + _STREAMS).astype(np.uint32)  # (purpose, sequence)
         self._fractions = (self._keys >> 7 | 1) * 2.0**-25
@@ -90,6 +89,6 @@ class Draws:
         """
         return self._fractions[purpose]
 
-    def words(self, purpose: Purpose, items: Groups) -> Array:
-        """One uniform 32-bit word per item, with no two alike in a sequence."""
+    def integers(self, purpose: Purpose, items: Ragged) -> Array:
+        """One uniform 32-bit integer per item, with no two alike in a sequence."""
         return _mix(_counters(items, self._keys[purpose]))

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ..ragged import Array, Groups
-from . import units
-from .corruption import Replacements, Treatment, treatments
-from .draws import Draws, Purpose
+from ..ragged import Array, Ragged
+from . import corruption, counts, eligibility, units
+from .corruption import Replacements
+from .draws import Draws
 from .recipe import Recipe
 from .selection import select_tokens, select_units
+from .weighting import select_weighted
 
 
 class Masked(NamedTuple):
@@ -23,6 +23,7 @@ class Masked(NamedTuple):
     treatments: Array  # (targets,) a `Treatment`
     originals: Array  # (targets,) the id to predict
     shown: Array  # (targets,) the id that the model sees
+    loss_weights: Array | None = None  # (targets,) if the targets do not count alike
 
     def inputs(self, ids: Array) -> Array:
         inputs = ids.copy()
@@ -35,49 +36,56 @@ class Masked(NamedTuple):
         return labels
 
 
-def mask(
-    ids: Array,
+def decide(
+    sequences: Ragged,
     eligible: Array,
-    bounds: Array,
     recipe: Recipe,
     replacements: Replacements,
     *,
     salt: int,
-    numbered: bool = False,
+    numbers: Array | None = None,
+    rates: Array | None = None,
     word_begins: Array | None = None,
+    weights: Array | None = None,
 ) -> Masked:
-    """Mask the sequences `ids[bounds[s]:bounds[s + 1]]` of a flat batch, changing no argument.
+    """Choose and corrupt the targets among `sequences` of ids, changing no argument.
 
-    With `word_begins` the units are words, or spans of words if the recipe has span lengths.
-    `salt` and `numbered` decide the randomness: see `Draws`.
+    Args:
+        eligible: For each position, whether it may be a target.
+        salt: Decides the randomness, together with each sequence's tokens and number.
+        numbers: For each sequence, a number that tells it from its copies.
+        rates: For each sequence, a rate in place of the recipe's.
+        word_begins: For each position, whether a word begins. The units are then words, or spans
+            of words if the recipe has span lengths.
+        weights: For each position, how much to favour it.
     """
-    if recipe.rate == 0:
-        recipe = replace(recipe, at_least=0)
     if word_begins is not None:
-        eligible = units.whole_words_only(eligible, word_begins)
+        eligible = eligibility.whole_words_only(eligible, word_begins)
 
     # From here on only eligible tokens exist, so padding cannot affect any draw.
-    positions = eligible.nonzero()[0]
-    tokens = Groups(positions.searchsorted(bounds))
-    draws = Draws(salt, ids[eligible], tokens, numbered=numbered)
+    ids, tokens = sequences.values, sequences.subset(eligible.nonzero()[0])
+    draws = Draws(salt, Ragged(tokens.bounds, ids[eligible]), numbers)
 
-    if word_begins is None:
-        selection = select_tokens(positions, tokens, recipe, draws)
-        targets, treated = selection.firsts, treatments(selection, recipe, draws)
-        per_sequence = selection.sequences
+    candidates = None if word_begins is None else units.words(tokens, word_begins)
+    if candidates and recipe.spans:
+        candidates = units.spans(candidates, recipe.spans, draws)
+
+    available = candidates.tokens_per_sequence() if candidates else tokens.sizes
+    rates = np.full(len(sequences), recipe.rate) if rates is None else rates
+    quota = counts.quota(available, rates, recipe, draws)
+
+    if weights is not None:
+        candidates = candidates or units.single_tokens(tokens)
+        selection = select_weighted(candidates, weights, quota, draws, exact=recipe.exact)
+    elif candidates:
+        selection = select_units(candidates, quota, recipe, draws)
     else:
-        candidates = units.words(positions, tokens, word_begins)
-        if recipe.spans:
-            candidates = units.spans(candidates, recipe.spans, draws)
-        selection, sizes = select_units(candidates, recipe, draws)
-        chosen = Groups.of_sizes(sizes)
-        targets = chosen.ranges(selection.firsts)
-        treated = chosen.spread(treatments(selection, recipe, draws))
-        per_sequence = Groups.of_sizes(selection.totals)
+        selection = select_tokens(tokens, quota, recipe, draws)
 
-    originals = ids.take(targets)
-    shown = np.where(treated, originals, replacements.mask_id)  # Treatment.MASKED is 0
-    random = (treated == Treatment.RANDOM.value).nonzero()[0]
-    words = draws.words(Purpose.REPLACEMENT, per_sequence)[random]
-    shown[random] = replacements.draw(originals[random], words)
-    return Masked(eligible, targets, treated, originals, shown)
+    targets, treated = selection.units.firsts, corruption.treatments(selection, recipe, draws)
+    if candidates:
+        chosen = Ragged.of_sizes(selection.units.sizes)
+        targets, treated = chosen.ranges(targets), chosen.spread(treated)
+    originals = Ragged.of_sizes(selection.totals, ids.take(targets))
+    shown = corruption.shown(originals, treated, replacements, draws)
+    return Masked(eligible, targets, treated, originals.values, shown)

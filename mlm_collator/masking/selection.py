@@ -1,4 +1,4 @@
-"""How many targets each sequence gets, and which.
+"""Which units become targets.
 
 Units are shuffled by giving each a random score, and the targets are a stretch of that order.
 Single tokens are the case where every unit has size 1, which needs no full sort.
@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ragged import Array, Groups
+from ..ragged import Array, Ragged
+from .counts import Quota
 from .draws import Draws, Purpose
 from .recipe import Recipe
 from .units import Units
@@ -19,71 +20,75 @@ _TOP = 2.0**32 - 1  # the highest score
 
 
 class Selection(NamedTuple):
-    """The chosen units, with their place in a random line-up of their sequence's targets."""
+    """The chosen units, in a random line-up of each sequence's targets."""
 
-    firsts: Array  # (chosen,) flat position of the first token
-    ahead: Array  # (chosen,) target tokens ahead of it in the line-up
-    sequences: Groups  # of chosen units
+    units: Units
+    ahead: Array  # (units,) target tokens ahead of it in the line-up
     totals: Array  # (sequences,) target tokens
 
 
-def select_tokens(positions: Array, tokens: Groups, recipe: Recipe, draws: Draws) -> Selection:
-    """Choose the lowest-scoring of the tokens at `positions`."""
-    scores = draws.words(Purpose.ORDER, tokens)
-    if recipe.exact:
-        counts = _exact_counts(tokens.sizes, recipe, draws)
-    else:
-        counts = tokens.subset(_coins(scores, recipe.rate).nonzero()[0]).sizes
-    chosen = Groups.of_sizes(_within_limits(counts, tokens.sizes, recipe))
-    return Selection(positions[_lowest(scores, tokens, chosen)], chosen.ranks, chosen, chosen.sizes)
+def select_tokens(tokens: Ragged, quota: Quota, recipe: Recipe, draws: Draws) -> Selection:
+    """Choose the lowest-scoring of `tokens`, which holds their positions."""
+    scores, counts = draws.integers(Purpose.ORDER, tokens), quota.counts
+    if not recipe.exact:
+        heads = tokens.subset(_coins(scores, tokens, quota).nonzero()[0]).sizes
+        counts = np.minimum(np.maximum(heads, quota.least), quota.most)
+    chosen = Ragged.of_sizes(counts)
+    firsts = tokens.values[_lowest(scores, tokens, chosen)]
+    return Selection(Units(firsts, np.ones_like(firsts), chosen), chosen.ranks, counts)
 
 
-def select_units(units: Units, recipe: Recipe, draws: Draws) -> tuple[Selection, Array]:
-    """Choose words or spans, long ones as often as short ones. Also returns their sizes."""
-    available = units.tokens_per_sequence()
-    counts = _within_limits(_exact_counts(available, recipe, draws), available, recipe)
+def select_units(units: Units, quota: Quota, recipe: Recipe, draws: Draws) -> Selection:
+    """Choose words or spans, long ones as often as short ones."""
     if recipe.at_most is not None:
         units = units.where(units.sizes <= recipe.at_most)
     if recipe.exact and recipe.spans:
-        units = _every_other(units, counts, draws)
+        units = _every_other(units, quota.counts, draws)
 
+    units, scores = shuffled(units, draws)
     sequences = units.sequences
-    scores = draws.words(Purpose.ORDER, sequences)
-    order = _sort(scores, sequences)
-    sizes = units.sizes[order]
-    ahead = sequences.sums_before(sizes)
     if recipe.exact:
-        # Bend the shuffled units into a circle, lay an arc of `count` tokens on it at random, and
-        # take those that start inside it. A start is one point, so a unit's size is of no help.
-        circle = units.tokens_per_sequence()
-        ahead -= sequences.spread((draws.fractions(Purpose.ARC) * circle).astype(np.int64))
-        ahead += (ahead < 0) * sequences.spread(circle)
-        wanted = ahead < sequences.spread(counts)
-        ahead -= sequences.spread(sequences.reduce(np.minimum, ahead))
+        around = _around_a_circle(units, draws)
+        wanted = around < sequences.spread(quota.counts)
+        ahead = around - sequences.spread(sequences.reduce(np.minimum, around))
     else:
-        wanted = _coins(scores[order], recipe.rate)
+        wanted, ahead = _coins(scores, sequences, quota), sequences.sums_before(units.sizes)
 
-    wanted |= ahead < recipe.at_least
+    wanted |= ahead < sequences.spread(quota.least)
     if recipe.at_most is not None:
-        wanted &= ahead + sizes <= recipe.at_most
-    taken = wanted.nonzero()[0]
-    chosen, sizes = sequences.subset(taken), sizes[taken]
-    totals = chosen.reduce(np.add, sizes)
-    return Selection(units.firsts[order[taken]], ahead[taken], chosen, totals), sizes
+        wanted &= ahead + units.sizes <= recipe.at_most
+    chosen = units.where(wanted)
+    return Selection(chosen, ahead[wanted], chosen.tokens_per_sequence())
 
 
-def _exact_counts(available: Array, recipe: Recipe, draws: Draws) -> Array:
-    """The floor or the ceiling of `rate * available`, with exactly that mean."""
-    return (recipe.rate * available + draws.fractions(Purpose.COUNT)).astype(np.int64)
+def shuffled(units: Units, draws: Draws) -> tuple[Units, Array]:
+    """The units of each sequence in the order of their random scores, and those scores."""
+    scores = draws.integers(Purpose.ORDER, units.sequences)
+    order = _sort(scores, units.sequences)
+    return Units(units.firsts[order], units.sizes[order], units.sequences), scores[order]
 
 
-def _coins(scores: Array, rate: float) -> Array:
-    return scores < rate * 2**32
+def line_up(chosen: Units, quota: Quota) -> Selection:
+    """Chosen units, in the order given -> a selection, less what exceeds the maximum."""
+    ahead = chosen.sequences.sums_before(chosen.sizes)
+    fitting = ahead + chosen.sizes <= chosen.sequences.spread(quota.most)
+    chosen = chosen.where(fitting)
+    return Selection(chosen, ahead[fitting], chosen.tokens_per_sequence())
 
 
-def _within_limits(counts: Array, available: Array, recipe: Recipe) -> Array:
-    most = available if recipe.at_most is None else np.minimum(available, recipe.at_most)
-    return np.minimum(np.maximum(counts, recipe.at_least), most)
+def _coins(scores: Array, sequences: Ragged, quota: Quota) -> Array:
+    return scores < sequences.spread(quota.rates * 2**32)
+
+
+def _around_a_circle(units: Units, draws: Draws) -> Array:
+    """Bend a sequence's units into a circle: the tokens from a random point to each unit's start.
+
+    The units that start within an arc are chosen. A start is one point, so size is of no help.
+    """
+    sequences, circumference = units.sequences, units.tokens_per_sequence()
+    origin = (draws.fractions(Purpose.ARC) * circumference).astype(np.int64)
+    distances = sequences.sums_before(units.sizes) - sequences.spread(origin)
+    return distances + (distances < 0) * sequences.spread(circumference)
 
 
 def _every_other(spans: Units, counts: Array, draws: Draws) -> Units:
@@ -100,7 +105,7 @@ def _every_other(spans: Units, counts: Array, draws: Draws) -> Units:
     return spans.where((odd == sequences.spread(keep_odd)) | sequences.spread(keep_both))
 
 
-def _sort(scores: Array, sequences: Groups) -> Array:
+def _sort(scores: Array, sequences: Ragged) -> Array:
     """The order that sorts each sequence by score. Scores never tie, so it is unique."""
     keys = sequences.spread(np.arange(0, len(sequences) << 32, 1 << 32))
     keys += scores
@@ -114,7 +119,7 @@ def _sort(scores: Array, sequences: Groups) -> Array:
     return keys & ((1 << index_bits) - 1)
 
 
-def _lowest(scores: Array, sequences: Groups, chosen: Groups) -> Array:
+def _lowest(scores: Array, sequences: Ragged, chosen: Ragged) -> Array:
     """The indices of the `chosen.sizes` lowest scores of each sequence, lowest first."""
     # Sort only a shortlist, long enough by four standard deviations. This never alters the result.
     listed_sizes = np.square(np.sqrt(chosen.sizes) + 2.0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ragged import Array, Groups
+from ..ragged import Array, Ragged
 from .draws import Draws, Purpose
 from .recipe import SpanLengths
 
@@ -15,7 +15,7 @@ from .recipe import SpanLengths
 class Units(NamedTuple):
     firsts: Array  # (units,) flat position of the first token
     sizes: Array  # (units,) number of tokens
-    sequences: Groups  # of units
+    sequences: Ragged  # of units
 
     def where(self, keep: Array) -> Units:
         kept = keep.nonzero()[0]
@@ -25,19 +25,15 @@ class Units(NamedTuple):
         return self.sequences.reduce(np.add, self.sizes)
 
 
-def whole_words_only(eligible: Array, begins: Array) -> Array:
-    """Rule out the rest of any word that has a protected token."""
-    if not (~begins[1:] & (eligible[1:] != eligible[:-1])).any():
-        return eligible
-    words = Groups(np.append(begins, True).nonzero()[0])
-    return words.spread(words.reduce(np.logical_and, eligible))
+def single_tokens(tokens: Ragged) -> Units:
+    """Each eligible token by itself. `tokens` holds their positions, by sequence."""
+    return Units(tokens.values, np.ones_like(tokens.values), tokens)
 
 
-def words(positions: Array, tokens: Groups, begins: Array) -> Units:
-    """The words among the eligible tokens, which lie at `positions`."""
-    heads = begins.take(positions).nonzero()[0]
-    sizes = np.diff(heads, append=len(positions))
-    return Units(positions[heads], sizes, tokens.subset(heads))
+def words(tokens: Ragged, word_begins: Array) -> Units:
+    heads = word_begins.take(tokens.values).nonzero()[0]
+    sizes = np.diff(heads, append=len(tokens.values))
+    return Units(tokens.values[heads], sizes, tokens.subset(heads))
 
 
 def spans(words: Units, lengths: SpanLengths, draws: Draws) -> Units:
@@ -50,10 +46,10 @@ def spans(words: Units, lengths: SpanLengths, draws: Draws) -> Units:
     breaks = np.zeros(len(ends) + 1, bool)
     breaks[1:-1] = words.firsts[1:] != ends[:-1]
     breaks[words.sequences.bounds] = True
-    runs = Groups(breaks.nonzero()[0])
+    runs = Ragged(breaks.nonzero()[0])
 
     # No run has more spans than words, so a length is drawn for each word and the excess dropped.
-    drawn = _quantiles(lengths).take(draws.words(Purpose.SPAN_LENGTH, words.sequences) >> 16)
+    drawn = _quantiles(lengths).take(draws.integers(Purpose.SPAN_LENGTH, words.sequences) >> 16)
     offsets = runs.sums_before(drawn)
     fitting = (offsets <= runs.spread(runs.sizes - lengths.shortest)).nonzero()[0]
     per_run = runs.subset(fitting)

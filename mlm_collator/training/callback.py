@@ -12,7 +12,7 @@ from transformers.trainer_utils import has_length
 
 from ..collators.mlm import MLMCollator
 from ..collators.options import OPTION_NAMES
-from ..collators.randomness import Evaluating, Fixed, hashed
+from ..collators.steps import Evaluating, Fixed, hashed
 from ..columns import IGNORE_INDEX
 from . import loaders
 

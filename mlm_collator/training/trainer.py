@@ -16,9 +16,8 @@ from transformers.trainer_utils import has_length
 from .. import hub
 from ..batches.arrow import FastDataset, fast_dataset, is_plain
 from ..collators.mlm import MLMCollator
-from ..collators.plan import GUIDE_COLUMNS
-from ..collators.randomness import Fixed
-from ..columns import IGNORE_INDEX
+from ..collators.steps import Fixed
+from ..columns import GUIDE_COLUMNS, IGNORE_INDEX
 from . import loaders
 from .attention import PackedAttention, sequence_numbers
 from .callback import EpochCallback, MaskingCallback, training_view
@@ -253,7 +252,7 @@ class MLMTrainer(Trainer):
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         super()._save(output_dir, state_dict)
         if self._collator is not None and self.args.should_save:
-            hub.save_settings(self._collator, output_dir or self.args.output_dir)
+            hub.save_settings(self._collator.settings(), output_dir or self.args.output_dir)
 
     # Evaluation
 

@@ -1,7 +1,8 @@
 """A tokenizer -> facts about its ids, and where its words begin."""
 
-from .conventions import spell
-from .ids import Vocabulary, tokens_by_id
+from .boundaries import word_begins
+from .ids import Vocabulary, same_vocabulary, tokens_by_id
+from .snapshot import Snapshot
 from .spellings import Spellings
 
-__all__ = ["Spellings", "Vocabulary", "spell", "tokens_by_id"]
+__all__ = ["Snapshot", "Spellings", "Vocabulary", "same_vocabulary", "tokens_by_id", "word_begins"]

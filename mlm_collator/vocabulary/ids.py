@@ -5,14 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..checks import integer, token_ids
-from ..masking import Replacements
 from ..ragged import Array
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # Slots that a vocabulary reserves and no text produces: BERT's, Gemma's, ESM's and RoBERTa's.
 _PLACEHOLDER = re.compile(r"\[unused\d+\]|<unused\d+>|<null_\d+>|madeupword\d{4}")
@@ -45,7 +48,11 @@ class Vocabulary:
         return vocabulary
 
     @classmethod
-    def from_tokenizer(cls, tokenizer: Any, tokens: list[str]) -> Vocabulary:
+    def from_tokenizer(
+        cls, tokenizer: PreTrainedTokenizerBase, tokens: list[str] | None = None
+    ) -> Vocabulary:
+        """`tokens` spares reading them again, where `tokens_by_id` has been called already."""
+        tokens = tokens or tokens_by_id(tokenizer)
         added = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         pad_id = tokenizer.pad_token_id
         return cls(
@@ -59,16 +66,16 @@ class Vocabulary:
             and pad_id in (tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.sep_token_id),
         )
 
-    def check(self, name: str, ids: Any) -> None:
+    def check(self, name: str, ids: ArrayLike) -> None:
         """Refuse ids that the vocabulary does not have."""
-        if getattr(ids, "dtype", None) != np.int32:
+        if not isinstance(ids, np.ndarray) or ids.dtype != np.int32:
             ids = np.asarray(ids, np.int64)
         unsigned = ids.view(f"u{ids.itemsize}")  # in which negative ids are huge
         if np.maximum.reduce(unsigned, axis=None, initial=0) >= self.size:
             stranger = ids[(ids < 0) | (ids >= self.size)][0]
             raise ValueError(
                 f"{name} holds the id {stranger}, outside the vocabulary (0 to {self.size - 1}). "
-                "Build the collator from the tokenizer that made the data, after adding any tokens."
+                "Build the collator from the tokenizer that made the data."
             )
 
     def table(self, ids: Iterable[int | None]) -> Array:
@@ -83,7 +90,7 @@ class Vocabulary:
         return self.table(set(self.special_ids) - {self.unknown_id})
 
 
-def tokens_by_id(tokenizer: Any) -> list[str]:
+def tokens_by_id(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     """The tokens in id order, with "" for any id that the tokenizer skips."""
     if not hasattr(tokenizer, "added_tokens_decoder"):
         raise TypeError(
@@ -97,36 +104,8 @@ def tokens_by_id(tokenizer: Any) -> list[str]:
     return tokens
 
 
-# These two are cached because a rate schedule changes a collator's options at every step.
-
-
-@lru_cache(maxsize=8)
-def maskable(vocabulary: Vocabulary, no_mask_tokens: tuple[int, ...]) -> Array:
-    """id -> whether it may be a target."""
-    vocabulary.check("no_mask_tokens", no_mask_tokens)
-    return ~vocabulary.table(vocabulary.special_ids + no_mask_tokens)
-
-
-@lru_cache(maxsize=8)
-def replacements(
-    vocabulary: Vocabulary, random_tokens: tuple[int, ...] | None, *, any_id: bool
-) -> Replacements:
-    """What targets may be replaced by: ordinary tokens other than the original, or `any_id`."""
-    if vocabulary.mask_id is None:
-        raise ValueError(
-            "The tokenizer has no mask token. Add one, or pass mlm=False to train a causal model."
-        )
-    barred = vocabulary.table(() if any_id else vocabulary.special_ids + vocabulary.unused_ids)
-    if random_tokens is None:
-        pool = np.flatnonzero(~barred)
-    else:
-        vocabulary.check("random_tokens", random_tokens)
-        pool = np.array(random_tokens, np.int64)
-        if barred[pool].any():
-            raise ValueError(
-                f"random_tokens holds the special or unused id {pool[barred[pool]][0]}. "
-                'Leave it out, or use strategy="labml", which may insert any id.'
-            )
-    if any_id:
-        return Replacements(vocabulary.mask_id, pool)
-    return Replacements.avoiding_originals(vocabulary.mask_id, pool, vocabulary.size)
+def same_vocabulary(one: PreTrainedTokenizerBase, other: PreTrainedTokenizerBase) -> bool:
+    """Whether the tokenizers have the same tokens, with the same ones special."""
+    tokens = tokens_by_id(one)
+    facts = (Vocabulary.from_tokenizer(tokenizer, tokens) for tokenizer in (one, other))
+    return tokens == tokens_by_id(other) and len(set(facts)) == 1

@@ -13,7 +13,7 @@ from functools import cache
 
 import numpy as np
 
-from ..ragged import Array, Groups
+from ..ragged import Array, Ragged
 
 SPACE, LETTER, MARK, SOLO = range(4)  # SOLO: punctuation, and scripts written without spaces
 
@@ -64,18 +64,22 @@ def _byte_kinds(text: Array) -> tuple[Array, Array, Array]:
     points = np.frombuffer(decoded.encode("utf-32-le", "surrogatepass"), "<u4")
     stray = (points >= 0xDC80) & (points <= 0xDCFF)
     widths = np.where(stray, 1, np.searchsorted([0, 0x80, 0x800, 0x10000], points, side="right"))
-    characters = Groups.of_sizes(widths)
+    characters = Ragged.of_sizes(widths)
     kinds = characters.spread(_character_kinds()[points])
     return kinds, characters.ranks == 0, characters.spread(stray)
 
 
 class Spellings:
-    """A vocabulary's tokens as UTF-8 bytes, with a leading space on those that open a word."""
+    """A vocabulary's tokens as UTF-8 bytes, with a leading space on those that open a word.
 
-    def __init__(self, tokens: Sequence[bytes]) -> None:
+    `added` are the ids of tokens that were added by hand, and so match inside words too.
+    """
+
+    def __init__(self, tokens: Sequence[bytes], added: Sequence[int] = ()) -> None:
+        self._added = np.array(added, np.int64)
         # A line break after each token keeps its bytes from forming a character with the next.
         self._text = np.frombuffer(b"\n".join(tokens) + b"\n", np.uint8)
-        self._tokens = Groups.of_sizes(np.fromiter(map(len, tokens), np.int64) + 1)
+        self._tokens = Ragged.of_sizes(np.fromiter(map(len, tokens), np.int64) + 1)
         kinds, _, stray = _byte_kinds(self._text)
         self._first = kinds[self._tokens.starts]
         self._last = kinds[self._tokens.bounds[1:] - 2]
@@ -94,10 +98,38 @@ class Spellings:
         begins[1:] |= _BEGINS.take(last[:-1] * len(_BEGINS) + first[1:])
         return begins
 
+    def joined_to_added(self, ids: Array, offsets: Array) -> list[int]:
+        """The positions where a word runs on into or out of an added token, as `offsets` show.
+
+        The tokenizer starts a word on either side of such a token, so the ids cannot show it.
+        """
+        added, (starts, ends) = np.isin(ids, self._added), offsets.T
+        touching = (added[1:] | added[:-1]) & (starts[1:] == ends[:-1])
+        kinds, joined = _character_kinds(), []
+        for before in touching.nonzero()[0].tolist():
+            after = before + 1
+            if not self._bare(ids[after]) and starts[after] in starts[after + 1 : after + 2]:
+                after += 1  # past a space that SentencePiece made up
+            left, right = self._bare(ids[before]), self._bare(ids[after])
+            # Offsets that are wider than a token's text have taken in a space.
+            spaced = ends[after] - starts[after] > len(right)
+            spaced |= added[before] and ends[before] - starts[before] > len(left)
+            if (
+                left
+                and right
+                and not (spaced or _BEGINS[kinds[ord(left[-1])], kinds[ord(right[0])]])
+            ):
+                joined.append(before + 1)
+        return joined
+
+    def _bare(self, token: int) -> str:
+        start, end = self._tokens.bounds[token : token + 2]
+        return self._text[start:end].tobytes().decode(errors="replace").strip()
+
     def _read_together(self, ids: Array, ends_run: Array) -> tuple[Array, Array]:
         """The first and last kinds of fragments, after joining neighbours into characters."""
         lengths = self._tokens.sizes[ids] - 1
-        tokens = Groups.of_sizes(lengths + ends_run)
+        tokens = Ragged.of_sizes(lengths + ends_run)
         kinds, opens, _ = _byte_kinds(self._text[tokens.ranges(self._tokens.starts[ids])])
         first = np.where(opens[tokens.starts], kinds[tokens.starts], MARK)
         return first, kinds[tokens.starts + lengths - 1]

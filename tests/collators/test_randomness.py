@@ -4,6 +4,8 @@ import copy
 import json
 import pickle
 import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +52,8 @@ def test_alone_it_never_repeats_a_mask_and_a_run_repeats(workers, seed, dataset)
 
     seen = two_epochs()
     assert len(set(seen)) == len(seen)
-    assert "spawn" in workers or two_epochs() == seen
+    if "spawn" not in workers:  # which takes seconds to start
+        assert two_epochs() == seen
 
 
 def test_alone_it_masks_identical_rows_of_a_batch_apart():
@@ -68,7 +71,31 @@ def test_the_seed_or_else_torchs_decides():
 
 def test_a_collator_built_anew_for_each_epoch_does_not_repeat():
     epochs = [masks(DataLoader([ROW], collate_fn=toy_collator())) for _ in range(3)]
-    assert epochs[0] != epochs[1] != epochs[2]
+    assert len({mask for (mask,) in epochs}) == 3
+
+
+def test_threads_never_share_a_mask(request):
+    interval = sys.getswitchinterval()
+    request.addfinalizer(lambda: sys.setswitchinterval(interval))
+    sys.setswitchinterval(1e-6)
+    with ThreadPoolExecutor(8) as pool:
+        seen = masks(pool.map(toy_collator(seed=0), [[ROW]] * 2000))
+    assert len(set(seen)) == 2000
+
+
+def test_a_number_gives_each_copy_its_own_mask_in_training_alone():
+    rows = [{"input_ids": ROW, "example_number": number} for number in range(50)]
+    by_epoch = toy_collator().per_epoch(0)
+    together = masks([by_epoch(rows)])
+    assert len(set(together)) == 50
+    assert masks(by_epoch([row]) for row in rows) == together
+    assert same_batch(toy_collator().fixed()(rows), toy_collator().fixed()([ROW] * 50))
+
+
+def test_so_does_its_place_within_a_packed_row():
+    row = {"input_ids": ROW * 5, "position_ids": [*range(len(ROW))] * 5, "packed": True}
+    batch = toy_collator().per_epoch(0)([row | {"example_number": n} for n in range(10)])
+    assert len(batch["labels"].view(50, -1).unique(dim=0)) == 50
 
 
 @pytest.mark.parametrize("seed", [None, 3])

@@ -27,9 +27,9 @@ def test_a_version_1_file_opens_whole(tmp_path):
     assert (loaded.options, loaded.vocabulary) == (built.options, built.vocabulary)
     assert same_batch(loaded(ROWS), built(ROWS))
     loaded.save_pretrained(tmp_path / "again")
-    assert json.loads(contents(tmp_path / "again")["mlm_collator.json"]) == json.loads(
-        VERSION_1.read_text()
-    )
+    old, new = (json.loads(path.read_text()) for path in (VERSION_1, *tmp_path.glob("again/*")))
+    assert old.pop("options").items() <= new.pop("options").items()
+    assert new == old | {"format_version": 2}
 
 
 @pytest.mark.parametrize("name", ["bert", "roberta", "esm"])
@@ -63,6 +63,14 @@ def test_a_callback_does_not_make_the_saved_collator_fixed(tmp_path):
 def test_the_seed_of_a_per_epoch_copy_is_saved(tmp_path):
     (original := toy_collator().per_epoch(5)).save_pretrained(tmp_path)
     assert same_batch(MLMCollator.from_pretrained(tmp_path).per_epoch()(ROWS), original(ROWS))
+
+
+def test_so_is_a_seed_that_is_set_on_it_later(tmp_path):
+    changed = toy_collator().per_epoch(5)
+    changed.seed = 6
+    changed.save_pretrained(tmp_path)
+    assert same_batch(changed(ROWS), toy_collator().per_epoch(6)(ROWS))
+    assert same_batch(changed(ROWS), MLMCollator.from_pretrained(tmp_path).per_epoch()(ROWS))
 
 
 def test_only_an_earlier_collators_tokenizer_is_replaced(tmp_path):
@@ -119,7 +127,7 @@ def test_loading_runs_no_code_from_the_folder(tmp_path):
     ("old", "new", "message"),
     [
         ('"fixed_seed": 6\n}', '"fixed', "damaged: it is not valid JSON"),
-        ('"format_version": 1', '"format_version": 2', "format version 2.*Upgrade"),
+        ('"format_version": 1', '"format_version": 3', "format version 3.*Upgrade"),
         ('"format_version": 1,', "", "format_version must be an integer"),
         ('"span_p"', '"span_q"', "unknown key 'span_q'"),
         ('"padding_side"', '"side"', "unknown key 'side'"),

@@ -82,13 +82,17 @@ def test_compares_ours_with_the_stock_collator(tmp_path):
         "stock": DataCollatorForLanguageModeling(tokenizer),
     }
     dataset = datasets.Dataset.from_dict({"text": texts, **tokenizer(texts)})
+
+    def contents(examples):
+        return examples[:] if examples is dataset else examples
+
     for examples in (texts, dataset, dataset[:], dataset.to_list()):
         torch.manual_seed(0)
-        before = copy.deepcopy(examples[:]) if isinstance(examples, list) else None
+        before = copy.deepcopy(contents(examples))
         ours, stock = (report := audit(collators, examples)).values()
         assert (ours.without_target, ours.eligible.sum(), stock.eligible.sum()) == (0, 1200, 1200)
         assert stock.without_target == pytest.approx(200 * (0.85**4 + 0.85**2), abs=30)
-        assert before in (None, examples)
+        assert contents(examples) == before
     assert str(report).splitlines()[0].split() == ["ours", "$\\oops$", "stock"]
     figure = report.plot()
     figure.savefig(tmp_path / "audit.png")

@@ -53,6 +53,13 @@ def test_a_span_has_one_treatment_and_the_count_is_within_one_span():
     assert all(any(flags[n, a:b].all() for flags in treated) for n, a, b in runs(target))
 
 
+@pytest.mark.parametrize("shortest", [1, 6])
+def test_short_sentences_keep_the_rate(shortest):
+    collator = toy_collator(10_000, unit="span", min_span_length=shortest).fixed()
+    shares = [outcome(collator(one_token_words(8000, n)))[0].mean() for n in range(7, 17)]
+    assert np.mean(shares) == pytest.approx(0.15, abs=0.003)
+
+
 def test_overlapping_k_mers_are_hidden_six_at_a_time():
     collator = toy_collator(10_000, unit="span", min_span_length=6).fixed()
     ids = one_token_words(3000, 200)["input_ids"]

@@ -1,0 +1,267 @@
+"""The face of a frozen plan: options as attributes, the halves of a call, copies and views."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import torch
+from transformers.tokenization_utils_base import BatchEncoding, PreTrainedTokenizerBase
+
+from ..batches import padding
+from ..batches.padding import Padding
+from ..batches.reading import read, to_numpy
+from ..checks import integer
+from ..columns import GUIDE_COLUMNS, PACKED, Batch
+from ..masking import Masked
+from ..ragged import Array
+from ..vocabulary import Snapshot, Spellings, Vocabulary
+from .options import OPTION_NAMES, Options
+from .plan import Plan
+from .steps import Fixed, Fresh, PerEpoch, Randomness, Step, hashed
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class Collator:
+    """A subclass declares the options as fields, and turns a padded batch into a model's inputs."""
+
+    __slots__ = ("__dict__", "__weakref__", "_step")  # a view shares all but its step: see `at`
+    _step: Step
+
+    if TYPE_CHECKING:
+        tokenizer: PreTrainedTokenizerBase | None
+        randomness: Randomness
+        seed: int | None
+        _ids: Vocabulary  # where there is no tokenizer
+    _snapshot: ClassVar[Snapshot | None] = None
+    _plan: ClassVar[Plan | None] = None
+
+    @classmethod
+    def from_ids(
+        cls,
+        *,
+        vocab_size: int,
+        pad_token_id: int | None,
+        mask_token_id: int | None,
+        special_token_ids: Iterable[int] = (),
+        **options: Any,
+    ) -> Self:
+        """A collator for ids that have no transformers tokenizer.
+
+        Args:
+            vocab_size: The ids run from 0 to one less than this.
+            pad_token_id: What pads the rows.
+            mask_token_id: What hides a target.
+            special_token_ids: More ids that are never targets or random replacements.
+            options: Any other arguments of the constructor.
+        """
+        vocabulary = Vocabulary.from_ids(vocab_size, pad_token_id, mask_token_id, special_token_ids)
+        return cls(vocabulary, **options)  # type: ignore[call-arg]
+
+    # Collating
+
+    def __call__(self, features: Any, return_tensors: str | None = None) -> BatchEncoding:
+        """Collate examples into a masked batch: `mask(pad(features))`.
+
+        Args:
+            features: A list of rows or a dict of columns. They are never changed.
+            return_tensors: "pt" or "np", in place of the collator's own option.
+
+        Returns:
+            `input_ids`, `attention_mask`, `labels` and the examples' other columns.
+        """
+        kind = return_tensors or self.options.return_tensors
+        if kind not in ("pt", "np"):
+            raise ValueError(f"return_tensors must be one of ('pt', 'np'), got {kind!r}.")
+        return self.torch_call(features) if kind == "pt" else self.numpy_call(features)
+
+    def torch_call(self, examples: Any) -> BatchEncoding:
+        return self._call(examples, "pt")
+
+    def numpy_call(self, examples: Any) -> BatchEncoding:
+        return self._call(examples, "np")
+
+    def _call(self, examples: Any, kind: str) -> BatchEncoding:
+        if kind == self.options.return_tensors:
+            return self.mask(self.pad(examples))
+        return exported(self.mask(exported(self.pad(examples), kind)), kind)
+
+    def pad(self, examples: Any) -> BatchEncoding:
+        """The first half of a call. A subclass may override it.
+
+        Args:
+            examples: A list of rows or a dict of columns.
+
+        Returns:
+            The truncated and padded batch, still with the columns that guide the masking.
+        """
+        batch = padding.pad(read(examples), self.vocabulary, self._padding())
+        if self.options.packed is not None:
+            _mark_packing(batch, self.options.packed)
+        return exported(batch, self.options.return_tensors)
+
+    def mask(self, batch: Mapping[str, Any]) -> BatchEncoding:
+        """The second half of a call. A subclass may override it.
+
+        Args:
+            batch: What `pad` returned. It is not changed.
+
+        Returns:
+            The batch with masked `input_ids` and with `labels`, less the columns that guided it.
+        """
+        kind = "pt" if torch.is_tensor(batch["input_ids"]) else "np"
+        arrays = {name: to_numpy(v) if torch.is_tensor(v) else v for name, v in batch.items()}
+        kept = {name: values for name, values in batch.items() if name not in GUIDE_COLUMNS}
+        return exported(kept | self._masked_columns(arrays, kind), self.options.return_tensors)
+
+    def _masked_columns(self, batch: Batch, kind: str) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def decide(self, batch: Batch) -> Masked:
+        """Every decision that masking makes for a padded NumPy batch. `explain` shows these."""
+        plan, ids = self.plan, batch["input_ids"]
+        plan.vocabulary.check("input_ids", ids)
+        return plan.decide(batch, self._next_step(ids.size // ids.shape[-1]))
+
+    def _padding(self) -> Padding:
+        options, tokenizer = self.options, self.tokenizer
+        shape = options.max_length, options.padding == "max_length", options.pad_to_multiple_of
+        if tokenizer is None:
+            return Padding(*shape)
+        own = None if type(tokenizer).pad is PreTrainedTokenizerBase.pad else tokenizer.pad
+        return Padding(*shape, tokenizer.padding_side == "left", tokenizer.pad_token_type_id, own)
+
+    # Steps
+
+    def fixed(self, seed: int = 0) -> Self:
+        """A copy for evaluation, with which an example always gets the same mask.
+
+        Args:
+            seed: Picks one of the sets of fixed masks.
+        """
+        return self._with(Fixed(integer("seed", seed)))
+
+    def per_epoch(self, seed: int | None = None) -> Self:
+        """A copy with which a mask depends only on the seed, the example and `set_epoch`.
+
+        Args:
+            seed: By default the collator's own, or else torch's.
+        """
+        seeds = (seed, self.options.seed, torch.initial_seed())
+        seed = integer("seed", next(each for each in seeds if each is not None))
+        other = self._with(PerEpoch(seed))
+        other.seed = seed  # so that it is saved, and a Trainer keeps it
+        return other
+
+    def set_epoch(self, epoch: int) -> None:
+        """Start an epoch, here and in the workers. Call it before iterating over the loader.
+
+        Args:
+            epoch: Its number.
+        """
+        if not isinstance(self.randomness, PerEpoch):
+            raise ValueError("set_epoch works on the copy that collator.per_epoch() returns.")
+        self.randomness.set_epoch(epoch)
+
+    def at(self, step: Step) -> Self:
+        """This very collator, told which step it serves. The view shares every attribute."""
+        view = object.__new__(type(self))
+        view.__dict__, view._step = self.__dict__, step
+        return view
+
+    def _with(self, randomness: Randomness) -> Self:
+        other = copy.copy(self)
+        other.randomness = randomness
+        if hasattr(other, "_step"):
+            del other._step
+        return other
+
+    def _next_step(self, rows: int) -> Step:
+        step: Step | None = getattr(self, "_step", None)
+        if step is None:
+            if self.options.rate_schedule and isinstance(self.randomness, Fresh):
+                warnings.warn(
+                    "Only MLMTrainer follows rate_schedule. Masking at mlm_probability.",
+                    stacklevel=2,
+                )
+            return self.randomness.step(self.options.seed, rows)
+        if step.examples is not None and len(step.examples) != rows:  # a subclass made other rows
+            return Step(hashed(step.salt, step.examples[0]), np.arange(rows), step.progress)
+        return step
+
+    # Settings. They are plain attributes, checked at the next use, so that two which depend on each
+    # other can be changed one after the other.
+
+    @cached_property
+    def options(self) -> Options:
+        return Options(**{name: getattr(self, name) for name in OPTION_NAMES})
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._ids if self.tokenizer is None else self._read_tokenizer().vocabulary
+
+    @property
+    def spellings(self) -> Spellings | None:
+        return None if self.tokenizer is None else self._read_tokenizer().spellings
+
+    @property
+    def plan(self) -> Plan:
+        """The frozen options and tables. A new one is made whenever either has changed."""
+        plan, options, vocabulary = self._plan, self.options, self.vocabulary
+        if plan is None or plan.options is not options or plan.vocabulary is not vocabulary:
+            spellings = None if options.unit == "token" else self.spellings
+            plan = vars(self)["_plan"] = Plan.of(options, vocabulary, spellings)
+        return plan
+
+    masker = plan  # its name in version 0.1
+
+    def _read_tokenizer(self) -> Snapshot:
+        snapshot = self._snapshot
+        if snapshot is None or not snapshot.holds_for(self.tokenizer):
+            snapshot = Snapshot(self.tokenizer, with_spellings=self.options.unit != "token")
+            vars(self)["_snapshot"] = snapshot
+        return snapshot
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in OPTION_NAMES:
+            vars(self).pop("options", None)
+        elif name == "tokenizer" and isinstance(value, Vocabulary):
+            vars(self)["_ids"], value = value, None
+        elif name == "tokenizer" and value is None and self._snapshot is not None:
+            vars(self)["_ids"] = self._snapshot.vocabulary
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        defaults = asdict(Options())
+        changed = {k: v for k, v in asdict(self.options).items() if v != defaults[k]}
+        settings = "".join(f", {name}={value!r}" for name, value in changed.items())
+        return f"{type(self).__name__}(vocab_size={self.vocabulary.size}{settings})"
+
+
+def exported(batch: Mapping[str, Any], kind: str) -> BatchEncoding:
+    """The batch with its arrays as tensors ("pt"), or its tensors as arrays ("np")."""
+    if kind == "pt":
+        batch = {k: torch.from_numpy(v) if type(v) is np.ndarray else v for k, v in batch.items()}
+    else:
+        batch = {k: to_numpy(v) if torch.is_tensor(v) else v for k, v in batch.items()}
+    return BatchEncoding(batch)
+
+
+def _mark_packing(batch: dict[str, Array], packed: bool) -> None:
+    if "position_ids" not in batch:
+        if packed:
+            raise ValueError("packed=True needs the position_ids that pack_dataset writes.")
+    elif packed or PACKED not in batch or not batch[PACKED].any():
+        batch[PACKED] = np.full(len(batch["input_ids"]), packed, np.int64)
+    else:
+        raise ValueError(
+            "pack_dataset packed these rows, so with packed=False their sequences would attend to "
+            "each other. Drop packed=False, or use the dataset without packing."
+        )

@@ -1,0 +1,39 @@
+"""What has been read from a tokenizer, and whether it still holds."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from .conventions import spell
+from .ids import Vocabulary, tokens_by_id
+from .spellings import Spellings
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class Snapshot:
+    """Reading a large vocabulary takes a second. `with_spellings` spares doing it twice."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, *, with_spellings: bool) -> None:
+        tokens = tokens_by_id(tokenizer)
+        self.tokenizer, self.vocabulary = tokenizer, Vocabulary.from_tokenizer(tokenizer, tokens)
+        self._signs = self._current_signs()
+        if with_spellings:
+            self.spellings = spell(tokenizer, tokens)
+
+    @cached_property
+    def spellings(self) -> Spellings | None:
+        return spell(self.tokenizer, tokens_by_id(self.tokenizer))
+
+    def holds_for(self, tokenizer: PreTrainedTokenizerBase) -> bool:
+        """False once tokens are added, or the padding or mask token changes. This is cheap."""
+        return tokenizer is self.tokenizer and self._current_signs() == self._signs
+
+    def _current_signs(self) -> tuple[object, ...]:
+        tokenizer = self.tokenizer
+        # In transformers 4, the length of a fast tokenizer takes milliseconds.
+        fast = tokenizer.is_fast
+        growth = tokenizer.convert_ids_to_tokens(self.vocabulary.size) if fast else len(tokenizer)
+        return growth, tokenizer.pad_token, tokenizer.mask_token
