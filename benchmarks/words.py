@@ -73,7 +73,7 @@ _READERS = {"zh_pud.words.txt": _segmented, "zh_pud.txt": _unsegmented}
 def _figures(tokenizer: Any, rows: Any, words: Any) -> dict[str, str]:
     collator = MLMCollator(tokenizer, unit="word", seed=0)
     passes = -(-TOKENS // sum(len(row["input_ids"]) for row in rows))
-    report = audit(collator, rows, repeats=passes)
+    report = audit({"ours": collator}, rows, repeats=passes)["ours"]
     split = [f"{100 * share.value:.1f}" for share in (report.masked, report.random, report.kept)]
 
     sizes: list[int] = []

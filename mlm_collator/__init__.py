@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .collators.mlm import MLMCollator as MLMCollator
     from .inspection.auditing import audit as audit
     from .inspection.explaining import explain as explain
+    from .models.fast import fast_model as fast_model
     from .training.callback import MaskingCallback as MaskingCallback
     from .training.trainer import MLMTrainer as MLMTrainer
 
@@ -26,6 +27,7 @@ _HOMES = {
     "MaskingCallback": "training.callback",
     "audit": "inspection.auditing",
     "explain": "inspection.explaining",
+    "fast_model": "models.fast",
     "fast_dataset": "batches.arrow",
     "pack_dataset": "batches.packing",
 }

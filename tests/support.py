@@ -22,6 +22,7 @@ HUB_NAMES = {
     "modernbert": "answerdotai/ModernBERT-base",
     "esm": "facebook/esm2_t6_8M_UR50D",
     "gpt2": "openai-community/gpt2",
+    "distilgpt2": "distilbert/distilgpt2",
 }
 PAD, MASK, CLS, SEP, VOCAB = 0, 1, 2, 3, 100
 
@@ -72,6 +73,11 @@ def with_words(rows, seed=0):
     return [{**row, "word_ids": [None, *ids, None]} for row, ids in zip(rows, words, strict=True)]
 
 
+def numbered(rows):
+    """The rows as a Trainer numbers them."""
+    return [row | {"example_number": number} for number, row in enumerate(rows)]
+
+
 def outcome(batch, mask_id=MASK):
     """(target, masked, random, kept), each of shape (batch, length)."""
     inputs, labels = np.asarray(batch["input_ids"]), np.asarray(batch["labels"])
@@ -99,6 +105,7 @@ def tiny_model(family="bert", attention=None, dropout=0.0, **settings):
         "modernbert": {"local_attention": 8, "global_attn_every_n_layers": 2}
         | {"bos_token_id": CLS, "eos_token_id": SEP, "cls_token_id": CLS, "sep_token_id": SEP},
         "albert": {"embedding_size": 16},
+        "electra": {"embedding_size": 8},
     }
     common = {
         "vocab_size": VOCAB,
@@ -141,6 +148,19 @@ def weights(model):
     import torch
 
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def rows_through(layer):
+    """Collects how many positions each call of a layer works on."""
+    seen = []
+    layer.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].shape[:-1].numel()))
+    return seen
 
 
 def launch_command(ranks):
@@ -211,3 +231,11 @@ def fresh_environment(folder):
     site = next(folder.glob("lib/python*/site-packages"))
     (site / "libraries.pth").write_text(str(libraries))  # a path alone: editable hooks do not run
     return folder / "bin" / "python"
+
+
+def gpu_test(test):
+    import torch
+
+    return pytest.mark.gpu(
+        pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")(test)
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 
 import torch
@@ -9,42 +10,60 @@ from torch import Tensor
 
 from ..columns import IGNORE_INDEX
 from ..masking import Treatment
+from ..models.cross_entropy import Scores
 
 
-def score_rows(
-    losses: Tensor,
-    guesses: Tensor,
-    positions: Tensor,
-    ids: Tensor,
-    labels: Tensor,
-    mask_id: int | None,
-) -> Tensor:
-    """Results at flat `positions` -> (batch, treatment, [targets, summed loss, correct]).
+class TreatmentTally:
+    """Sums for each treatment: the targets, their cross-entropy, and how many were guessed."""
 
-    The sums stay apart by row, because Accelerate drops by row what it repeated to fill a batch.
-    """
-    wanted, shown = labels.flatten()[positions], ids.flatten()[positions]
-    scores = torch.stack([wanted != IGNORE_INDEX, losses, guesses == wanted], dim=1)
-    treatments = torch.where(shown == wanted, Treatment.KEPT.value, Treatment.RANDOM.value)
-    if mask_id is not None:
-        treatments.masked_fill_(shown == mask_id, Treatment.MASKED.value)
-    sums = scores.new_zeros(len(labels), len(Treatment), 3)
-    return sums.index_put_((positions // labels.shape[1], treatments), scores, accumulate=True)
+    def __init__(self, mask_id: int | None) -> None:
+        self._mask_id = mask_id
+        self.sums = torch.zeros(len(Treatment), 3, dtype=torch.float64, device="cpu")
 
+    def add(self, losses: Tensor, guesses: Tensor, wanted: Tensor, shown: Tensor) -> None:
+        """Each has a value for each target. `shown` is the id that the model saw in its place."""
+        losses, guesses, wanted, shown = (each.cpu() for each in (losses, guesses, wanted, shown))
+        treatments = torch.where(shown == wanted, Treatment.KEPT.value, Treatment.RANDOM.value)
+        if self._mask_id is not None:
+            treatments.masked_fill_(shown == self._mask_id, Treatment.MASKED.value)
+        scores = torch.stack([torch.ones_like(losses), losses, guesses == wanted], dim=1)
+        self.sums.index_add_(0, treatments, scores.double())
 
-class Tally:
-    def __init__(self) -> None:
-        self._sums = torch.zeros(len(Treatment), 3, dtype=torch.float64, device="cpu")
-
-    def add(self, rows: Tensor) -> None:
-        self._sums += rows.cpu().double().sum(0)
-
-    def metrics(self, *, by_treatment: bool) -> dict[str, float]:
-        metrics = _means("", *self._sums.sum(0).tolist())
-        for treatment, sums in zip(Treatment, self._sums.tolist(), strict=True):
-            if by_treatment and sums[0]:
+    def metrics(self) -> dict[str, float]:
+        metrics = _means("", *self.sums.sum(0).tolist())
+        for treatment, sums in zip(Treatment, self.sums.tolist(), strict=True):
+            if self._mask_id is not None and sums[0]:
                 metrics |= _means(f"{treatment.name.lower()}_", *sums)
         return metrics
+
+
+class Evaluation:
+    """One rank's part of an evaluation."""
+
+    def __init__(self, mask_id: int | None) -> None:
+        self._tally, self._lined_up = TreatmentTally(mask_id), True
+        self._loss, self._targets = 0.0, 0
+
+    def add(
+        self, loss: Tensor, targets: Tensor, scores: Scores | None, ids: Tensor, labels: Tensor
+    ) -> None:
+        """`targets` counts those of all ranks, and the mean of their `loss` is the batch's."""
+        if count := int(targets):
+            self._loss, self._targets = self._loss + float(loss) * count, self._targets + count
+        if scores is None or scores.guesses is None:
+            self._lined_up = False
+        else:
+            scored = labels != IGNORE_INDEX
+            self._tally.add(scores.losses, scores.guesses, labels[scored], ids[scored])
+
+    @staticmethod
+    def metrics(ranks: list[Evaluation]) -> dict[str, float]:
+        """The loss that trains, and the metrics of the logits if they lined up with the labels."""
+        targets, tally = ranks[0]._targets, copy.copy(ranks[0]._tally)
+        tally.sums = torch.stack([rank._tally.sums for rank in ranks]).sum(0)
+        loss = sum(rank._loss for rank in ranks) / len(ranks) / max(targets, 1)
+        of_logits = tally.metrics() if all(rank._lined_up for rank in ranks) else {}
+        return of_logits | {"loss": loss, "targets": targets}
 
 
 def _means(prefix: str, targets: float, loss: float, correct: float) -> dict[str, float]:
@@ -55,3 +74,18 @@ def _means(prefix: str, targets: float, loss: float, correct: float) -> dict[str
         f"{prefix}accuracy": correct / max(targets, 1),
         f"{prefix}targets": int(targets),
     }
+
+
+# Until commands/ uses TreatmentTally:
+def score_rows(losses, guesses, positions, ids, labels, mask_id):  # type: ignore[no-untyped-def]
+    tally = TreatmentTally(mask_id)
+    tally.add(losses, guesses, labels.flatten()[positions], ids.flatten()[positions])
+    return tally
+
+
+class Tally(list[TreatmentTally]):
+    add = list.append
+
+    def metrics(self, by_treatment: bool) -> dict[str, float]:
+        self[0].sums = torch.stack([each.sums for each in self]).sum(0)
+        return self[0].metrics()

@@ -1,10 +1,20 @@
 """A small run with dropout over several epochs, and a record of the batches that it saw."""
 
 import datasets
-from support import tiny_model, toy_collator, toy_rows, training_arguments, unpadded, with_words
+from support import (
+    numbered,
+    tiny_model,
+    toy_collator,
+    toy_rows,
+    training_arguments,
+    unpadded,
+    with_words,
+)
+from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from mlm_collator import MaskingCallback, MLMTrainer
+from mlm_collator.training.numbering import NumberedStream
 
 ROWS = with_words(toy_rows(24))
 
@@ -33,6 +43,18 @@ def make_trainer(folder, *, stream=False, stock=False, options=None, dropout=0.1
     )
     trainer.seen = []
     return trainer
+
+
+def masks_of_epoch(trainer, seed, epoch):
+    """What the rows should get. A stream's are numbered in the order that this epoch reads them."""
+    rows, workers = ROWS, trainer.args.dataloader_num_workers
+    if isinstance(trainer.train_dataset, datasets.IterableDataset):
+        trainer.train_dataset.set_epoch(epoch)
+        loader = DataLoader(NumberedStream(trainer.train_dataset), None, num_workers=workers)
+        rows = [row | {"example_number": number} for number, row in loader]
+    peer = toy_collator().per_epoch(seed)
+    peer.set_epoch(epoch)
+    return sorted(unpadded(peer(numbered(rows) if rows is ROWS else rows)))
 
 
 def _shards(parts):

@@ -4,7 +4,15 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from support import outcome, tiny_model, toy_collator, toy_rows, toy_trainer, training_arguments
+from support import (
+    outcome,
+    rows_through,
+    tiny_model,
+    toy_collator,
+    toy_rows,
+    toy_trainer,
+    training_arguments,
+)
 from transformers import Trainer
 
 from mlm_collator import MaskingCallback
@@ -50,8 +58,9 @@ def test_one_model_has_one_score(tmp_path, expected, options, settings, form):
 
 
 def test_evaluation_computes_and_keeps_no_full_logits(tmp_path, expected):
-    trainer, sizes = toy_trainer(tmp_path, rows=ROWS), []
-    trainer.model.register_forward_hook(lambda _, __, out: sizes.append(out.logits.shape[1]))
+    trainer = toy_trainer(tmp_path, rows=ROWS)
+    trainer.evaluate()  # with its trials
+    sizes = rows_through(trainer.model.cls)
     output = trainer.evaluation_loop(trainer.get_eval_dataloader(), "", prediction_loss_only=True)
     assert output.predictions is None
     assert sum(sizes) == expected["eval_targets"]

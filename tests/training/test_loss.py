@@ -3,7 +3,9 @@
 import pytest
 import torch
 from support import (
-    VOCAB,
+    gradients,
+    numbered,
+    rows_through,
     tiny_model,
     toy_collator,
     toy_rows,
@@ -23,27 +25,14 @@ from mlm_collator import MLMCollator, MLMTrainer
 FAMILIES = ["bert", "roberta", "xlm-roberta", "distilbert", "modernbert", "esm", "deberta-v2"]
 
 
-def gradients(model, loss):
-    model.zero_grad()
-    loss.backward()
-    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
-
-
-def logit_rows(model):
-    """Collects how many positions each forward pass computes logits for."""
-    seen = []
-    model.register_forward_hook(lambda _, __, out: seen.append(out.logits.numel() // VOCAB))
-    return seen
-
-
 @pytest.mark.parametrize("family", [*FAMILIES, "albert"])
-def test_loss_and_gradients_equal_the_ordinary_ones(tmp_path, family):
+@pytest.mark.parametrize("fast", [True, False])
+def test_loss_and_gradients_equal_the_ordinary_ones(tmp_path, family, fast):
     model, batch = tiny_model(family), toy_collator().fixed()(toy_rows(6))
-    seen = logit_rows(model)
-    loss = toy_trainer(tmp_path, model).compute_loss(model, batch)
+    seen = rows_through(model.get_output_embeddings())
+    loss = toy_trainer(tmp_path, model, extra={"fast_model": fast}).compute_loss(model, batch)
     ordinary = model(**batch).loss
-    targets, everywhere = int((batch["labels"] != -100).sum()), batch["labels"].numel()
-    assert seen == [targets if family in FAMILIES else everywhere, everywhere]
+    assert seen[-2:] == [0 if fast else batch["labels"].numel(), batch["labels"].numel()]
     torch.testing.assert_close(loss, ordinary)
     torch.testing.assert_close(gradients(model, loss), gradients(model, ordinary))
 
@@ -67,7 +56,7 @@ def test_a_step_is_the_mean_over_all_its_targets(
     tmp_path, family, smoothing, accumulation, label_pad
 ):
     rows, model = toy_rows(8, 3, 90), tiny_model(family)
-    batch = dict(toy_collator().per_epoch(42)(rows))
+    batch = dict(toy_collator().per_epoch(42)(numbered(rows)))
     labels = batch.pop("labels").flatten()
     logits = model(**batch).logits.flatten(0, 1)
     expected = torch.nn.functional.cross_entropy(logits, labels, label_smoothing=smoothing)

@@ -1,11 +1,13 @@
 """No token attends across the sequences of a packed row."""
 
+import warnings
+
 import datasets
 import numpy as np
 import pytest
 import torch
 import transformers
-from support import tiny_model, toy_rows, toy_trainer, weights
+from support import ROOT, tiny_model, toy_collator, toy_rows, toy_trainer, weights
 from transformers import BertForMaskedLM
 
 from mlm_collator import pack_dataset
@@ -22,8 +24,10 @@ def logits_at_targets(trainer, dataset):
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("family", ["bert", "roberta", "modernbert"])
-def test_packed_logits_equal_unpacked_ones(tmp_path, family, attention):
-    trainer = toy_trainer(tmp_path, tiny_model(family, attention, initializer_range=0.5))
+@pytest.mark.parametrize("fast", [True, False])
+def test_packed_logits_equal_unpacked_ones(tmp_path, family, attention, fast):
+    model = tiny_model(family, attention, initializer_range=0.5)
+    trainer = toy_trainer(tmp_path, model, extra={"fast_model": fast})
     if family == "modernbert" and transformers.__version__ < "5":
         with pytest.raises(ValueError, match="cannot train on packed rows"):
             trainer.evaluate(PACKED)
@@ -44,8 +48,9 @@ def test_a_packed_step_equals_an_unpacked_one(tmp_path, family):
         "learning_rate": 1,
     }
     models = [tiny_model(family), tiny_model(family)]
+    collate = toy_collator().fixed().torch_call  # so that no mask depends on a row's number
     for model, rows in zip(models, (PACKED, ROWS), strict=True):
-        toy_trainer(tmp_path, model, rows=rows, **settings).train()
+        toy_trainer(tmp_path, model, collate, rows, **settings).train()
     torch.testing.assert_close(*map(weights, models))
 
 
@@ -77,4 +82,38 @@ class IgnoresThePositions(BertForMaskedLM):
 )
 def test_a_model_that_would_mix_sequences_is_refused(tmp_path, make, reason):
     with pytest.raises(ValueError, match=f"cannot train on packed rows.*{reason}"):
-        toy_trainer(tmp_path, make(), rows=PACKED).train()
+        toy_trainer(tmp_path, make(), rows=PACKED, extra={"fast_model": False}).train()
+
+
+def test_so_is_one_that_no_path_can_help(tmp_path):
+    with pytest.raises(ValueError, match="cannot train on packed rows"):
+        toy_trainer(tmp_path, tiny_model("convbert", embedding_size=16), rows=PACKED).train()
+
+
+def test_an_override_gets_inputs_that_any_model_keeps_apart(tmp_path):
+    teacher = tiny_model("roberta", initializer_range=0.5).eval()
+    trainer = toy_trainer(tmp_path, tiny_model("roberta"), per_device_eval_batch_size=24)
+    trainer.compute_loss = lambda model, inputs, **_: teacher(**inputs).loss
+    losses = [trainer.evaluate(rows)["eval_loss"] for rows in (PACKED, ROWS)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+
+
+def test_a_released_packed_dataset_trains_as_packed_with_one_warning(tmp_path):
+    released = datasets.load_from_disk(ROOT / "tests/released/version_1/packed")
+    trainer = toy_trainer(tmp_path, tiny_model("roberta", initializer_range=0.5), rows=released)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default", UserWarning)
+        trainer.train()
+        losses = [trainer.evaluate(rows)["eval_loss"] for rows in (released, ROWS)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+    assert sum("packed=False" in str(each.message) for each in caught) == 1
+
+
+@pytest.mark.parametrize("family", ["bert", "xlm"])
+def test_with_packed_false_a_sentence_sees_its_translation(tmp_path, family):
+    rows = [row | {"position_ids": [*range(8), *range(14)]} for row in toy_rows(4, 20, 20)]
+    model, collator = tiny_model(family, initializer_range=0.5), toy_collator(packed=False)
+    batch = {name: part for name, part in collator.fixed()(rows).items() if name != "packed"}
+    expected = model.eval()(**batch).loss.item()
+    loss = toy_trainer(tmp_path, model, collator, rows).evaluate()["eval_loss"]
+    assert loss == pytest.approx(expected, abs=1e-5)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 import transformers
-from runs import ROWS
-from support import environment, launch_command, run, toy_collator, unpadded
+from runs import ROWS, make_trainer, masks_of_epoch
+from support import environment, launch_command, run, toy_collator
 
 pytestmark = pytest.mark.xdist_group("ranks")
 CELLS = [(n, f"{kind}-{w}") for n in (1, 2) for kind in ("map", "stream") for w in (0, 2)]
@@ -26,17 +26,16 @@ def worlds(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("ranks", "cell"), CELLS)
-def test_an_examples_mask_depends_only_on_the_epoch(worlds, ranks, cell):
-    peer = toy_collator().per_epoch(42)
+def test_a_mask_depends_only_on_the_epoch_and_the_example(worlds, ranks, cell, tmp_path):
+    peer = make_trainer(tmp_path, stream="stream" in cell, dataloader_num_workers=int(cell[-1]))
     for epoch in (0, 1):
-        peer.set_epoch(epoch)
         seen = [
             (x, y)
             for rank in worlds[ranks]
             for step, x, y in rank[cell]["seen"]
             if step // 6 == epoch
         ]
-        assert sorted(seen) == sorted(unpadded(peer(ROWS)))
+        assert sorted(seen) == masks_of_epoch(peer, 42, epoch)
 
 
 @pytest.mark.parametrize(("ranks", "cell"), CELLS)

@@ -4,16 +4,17 @@ import signal
 import sys
 from pathlib import Path
 
+import datasets
 import pytest
 import transformers
-from runs import ROWS, make_trainer
+from runs import ROWS, make_trainer, masks_of_epoch
 from support import (
     run,
     tiny_model,
     toy_collator,
+    toy_rows,
     toy_trainer,
     training_arguments,
-    unpadded,
     weights,
 )
 from transformers import Trainer
@@ -36,11 +37,32 @@ def test_each_epoch_has_the_masks_of_its_seed_and_number(tmp_path, stock, settin
         tmp_path, stock=stock, max_steps=18, seed=9, save_strategy="no", **settings
     )
     trainer.train()
-    peer = toy_collator().per_epoch(9)
     for epoch in range(3):
-        peer.set_epoch(epoch)
         seen = [row[1:] for row in trainer.seen[24 * epoch : 24 * epoch + 24]]
-        assert sorted(seen) == sorted(unpadded(peer(ROWS)))
+        assert sorted(seen) == masks_of_epoch(trainer, 9, epoch)
+
+
+@pytest.mark.parametrize(
+    ("stock", "form", "settings"),
+    [
+        (False, "list", {}),
+        (False, "dataset", WORKERS),
+        (False, "selected", {}),
+        (False, "stream", WORKERS),
+        (False, "dataset", {"options": {"rate_schedule": {0: 0.15}}}),
+        (True, "dataset", {}),
+        (True, "stream", {}),
+    ],
+    ids=str,
+)
+def test_each_copy_of_a_row_has_a_mask_of_its_own(tmp_path, stock, form, settings):
+    trainer = make_trainer(tmp_path, stock=stock, max_steps=10, save_strategy="no", **settings)
+    copies = toy_rows(1, 100, 100) * 40
+    table = datasets.Dataset.from_list(copies)
+    forms = {"list": copies, "selected": table.select([0] * 40), "dataset": table}
+    trainer.train_dataset = (forms | {"stream": table.to_iterable_dataset(2)})[form]
+    trainer.train()
+    assert len({str(labels) for _, _, labels in trainer.seen}) == 40
 
 
 @pytest.mark.parametrize(

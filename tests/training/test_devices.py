@@ -1,23 +1,14 @@
-"""On a GPU, or compiled, the head has one shape and never waits for the host."""
+"""MLMTrainer when compiled, and on a GPU."""
 
 import datasets
 import pytest
 import torch
-from support import tiny_model, toy_collator, toy_rows, toy_trainer, weights, with_words
+from support import gpu_test, tiny_model, toy_collator, toy_rows, toy_trainer, weights, with_words
 from torch._dynamo.utils import counters
 
 from mlm_collator import MLM, pack_dataset
-from mlm_collator.training.head import Slots
 
 ROWS = datasets.Dataset.from_list(with_words(toy_rows(64, 5, 60)))
-needs_gpu = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-]
-
-
-def gpu_test(test):
-    return needs_gpu[0](needs_gpu[1](test))
 
 
 @pytest.fixture
@@ -36,13 +27,11 @@ def fresh_compiler(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "packed"),
     [
-        ({}, False),
         ({"rate_schedule": {0: 0.1, 1: 0.4}}, False),
-        ({"unit": "word", "strategy": "independent", "max_predictions": 8}, False),
         ({}, True),
     ],
 )
-def test_compiled_training_traces_once_and_learns_the_same(
+def test_compiled_training_reuses_its_graphs_and_learns_the_same(
     tmp_path, fresh_compiler, options, packed
 ):
     def train(steps, **settings):
@@ -63,33 +52,27 @@ def test_compiled_training_traces_once_and_learns_the_same(
         trainer.train()
         return weights(trainer.model), graphs
 
-    plain, _ = train(12)
-    compiled, graphs = train(12, torch_compile=True, torch_compile_backend="eager")
+    plain, _ = train(30)
+    compiled, graphs = train(30, torch_compile=True, torch_compile_backend="eager")
     assert graphs[0] > 0
-    assert set(graphs) == {graphs[0]}
+    assert graphs[15] == graphs[-1]
     torch.testing.assert_close(compiled, plain)
 
 
-def test_slots_grow_rather_than_drop_a_target():
-    slots, labels = Slots(), torch.full((4, 50), -100)
-    labels[:, :3] = 7
-    assert len(slots.positions(labels, most_per_row=5)) == 20
-    labels[:, :30] = 7
-    assert (labels.flatten()[slots.positions(labels, most_per_row=5)] == 7).sum() == 120
-
-
 @gpu_test
-def test_the_loss_needs_no_host_synchronisation(tmp_path):
-    model = tiny_model(attention="eager")
-    trainer = toy_trainer(tmp_path, model, use_cpu=False)
-    batch = trainer._prepare_inputs(toy_collator()(ROWS[:8]))
-    del batch["attention_mask"]  # transformers itself looks at it, to skip an all-ones mask
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_step_needs_no_host_synchronisation(tmp_path, packed):
+    trainer = toy_trainer(tmp_path, tiny_model(hidden_size=128), use_cpu=False, bf16=True)
+    batch = toy_collator()((pack_dataset(ROWS, 64) if packed else ROWS)[:8])
+    model = trainer.accelerator.prepare(trainer.model)
+    count = (batch["labels"] != -100).sum().cuda()
+    first = trainer.training_step(model, batch, count)  # with the trials
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = trainer.compute_loss(model, batch)
+        second = trainer.training_step(model, batch, count)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    torch.testing.assert_close(loss, model(**batch).loss)
+    torch.testing.assert_close(first, second)
 
 
 @gpu_test

@@ -1,0 +1,182 @@
+"""Which savings a model gets. Each is tried once, and kept if it gives the ordinary result."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..columns import PACKED
+from . import attention, routing
+from .dense import DenseMask
+from .layout import Layout
+from .losses import read_loss
+from .outputs import logits_in, loss_in, relative_error, target_positions
+from .probing import Forward, Inputs, Mismatch, fault_in, undisturbed
+from .samples import PackedSample, PaddedSample
+from .shortcuts import Route, Shortcuts
+from .unpadding import FlatRow, Unpadding
+
+NO_PADDING, TARGETS_ONLY, CHUNKS = "no padding", "logits at targets only", "logits in chunks"
+VARIABLE_LENGTH = "variable-length kernel"
+
+
+@dataclass
+class Savings:
+    faults: dict[str, str | None] = field(default_factory=dict)  # by saving; None where it is on
+    unpadding: Unpadding | None = None
+    shift: int = 0
+    takes_count: bool = False  # the model divides its loss by `num_items_in_batch`
+    dense: DenseMask | None = None  # for packed rows, if there is no unpadding
+
+    def __contains__(self, saving: str) -> bool:
+        return saving in self.faults and self.faults[saving] is None
+
+    def __str__(self) -> str:
+        on = ", ".join(name for name in self.faults if name in self) or "none"
+        off = [f"{name} ({fault})" for name, fault in self.faults.items() if fault]
+        return f"on: {on}" + (f"; off: {', '.join(off)}" if off else "")
+
+
+class Trials:
+    """The trials of one model, with inputs of the kinds that `like` has."""
+
+    def __init__(
+        self, model: Any, forward: Forward, shortcuts: Shortcuts | None, like: Inputs
+    ) -> None:
+        self._model, self._forward, self._shortcuts, self._like = model, forward, shortcuts, like
+        self._device = like["input_ids"].device
+        self._savings = Savings()
+
+    def run(self) -> Savings:
+        savings, kind = self._savings, self._device.type
+        precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        routed = [] if self._shortcuts is None else routing.route(self._model.base_model)
+        with undisturbed(self._model, self._device):
+            if self._try(NO_PADDING, self._unpadding) and attention.offers_variable_length(
+                self._device
+            ):
+                with torch.autocast(kind, precision, enabled=precision is not None):
+                    self._try(VARIABLE_LENGTH, self._variable_length)
+            if "labels" in self._like and self._try(TARGETS_ONLY, self._targets_only):
+                self._try(CHUNKS, self._chunks)
+            if "position_ids" in self._like and NO_PADDING not in savings:
+                savings.dense = DenseMask.tried_on(self._model, self._forward, self._like)
+        if NO_PADDING not in savings:
+            routing.unroute(routed)
+        return savings
+
+    def _try(self, saving: str, trial: Callable[[], None]) -> bool:
+        no_encoder = "it has no transformers encoder with a head on it"
+        self._savings.faults[saving] = no_encoder if self._shortcuts is None else fault_in(trial)
+        return saving in self._savings
+
+    @cached_property
+    def _sample(self) -> PaddedSample:
+        return PaddedSample(self._model, self._forward, self._like)
+
+    def _run(self, inputs: Inputs, route: Route) -> object:
+        assert self._shortcuts is not None
+        plain = {name: values for name, values in inputs.items() if name != PACKED}
+        return self._shortcuts.run(self._forward, plain, route)
+
+    def _unpadded(self, inputs: Inputs, unpadding: Unpadding) -> object:
+        return self._run(inputs, Route(FlatRow(Layout.of(inputs), unpadding, self._device)))
+
+    def _unpadding(self) -> None:
+        encoder = self._model.base_model
+        routing.check_routable(encoder)
+        if adds_noise(encoder):
+            raise Mismatch("NEFTune's noise depends on the padded length")
+        unpadding = Unpadding.suggested_by(encoder)
+        self._sample.check(self._unpadded(self._sample.inputs, unpadding))
+        if "position_ids" in self._like:
+            packed = PackedSample(self._model, self._forward, self._like)
+            packed.check(lambda inputs: self._unpadded(inputs, unpadding))
+        self._savings.unpadding = unpadding
+
+    def _variable_length(self) -> None:
+        """In the precision of the real calls, each layer's attention must be the portable one."""
+        unpadding = self._savings.unpadding
+        assert unpadding is not None
+        errors = []
+
+        def both(*arguments: Any) -> Tensor:
+            expected = attention.portable(*arguments)
+            errors.append(relative_error(attention.variable_length(*arguments), expected))
+            return expected
+
+        self._unpadded(self._sample.inputs, replace(unpadding, kernel=both))
+        if not errors:
+            raise Mismatch("the model's own flash attention takes the sequences")
+        if max(errors) > 2e-2:
+            raise Mismatch(f"its results differ by {max(errors):.2%}")
+        self._savings.unpadding = replace(unpadding, kernel=attention.variable_length)
+
+    def _targets_only(self) -> None:
+        # A term that only later steps have would pass any trial, so users' losses are kept.
+        if not is_transformers_own(self._forward):
+            raise Mismatch("its forward is not transformers' own, so it keeps its loss")
+        sample, savings = self._sample, self._savings
+        if sample.inputs["labels"].shape != sample.inputs["input_ids"].shape:
+            raise Mismatch("its labels are not one for each token")
+        own = read_loss(self._forward, sample.inputs)
+        if not own.plain or own.shift is None:
+            raise Mismatch("its loss is not just the cross-entropy of its logits")
+        outputs = sample.outputs if isinstance(sample.outputs, Mapping) else {"a tuple": None}
+        if others := outputs.keys() - {"loss", "logits", "cache", "past_key_values"}:
+            raise Mismatch(f"it also returns {', '.join(sorted(others))}")
+        savings.shift = own.shift
+        logits = logits_in(self._at_targets()[0])
+        sample.check_logits(None if logits is None else logits.squeeze(0), own.shift)
+        savings.takes_count = fault_in(self._takes_count) is None
+
+    def _takes_count(self) -> None:
+        inputs = self._sample.inputs
+        count = 2 * len(target_positions(inputs["labels"]))
+        halved = loss_in(self._forward(**inputs, num_items_in_batch=count))
+        whole = loss_in(self._sample.outputs)
+        if halved is None or whole is None or not math.isclose(2 * halved, whole, rel_tol=0.05):
+            raise Mismatch("it ignores num_items_in_batch")
+
+    def _at_targets(self, *, stops_early: bool = False) -> tuple[object, Route]:
+        inputs, unpadding = dict(self._sample.inputs), self._savings.unpadding
+        layout = Layout.of(inputs)
+        del inputs["labels"]
+        row = None if unpadding is None else FlatRow(layout, unpadding, self._device)
+        route = Route.to_targets(layout, row, self._savings.shift, self._device)
+        route.stops_early = stops_early
+        return self._run(inputs, route), route
+
+    def _chunks(self) -> None:
+        layer = self._model.get_output_embeddings()
+        if type(layer) is not nn.Linear:
+            raise Mismatch("its output layer is not a plain Linear")
+        outputs, route = self._at_targets(stops_early=True)
+        if route.hidden is None:
+            raise Mismatch("it does not call its output layer")
+        bias: Any = logits_in(outputs)
+        logits = nn.functional.linear(route.hidden.to(layer.weight.dtype), layer.weight) + bias
+        self._sample.check_logits(logits[0], self._savings.shift)
+
+        # Small logits pass through a soft cap unchanged, so see that large ones do too.
+        large = torch.linspace(-50, 50, layer.out_features, device=self._device)
+        with layer.register_forward_hook(lambda _, __, output: output + large):
+            raised: Any = logits_in(self._at_targets(stops_early=True)[0])
+        if relative_error(raised, bias + large) > 1e-2:
+            raise Mismatch("it transforms its logits")
+
+
+def adds_noise(encoder: nn.Module) -> bool:
+    table = next((each for each in encoder.modules() if isinstance(each, nn.Embedding)), None)
+    return hasattr(table, "neftune_noise_alpha")
+
+
+def is_transformers_own(forward: Forward) -> bool:
+    return getattr(inspect.unwrap(forward), "__module__", "").startswith("transformers.models.")

@@ -1,0 +1,79 @@
+"""Where a batch's tokens, sequences and targets lie. It is worked out on the host."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..columns import IGNORE_INDEX, PACKED, packed_sequences
+from ..ragged import Array, Ragged
+from .probing import Inputs
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Positions are flat indices into a batch of this shape."""
+
+    shape: tuple[int, int]
+    sequences: Ragged | None  # the positions of real tokens; None if the mask is the caller's own
+    packed: bool
+    targets: Array | None  # None unless the labels are one for each token
+
+    @classmethod
+    def of(cls, inputs: Inputs) -> Layout:
+        """For tensors on an accelerator, this waits for it once."""
+        rows, width = shape = inputs["input_ids"].shape
+        host = {
+            name: inputs[name].numpy(force=True)
+            for name in ("attention_mask", "position_ids", "labels")
+            if getattr(inputs.get(name), "shape", None) == shape
+            and not inputs[name].is_floating_point()
+        }
+        targets = np.flatnonzero(host["labels"] != IGNORE_INDEX) if "labels" in host else None
+        mask = inputs.get("attention_mask")
+        if isinstance(mask, Tensor) and mask.shape == shape and mask.is_floating_point():
+            host["attention_mask"] = mask.float().numpy(force=True)
+        real = host.get("attention_mask", np.ones(shape, bool))
+        if (mask is not None and "attention_mask" not in host) or np.any(real != (real != 0)):
+            return cls((rows, width), None, False, targets)
+
+        if inputs.get(PACKED) is not None:
+            host[PACKED] = np.broadcast_to(torch.as_tensor(inputs[PACKED]).numpy(force=True), rows)
+        packed = packed_sequences(host | {"input_ids": real})
+        whole = Ragged(np.arange(rows + 1) * width) if packed is None else packed
+        tokens = whole.subset(np.flatnonzero(real))
+        sequences = Ragged(np.unique(tokens.bounds), tokens.values)  # less the empty ones
+        return cls((rows, width), sequences, packed is not None, targets)
+
+    def scored(self, shift: int) -> Array:
+        """The targets that have logits `shift` positions before them."""
+        assert self.targets is not None
+        return self.targets[self.targets % self.shape[1] >= shift]
+
+    @property
+    def shares_rows(self) -> bool:
+        """Whether any row holds several sequences."""
+        if self.sequences is None:
+            return False
+        return bool(
+            (np.diff(self.sequences.values[self.sequences.starts] // self.shape[1]) == 0).any()
+        )
+
+    @property
+    def padding_share(self) -> float:
+        tokens = 0 if self.sequences is None else len(self.sequences.values)
+        return 1 - tokens / (self.shape[0] * self.shape[1]) if tokens else 0
+
+
+def sent(values: Array, device: torch.device) -> Tensor:
+    """Onto the device, without waiting for it."""
+    return torch.from_numpy(np.ascontiguousarray(values)).to(device, non_blocking=True)
+
+
+def bucket(size: int) -> int:
+    """`size` rounded up by at most an eighth, or by 16, so that compiled graphs meet few shapes."""
+    step = max(1 << max(size.bit_length() - 4, 0), 16)
+    return -(-size // step) * step

@@ -1,0 +1,76 @@
+"""What a model's own loss is, found by watching it compute one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from ..columns import IGNORE_INDEX
+from .outputs import logits_at_targets, logits_in, loss_in, relative_error
+from .probing import Forward, Inputs
+
+
+@dataclass(frozen=True)
+class OwnLoss:
+    exists: bool = True
+    shift: int | None = None  # the logits at i predict the label at i + shift; None if unknown
+    plain: bool = False  # it is the mean cross-entropy of those logits, and nothing more
+    sparse: bool = False  # given labels, the model returns logits at the targets only
+    binary: bool = False  # it takes the labels for yes or no, so token ids make nonsense of it
+
+
+def read_loss(forward: Forward, sample: Inputs) -> OwnLoss:
+    """Run `forward` once. The sample's first column must hold no target."""
+    labels = sample["labels"]
+    with _Watcher() as watcher:
+        outputs = forward(**sample)
+    loss, wanted = loss_in(outputs), labels[labels != IGNORE_INDEX]
+    if loss is None:
+        return OwnLoss(exists=False)
+
+    for shift in (0, 1):
+        logits = logits_at_targets(outputs, labels, shift)
+        if logits is None or wanted.max() >= logits.shape[1]:
+            continue
+        mean, precise = F.cross_entropy(logits.float(), wanted), loss.element_size() >= 4
+        slack = 1e-5 if precise else 2 * torch.finfo(loss.dtype).eps
+        plain = math.isclose(float(loss.mean()), float(mean), rel_tol=slack)
+        if watcher.saw(logits, wanted) or (plain and precise and not watcher.scored):
+            sparse = getattr(logits_in(outputs), "ndim", 3) == 2
+            return OwnLoss(shift=shift, plain=plain, sparse=sparse)
+    return OwnLoss(binary=watcher.saw_ids_as_truth_values)
+
+
+class _Watcher(TorchFunctionMode):
+    """Notes which scores are held against which labels."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scored: list[tuple[Tensor, Tensor]] = []  # (targets, classes) and (targets,)
+        self.saw_ids_as_truth_values = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in (F.cross_entropy, F.nll_loss) and args[0].ndim == args[1].ndim + 1 > 1:
+            kept = args[1] != IGNORE_INDEX
+            self.scored.append((args[0].movedim(1, -1)[kept], args[1][kept]))
+        elif func is F.binary_cross_entropy_with_logits:
+            self.saw_ids_as_truth_values |= bool((args[1] > 1).any())
+        return func(*args, **kwargs or {})
+
+    def saw(self, logits: Tensor, wanted: Tensor) -> bool:
+        def centred(scores: Tensor) -> Tensor:  # log-probabilities then match their logits
+            return scores.float() - scores.float().mean(1, keepdim=True)
+
+        return any(
+            labels.equal(wanted) and relative_error(centred(scores), centred(logits)) < 1e-3
+            for scores, labels in self.scored
+        )

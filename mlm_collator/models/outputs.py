@@ -1,0 +1,66 @@
+"""Finding the loss and the logits in what a model returns, whichever container it uses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers.utils import ModelOutput
+
+from ..columns import IGNORE_INDEX
+
+
+@dataclass
+class TargetOutput(ModelOutput):
+    """What a model returns when it has computed no logits away from the targets."""
+
+    loss: Tensor | None = None
+    logits: Tensor | None = None  # always None
+    target_losses: Tensor | None = None  # (targets,) in the order of the labels; not smoothed
+    guesses: Tensor | None = None  # (targets,) the likeliest ids, in evaluation only
+
+
+def tensors_in(outputs: object) -> Iterator[Tensor]:
+    if isinstance(outputs, Tensor):
+        yield outputs
+    elif isinstance(outputs, Mapping | tuple | list):
+        for part in outputs.values() if isinstance(outputs, Mapping) else outputs:
+            yield from tensors_in(part)
+
+
+def loss_in(outputs: object) -> Tensor | None:
+    """A scalar, or under `DataParallel` one for each replica."""
+    if isinstance(outputs, Mapping):
+        return outputs.get("loss")
+    first = next(tensors_in(outputs), None)
+    return first if first is not None and first.ndim < 2 else None
+
+
+def logits_in(outputs: object) -> Tensor | None:
+    """The output called logits, or else the first with a vector for each position."""
+    if isinstance(outputs, Mapping) and outputs.get("logits") is not None:
+        return next(tensors_in(outputs["logits"]), None)
+    return next((part for part in tensors_in(outputs) if part.ndim == 3), None)
+
+
+def target_positions(labels: Tensor) -> Tensor:
+    return (labels.flatten() != IGNORE_INDEX).nonzero()[:, 0]
+
+
+def logits_at_targets(outputs: object, labels: Tensor, shift: int = 0) -> Tensor | None:
+    """(targets, vocabulary), each `shift` positions before its label. None if there are none."""
+    logits, targets = logits_in(outputs), target_positions(labels)
+    if logits is None:
+        return None
+    if logits.shape[:-1] == labels.shape:
+        return logits.flatten(0, 1)[targets - shift]
+    return logits if logits.shape[:-1] == targets.shape and not shift else None
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    if found.shape != expected.shape:
+        return torch.inf
+    error = (found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-12)
+    return float(error.nan_to_num(torch.inf))

@@ -1,0 +1,233 @@
+"""One call of a fast model: which path it takes, and the loss at the end of that path."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .. import private
+from ..columns import PACKED, warn_of_unmarked_packing
+from .attention import offers_variable_length
+from .cross_entropy import score_in_chunks, score_logits
+from .evidence import CHUNKS, TARGETS_ONLY, Savings, Trials, adds_noise, is_transformers_own
+from .layout import Layout, sent
+from .outputs import TargetOutput, logits_in
+from .positions import padding_index
+from .probing import Forward, Inputs
+from .samples import PER_TOKEN
+from .shortcuts import Route, Shortcuts
+from .unpadding import FlatRow
+
+logger = logging.getLogger("mlm_collator")
+
+_LEAST_PADDING = 0.05  # below this share, one ordinary attention call beats several
+_COUNT = "num_items_in_batch"
+# What transformers' models take through **kwargs and act on. They ignore any other tensor there.
+_HEEDED = ("shift_labels", "cu_seq_lens_q", "seq_idx")
+
+
+@dataclass(frozen=True)
+class Request:
+    """A caller's wishes, in place of what `fast_model` would infer from the mode and the labels."""
+
+    layout: Layout
+    loss_only: bool = True  # the caller needs no logits, so every saving may be used
+    smoothing: float = 0.0  # applies only where the result is a `TargetOutput`
+
+
+class Paths:
+    """What a fast model has learnt about itself. The model holds this, and so do its copies."""
+
+    def __init__(self, model: Any) -> None:
+        self.automatic = False  # whether a call with no `Request` may take shortcuts
+        self.savings: dict[Hashable, Savings] = {}
+        self._wrapped: Forward | None = vars(model).get("forward")  # such as Accelerate's autocast
+        self._parameters = list(inspect.signature(model.forward).parameters)
+        has_head = isinstance(model, PreTrainedModel) and model.base_model is not model
+        self._shortcuts = Shortcuts(model.base_model) if has_head else None
+        self._output_layer: nn.Module | None = None
+
+    def ordinary(self, model: nn.Module) -> Forward:
+        return self._wrapped or type(model).forward.__get__(model)
+
+    def __call__(self, model: nn.Module, *args: Any, **kwargs: Any) -> object:
+        request, marker = kwargs.pop("request", None), kwargs.pop(PACKED, None)
+        inputs = dict(zip(self._parameters, args, strict=False)) | kwargs
+        trains = self.automatic and model.training and inputs.get("labels") is not None
+        may_be_packed = inputs.get("position_ids") is not None and (
+            self.automatic or marker is not None
+        )
+        if request is None and not (trains or may_be_packed):
+            return self.ordinary(model)(*args, **kwargs)
+        return self._call(model, inputs, marker, request, torch.compiler.is_compiling())
+
+    @torch.compiler.disable(recursive=False)  # a compiler starts its graphs within the model
+    def _call(
+        self, model: Any, inputs: Inputs, marker: object, request: Request | None, compiling: bool
+    ) -> object:
+        forward = self.ordinary(model)
+        inputs, route, finish = self._prepare(model, inputs, marker, request, compiling)
+        if route is None or self._shortcuts is None:
+            return forward(**inputs)
+        outputs = self._shortcuts.run(forward, inputs, route)
+        return outputs if finish is None else finish(outputs, route)
+
+    @torch.compiler.disable
+    def _prepare(
+        self, model: Any, inputs: Inputs, marker: object, request: Request | None, compiling: bool
+    ) -> tuple[Inputs, Route | None, _Ending | None]:
+        ids = inputs.get("input_ids")
+        if not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.numel():
+            if marker is not None and torch.as_tensor(marker).any():
+                raise ValueError("Packed rows need input_ids of shape (batch, length).")
+            return inputs, None, None
+        request = request or self._inferred(model, {**inputs, PACKED: marker})
+        layout, like = request.layout, self._trial_inputs(model, inputs)
+        if not (request.loss_only or layout.packed):
+            return inputs, None, None
+        if ids.device.type == "cpu":  # a batch may stay on the host, where its layout costs no wait
+            inputs, like = (
+                _moved(each, next(model.parameters()).device) for each in (inputs, like)
+            )
+        device, savings = inputs["input_ids"].device, self._savings_for(model, like)
+        all_tried = all(name in like for name in self._heeded(model, inputs))
+        targets = layout.targets if all_tried and request.loss_only else None
+
+        row = None
+        if savings.unpadding is not None and _pays_to_unpad(layout, savings.shift, all_tried):
+            row = FlatRow(layout, savings.unpadding, device, bucketed=compiling)
+        elif layout.packed:
+            assert savings.dense is not None
+            inputs = savings.dense.convert(model, inputs, layout)
+        elif savings.unpadding is not None and _is_full(layout) and "position_ids" not in like:
+            inputs = {**inputs, "attention_mask": None} if self._is_stock(model) else inputs
+        if targets is None or TARGETS_ONLY not in savings:
+            return inputs, None if row is None else Route(row), None
+
+        route = Route.to_targets(layout, row, savings.shift, device, bucketed=compiling)
+        route.stops_early = CHUNKS in savings
+        labels = inputs["labels"].flatten()[sent(layout.scored(savings.shift), device)]
+        count = inputs.get(_COUNT) if savings.takes_count else None
+        ending = _Ending(model, labels, count, request.smoothing)
+        return {name: inputs[name] for name in inputs if name != "labels"}, route, ending
+
+    def _inferred(self, model: nn.Module, inputs: Inputs) -> Request:
+        layout = Layout.of(inputs)
+        if layout.packed and inputs[PACKED] is None and padding_index(model) is not None:
+            warn_of_unmarked_packing()  # even with no restart, its positions will move
+        trains = self.automatic and model.training and inputs.get("labels") is not None
+        return Request(layout, loss_only=trains)
+
+    def _is_stock(self, model: nn.Module) -> bool:
+        return is_transformers_own(self.ordinary(model))
+
+    def _heeded(self, model: nn.Module, inputs: Inputs) -> dict[str, Any]:
+        """The inputs that can change the result, which a dataset's spare columns cannot."""
+        stock = self._is_stock(model)
+        return {
+            name: value
+            for name, value in inputs.items()
+            if value is not None
+            and name != _COUNT
+            and (not stock or name in (*self._parameters, *_HEEDED) or isinstance(value, bool))
+        }
+
+    def _trial_inputs(self, model: nn.Module, inputs: Inputs) -> dict[str, Any]:
+        """Those of a kind that a sample can have: flags, and a value for each token or row."""
+        rows = inputs["input_ids"].shape[:1]
+        return {
+            name: value
+            for name, value in self._heeded(model, inputs).items()
+            if name in PER_TOKEN
+            or isinstance(value, bool)
+            or (getattr(value, "shape", None) == rows and name not in _HEEDED)
+        }
+
+    def _savings_for(self, model: Any, like: Inputs) -> Savings:
+        """From the trials for these circumstances, which are run if they are new."""
+        layer = model.get_output_embeddings() if self._shortcuts is not None else None
+        if layer is not self._output_layer:  # a resized or adapted one
+            self._output_layer, self.savings = layer, {}
+            if self._shortcuts is not None and type(layer) is nn.Linear:
+                self._shortcuts.watch(layer)
+        device = like["input_ids"].device
+        circumstances = (
+            frozenset(
+                (name, getattr(value, "ndim", repr(value is True))) for name, value in like.items()
+            ),
+            device.type,
+            next(model.parameters()).dtype,
+            _attention_precision(device),
+            getattr(getattr(model, "config", None), private.ATTENTION_NAME, None),
+            adds_noise(model),
+        )
+        if circumstances not in self.savings:
+            savings = Trials(model, self.ordinary(model), self._shortcuts, like).run()
+            if str(savings) not in map(str, self.savings.values()):
+                notable = self.automatic and any(savings.faults.values())
+                level = logging.WARNING if notable else logging.INFO
+                logger.log(level, "fast_model(%s): %s.", type(model).__name__, savings)
+            self.savings[circumstances] = savings
+        return self.savings[circumstances]
+
+
+def _attention_precision(device: torch.device) -> torch.dtype | None:
+    """Autocast's type, where a kernel's trial depends on it."""
+    casts = offers_variable_length(device) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if casts else None
+
+
+def _moved(inputs: Inputs, device: torch.device) -> dict[str, Any]:
+    return {
+        name: value.to(device, non_blocking=True) if isinstance(value, Tensor) else value
+        for name, value in inputs.items()
+    }
+
+
+def _is_full(layout: Layout) -> bool:
+    """Then the mask can go, which transformers would wait for the device to find all ones."""
+    return layout.sequences is not None and layout.sequences.bounds[-1] == np.prod(layout.shape)
+
+
+def _pays_to_unpad(layout: Layout, shift: int, all_tried: bool) -> bool:
+    if layout.sequences is None or not len(layout.sequences):
+        return False
+    if layout.packed:
+        return True
+    if not all_tried or layout.padding_share < _LEAST_PADDING:
+        return False
+    # Labels that are padded with the pad id make targets of the padding, which then needs outputs.
+    return layout.targets is None or bool(
+        np.isin(layout.scored(shift) - shift, layout.sequences.values).all()
+    )
+
+
+@dataclass(frozen=True)
+class _Ending:
+    """Turns what the head returned for the targets into the loss."""
+
+    model: Any
+    labels: Tensor  # (targets,)
+    count: Tensor | int | None  # what to divide by, if not their number
+    smoothing: float
+
+    @torch.compiler.disable
+    def __call__(self, outputs: Mapping[str, Any], route: Route) -> TargetOutput:
+        labels, guess = self.labels, not self.model.training
+        logits: Any = logits_in(outputs)
+        if route.hidden is None:
+            scores = score_logits(logits[0, : len(labels)], labels, self.smoothing, guess=guess)
+        else:
+            hidden = route.hidden[0, : len(labels)].to(route.dtype)
+            weight, bias = self.model.get_output_embeddings().weight, logits.flatten()
+            scores = score_in_chunks(hidden, weight, bias, labels, self.smoothing, guess=guess)
+        count = max(len(labels), 1) if self.count is None else self.count
+        return TargetOutput(scores.total / count, None, scores.losses, scores.guesses)

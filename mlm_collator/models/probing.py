@@ -1,0 +1,87 @@
+"""Running a model on a sample of our own, so that neither it nor any generator can tell."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+Inputs = Mapping[str, Any]
+Forward = Callable[..., object]
+
+
+class Mismatch(Exception):
+    """A path does not give the ordinary result. The message says how."""
+
+
+def fault_in(trial: Callable[[], object]) -> str | None:
+    """What goes wrong in a trial, if anything. A model may raise whatever it likes."""
+    try:
+        trial()
+    except Mismatch as mismatch:
+        return str(mismatch)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return f"the model raises {type(error).__name__}: {' '.join(str(error).split()):.100}"
+    return None
+
+
+@contextmanager
+def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """No dropout, gradients or autocast within, and afterwards the same model and generators."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        accelerators = [] if device.type == "cpu" else [device]
+        kind = device.type if accelerators else "cuda"
+        stack.enter_context(torch.random.fork_rng(accelerators, device_type=kind))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        for module in model.modules():
+            stack.callback(_keeper(module))
+        model.eval()
+        model.training = True  # for a term that the loss has only in training
+        yield
+
+
+def _keeper(module: nn.Module) -> Callable[[], None]:
+    """What puts a module back as it is now.
+
+    Some adapt to their first input: BigBird swaps its attention for good when that is short.
+    """
+    training = module.training
+    if type(module).__module__.startswith("torch."):  # such as FSDP's, whose state must move on
+        return lambda: setattr(module, "training", training)
+    owners = [module, *filter(None, [vars(module).get("config")])]
+    attributes = [(vars(each), dict(vars(each))) for each in owners if hasattr(each, "__dict__")]
+    children = dict(module.named_children())
+    buffers = {name: (each, each.clone()) for name, each in module.named_buffers(recurse=False)}
+
+    def restore() -> None:
+        for live, saved in attributes:
+            live.update(saved)
+        for name, child in children.items():
+            if getattr(module, name) is not child:
+                setattr(module, name, child)
+        for name, (buffer, values) in buffers.items():
+            setattr(module, name, buffer if buffer.equal(values) else buffer.copy_(values))
+
+    return restore
+
+
+def tolerance(model: nn.Module, run: Callable[[], object]) -> float:
+    """How far two right paths may differ, by the precision that the model shows during `run`."""
+    dtypes = set()
+    layer = next((each for each in model.modules() if isinstance(each, nn.Linear)), nn.Identity())
+    with layer.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype)):
+        run()
+    weights = next(model.parameters())
+    if min(dtype.itemsize for dtype in dtypes or [weights.dtype]) < 4:
+        return 5e-2
+    return 1e-4 if weights.device.type == "cpu" else 5e-3  # GPUs may use TF32

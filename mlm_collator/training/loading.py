@@ -1,0 +1,131 @@
+"""The half of `MLMTrainer` that makes batches: their masks, their columns and their rate."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import Trainer
+from transformers.trainer_utils import has_length
+
+from .. import hub, private
+from ..batches.arrow import FastDataset
+from ..collators.mlm import MLMCollator
+from ..columns import GUIDE_COLUMNS, PACKED
+from . import feeding, streams
+from .callback import EpochCallback, MaskingCallback
+
+_NEEDED = ("input_ids", "attention_mask", "position_ids", "labels", PACKED, *GUIDE_COLUMNS)
+
+
+class LoadingTrainer(Trainer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if getattr(self.data_collator, "mlm", True) is False:
+            raise ValueError("MLMTrainer needs mlm=True. Train a causal model with Trainer.")
+        if self.accelerator.dataloader_config.dispatch_batches is None:
+            self.accelerator.dataloader_config.dispatch_batches = False  # it needs equal widths
+        self._epochs = EpochCallback()
+        self._rate: float | None = None  # of the latest step, under a schedule
+        self.add_callback(self._epochs)
+
+    @property
+    def _collator(self) -> MLMCollator | None:
+        return self.data_collator if isinstance(self.data_collator, MLMCollator) else None
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self.remove_callback(MaskingCallback)  # its work is done here, and its limits do not apply
+        self._epochs.collator = self._collator
+        return super().train(*args, **kwargs)
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        collator, rows = self._collator, _unwrapped(self.train_dataset)
+        if collator is None:
+            private.keep_columns(self, [PACKED])
+            return super().get_train_dataloader()
+        if self._is_shared_stream(rows) and not has_length(rows):
+            rows = streams.SharedStream(rows)
+        with _setting(self, train_dataset=rows):
+            loader = self._loader(super().get_train_dataloader, collator)
+        feeding.feed_training(loader, collator, self.args)
+        return loader
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
+        if eval_dataset is None or isinstance(eval_dataset, str):
+            rows = self.eval_dataset if eval_dataset is None else self.eval_dataset[eval_dataset]
+        else:
+            rows = eval_dataset
+        return self._evaluation_loader(super().get_eval_dataloader, rows)
+
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
+        return self._evaluation_loader(super().get_test_dataloader, test_dataset)
+
+    def _evaluation_loader(
+        self, build: Callable[[Any], DataLoader[Any]], rows: Any
+    ) -> DataLoader[Any]:
+        self.remove_callback(MaskingCallback)
+        collator, rows = self._collator, _unwrapped(rows)
+        # Evaluation scores every row of the dataset that it was given, never a cached loader's.
+        with _setting(self.args, dataloader_drop_last=False, dataloader_persistent_workers=False):
+            if collator is None:
+                private.keep_columns(self, [PACKED])
+                return build(rows)
+            if self._is_shared_stream(rows):
+                rows = streams.EvenStream(rows, self.args.eval_batch_size * self.args.world_size)
+            loader = self._loader(lambda: build(rows), collator)
+        feeding.feed_evaluation(loader, collator)
+        return loader
+
+    def _loader(
+        self, build: Callable[[], DataLoader[Any]], collator: MLMCollator
+    ) -> DataLoader[Any]:
+        private.keep_columns(self, _NEEDED)
+        loader = build()
+        feeding.read_arrow(loader, collator)
+        private.stay_on_host(loader)  # until its targets are counted
+        return loader
+
+    def _is_shared_stream(self, rows: object) -> bool:
+        return isinstance(rows, IterableDataset) and self.args.world_size > 1
+
+    def _next_batches(self, batches: Iterator[Any], count: int) -> list[Mapping[str, Any]]:
+        """An optimizer step's batches, masked at its rate."""
+        feed, fetched = self._epochs.feed, list(islice(batches, count))
+        if feed is None:
+            return fetched
+        progress = self.state.global_step / max(self.state.max_steps, 1)
+        if fetched:
+            self._rate = feed.collator.options.rate_at(progress) if feed.pads_only else None
+        return [feed.finish(batch, progress) for batch in fetched]
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs and self._rate is not None:
+            logs["mlm_probability"] = self._rate
+        super().log(logs, *args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if self._collator is not None and self.args.should_save:  # first, so that a push has it
+            folder = Path(output_dir or self.args.output_dir)
+            folder.mkdir(parents=True, exist_ok=True)
+            hub.save_settings(self._collator.settings(), folder)
+        super().save_model(output_dir, *args, **kwargs)
+
+
+def _unwrapped(rows: Any) -> Any:
+    """Trainer's column filter and samplers know a `datasets.Dataset`, and not our wrapper."""
+    return rows.dataset if isinstance(rows, FastDataset) else rows
+
+
+@contextmanager
+def _setting(target: object, **values: object) -> Iterator[None]:
+    """Trainer's public methods take these from attributes, and not as arguments."""
+    before = {name: getattr(target, name) for name in values}
+    vars(target).update(values)
+    try:
+        yield
+    finally:
+        vars(target).update(before)

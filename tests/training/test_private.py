@@ -1,0 +1,111 @@
+"""The private names that we use are where we think, do what we think, and stay in one file."""
+
+import ast
+import inspect
+import re
+
+import datasets
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.data_loader import prepare_data_loader
+from support import ROOT, tiny_model, toy_rows, training_arguments
+from torch.utils.data import DataLoader
+from transformers import Trainer, default_data_collator
+
+from mlm_collator import private
+
+
+@pytest.fixture
+def trainer(tmp_path):
+    rows = [row | {"kept": 1, "dropped": 1} for row in toy_rows(8, 5, 5)]
+    return Trainer(tiny_model(), training_arguments(tmp_path), default_data_collator, rows)
+
+
+@pytest.fixture
+def loader():
+    return Accelerator(cpu=True).prepare(DataLoader([10, 11, 12]))
+
+
+def test_row_mapping():
+    rows = datasets.Dataset.from_dict({"a": [0, 1, 2]})
+    assert private.row_mapping(rows) is None
+    assert private.row_mapping(rows.select([2, 0])).column(0).to_pylist() == [2, 0]
+
+
+@pytest.mark.parametrize("name", ["eager", "sdpa"])
+def test_attention_function(name):
+    model = tiny_model("esm", "eager")
+    assert getattr(model.config, private.ATTENTION_NAME) == "eager"
+    function = private.attention_function(model.esm.encoder.layer[0].attention.self, name)
+    assert function.__name__ == f"{name}_attention_forward"
+
+
+def test_keep_columns(trainer):
+    private.keep_columns(trainer, ["kept"])
+    assert set(next(iter(trainer.get_train_dataloader()))) == {"input_ids", "kept"}
+
+
+def test_take_loss_as_share(trainer):
+    trainer.model_accepts_loss_kwargs, trainer.current_gradient_accumulation_steps = False, 4
+    trainer.compute_loss = lambda *_, **__: torch.tensor(8.0, requires_grad=True)
+    assert trainer.training_step(trainer.model, {"a": 1}, 5) == 2
+    private.take_loss_as_share(trainer)
+    assert trainer.training_step(trainer.model, {"a": 1}, 5) == 8
+
+
+def test_split_column_filter(trainer):
+    collator, columns = private.split_column_filter(trainer.get_train_dataloader().collate_fn)
+    assert (collator, "input_ids" in columns) == (default_data_collator, True)
+
+
+def test_torch_loader_and_set_dataset(loader):
+    private.set_dataset(private.torch_loader(loader), [20, 21, 22])
+    assert [int(batch) for batch in loader] == [20, 21, 22]
+
+
+def test_stay_on_host():
+    loader = prepare_data_loader(DataLoader([1]), torch.device("meta"), put_on_device=True)
+    assert next(iter(loader)).is_meta
+    private.stay_on_host(loader)
+    assert next(iter(loader)).is_cpu
+
+
+def test_skip_batches(loader):
+    private.skip_batches(loader, 2)
+    assert [int(batch) for batch in loader] == [12]
+
+
+def test_forget_preparation():
+    accelerator, model = Accelerator(cpu=True), torch.nn.Linear(1, 1)
+    accelerator.prepare(accelerator.prepare(model))
+    assert len(accelerator._models) == 1
+    private.forget_preparation(model)
+    accelerator.prepare(model)
+    assert len(accelerator._models) == 2
+
+
+def test_on_replication():
+    assert "_replicate_for_data_parallel()" in inspect.getsource(torch.nn.parallel.replicate)
+    model, replicas = torch.nn.Linear(1, 1), []
+    private.on_replication(model, replicas.append)
+    assert [model._replicate_for_data_parallel()] == replicas != [model]
+
+
+def test_no_other_file_names_what_a_library_keeps_private():
+    """Every underscored attribute that a file reads is one that the package itself defines."""
+    sources = [p for p in (ROOT / "mlm_collator").rglob("*.py") if p.name != "private.py"]
+    nodes = [node for path in sources for node in ast.walk(ast.parse(path.read_bytes()))]
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    defined |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    defined |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    used = {node.attr for node in attributes if re.match("_[a-z]", node.attr)}
+    assert used - defined <= {
+        "_replace",
+        "_asdict",
+        "_actions",
+        "_resolve_features",
+        "_add_dataclass_arguments",
+    }
+    assert {name for name in defined if re.match("_[a-z]", name)} & set(dir(Trainer)) == set()
