@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import torch
 
-from .. import private
+from .. import kernel, private
 from ..ragged import Array, Ragged
 from .reading import Column, ColumnBatch, read_column
 
@@ -98,6 +98,9 @@ class ArrowBatch(ColumnBatch):
     def columns(self) -> dict[str, Column]:
         return self._reader.columns(self._rows)
 
+    def unread_columns(self) -> dict[str, Any]:
+        return self._reader.unread_columns(self._rows)
+
     @cached_property
     def _dicts(self) -> list[dict[str, Any]]:
         return self._reader.dicts(self._rows)
@@ -125,6 +128,13 @@ class TableReader:
         places = self._places(rows)
         return {name: self._column(name, places) for name in self._names}
 
+    def unread_columns(self, rows: Array) -> dict[str, Any]:
+        places = self._places(rows)
+        return {
+            name: kernel.compiled.arrow_rows(views, places) or self._cells(name, places)
+            for name, views in self._views.items()
+        }
+
     def dicts(self, rows: Array) -> list[dict[str, Any]]:
         return [self._chunks[chunk].slice(at, 1).to_pylist()[0] for chunk, at in self._places(rows)]
 
@@ -135,42 +145,57 @@ class TableReader:
     def _column(self, name: str, places: list[tuple[int, int]]) -> Column:
         views, parts = self._views[name], []
         for chunk, at in places:
-            if (view := views[chunk]) is None:
+            values, offsets = views[chunk]
+            if values is None or offsets is None:
                 return read_column(name, self._cells(name, places))
-            values, offsets = view
             parts.append(values[offsets[at] : offsets[at + 1]])
         joined = np.frombuffer(b"".join(parts), parts[0].format)
         return Ragged.of_sizes(np.fromiter(map(len, parts), np.int64, len(parts)), joined)
 
     def _cells(self, name: str, places: list[tuple[int, int]]) -> list[Any]:
+        views, numbers = self._views[name], []
+        for chunk, at in places:
+            values, offsets = views[chunk]
+            if values is None or offsets is not None:
+                break
+            numbers.append(values[at])
+        else:
+            return numbers
         columns = {chunk: self._chunks[chunk][name] for chunk in dict(places)}
         return [columns[chunk][at].as_py() for chunk, at in places]
 
 
-_View = tuple[memoryview, Sequence[int]]  # indexing and slicing these costs less than for arrays
+class _View(NamedTuple):
+    """A column of one chunk, in place. Indexing and slicing memoryviews costs less than arrays."""
+
+    values: memoryview | None = None  # None unless they are numbers, with none missing
+    offsets: memoryview | None = None  # None if each row is one number
+
+    @classmethod
+    def of(cls, rows: pa.Array) -> _View:
+        if rows.null_count:
+            return cls()
+        if isinstance(rows.type, pa.FixedSizeListType):
+            bounds = np.arange(rows.offset, rows.offset + len(rows) + 1) * rows.type.list_size
+            values, offsets = rows.values, memoryview(bounds)
+        elif isinstance(rows.type, pa.ListType | pa.LargeListType):
+            values, offsets = rows.values, memoryview(rows.offsets.to_numpy())
+        else:
+            values, offsets = rows, None
+        numbers = pa.types.is_integer(values.type) or values.type in (pa.float32(), pa.float64())
+        if not numbers or values.null_count:
+            return cls()
+        return cls(memoryview(values.to_numpy()), offsets)
 
 
-class _Views(dict[int, _View | None]):
-    """Chunk number -> a column's values and offsets, in place. None unless it is lists of ids."""
+class _Views(dict[int, _View]):
+    """Chunk number -> a column's view, made at first use."""
 
     def __init__(self, chunks: list[pa.RecordBatch], name: str) -> None:
         self._chunks, self._name = chunks, name
 
-    def __missing__(self, chunk: int) -> _View | None:
-        rows, view = self._chunks[chunk][self._name], None
-        is_list = isinstance(rows.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-        if (
-            is_list
-            and pa.types.is_integer(rows.type.value_type)
-            and not (rows.null_count or rows.values.null_count)
-        ):
-            if isinstance(rows.type, pa.FixedSizeListType):
-                size = rows.type.list_size
-                offsets: Sequence[int] = range(rows.offset * size, len(rows.values) + 1, size)
-            else:
-                offsets = memoryview(rows.offsets.to_numpy())
-            view = memoryview(rows.values.to_numpy()), offsets
-        self[chunk] = view
+    def __missing__(self, chunk: int) -> _View:
+        view = self[chunk] = _View.of(self._chunks[chunk][self._name])
         return view
 
 

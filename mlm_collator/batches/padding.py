@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +15,7 @@ from .reading import Column, read_column, to_numpy
 from .sorting import PADDING_VALUES, sort_columns
 
 
-@dataclass(frozen=True)
-class Padding:
+class Padding(NamedTuple):
     max_length: int | None = None  # longer rows are cut
     fixed_width: bool = False  # pad to `max_length`, and not to the longest row
     multiple: int | None = None
@@ -33,14 +31,21 @@ class Padding:
         width, multiple = (self.fixed_width and self.max_length) or longest, self.multiple or 1
         return -(-width // multiple) * multiple
 
+    def fillers(self, vocabulary: Vocabulary) -> dict[str, int]:
+        """What pads each column. Any other is padded with 0."""
+        return PADDING_VALUES | {
+            "input_ids": vocabulary.pad_id or 0,
+            "token_type_ids": self.type_id,
+            "labels": IGNORE_INDEX,
+        }
+
 
 def pad(columns: dict[str, Column], vocabulary: Vocabulary, padding: Padding) -> dict[str, Any]:
     """New arrays of shape (batch, length) for the token columns, with the other columns beside."""
     per_token, rows, per_row = sort_columns(columns)
     vocabulary.check("input_ids", rows.values)
     if "attention_mask" not in per_token:
-        pad_id = -1 if vocabulary.pad_is_text else vocabulary.pad_id
-        per_token["attention_mask"] = rows.values != pad_id
+        per_token["attention_mask"] = rows.values != vocabulary.unattended_id
     if padding.max_length is not None and rows.sizes.max() > padding.max_length:
         per_token, rows = _truncate(per_token, rows, padding.max_length, vocabulary)
 
@@ -52,11 +57,7 @@ def pad(columns: dict[str, Column], vocabulary: Vocabulary, padding: Padding) ->
         )
     places = np.arange(width, dtype=np.int32)
     filled = (places[::-1] if padding.left else places) < rows.sizes.astype(np.int32)[:, None]
-    fillers = PADDING_VALUES | {
-        "input_ids": vocabulary.pad_id or 0,
-        "token_type_ids": padding.type_id,
-        "labels": IGNORE_INDEX,
-    }
+    fillers = padding.fillers(vocabulary)
     batch: dict[str, Any] = {}
     for name, values in per_token.items():
         batch[name] = np.empty(filled.shape + values.shape[1:], _widened(values))
@@ -66,7 +67,7 @@ def pad(columns: dict[str, Column], vocabulary: Vocabulary, padding: Padding) ->
         per_row |= _padded_by_tokenizer(
             per_row, len(rows), padding.tokenizers_own, padding.multiple
         )
-    return batch | {name: _stack(name, column) for name, column in per_row.items()}
+    return batch | {name: stack(name, column) for name, column in per_row.items()}
 
 
 def check_length(length: int) -> None:
@@ -116,7 +117,7 @@ def _widened(values: Array) -> type:
     return np.float32 if values.dtype.kind == "f" else np.int64
 
 
-def _stack(name: str, column: Column) -> Any:
+def stack(name: str, column: Column) -> Any:
     """Numbers become an array. Anything else, such as the original text, stays a list."""
     if isinstance(column, Ragged):
         if column.sizes.min() != column.sizes.max():

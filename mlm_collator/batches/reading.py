@@ -7,7 +7,7 @@ which are several times faster than `np.array`.
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from operator import itemgetter
 from typing import Any
@@ -27,13 +27,17 @@ class ColumnBatch(Sequence[Any]):
     def columns(self) -> dict[str, Column]:
         raise NotImplementedError
 
+    def unread_columns(self) -> dict[str, Any]:
+        """Each column as the kernel's `Rows`, or else as a list with a cell for each row."""
+        raise NotImplementedError
+
 
 def read(examples: Any) -> dict[str, Column]:
     """A list of rows, a list of id lists or a dict of columns -> columns, ids first."""
     if isinstance(examples, ColumnBatch):
         columns = examples.columns()
     else:
-        columns = {name: read_column(name, rows) for name, rows in _by_column(examples)}
+        columns = {name: read_column(name, rows) for name, rows in by_column(examples).items()}
     if "input_ids" not in columns:
         raise ValueError(
             f"The examples have no input_ids, only {list(columns)}. Tokenize them first, as in "
@@ -45,17 +49,15 @@ def read(examples: Any) -> dict[str, Column]:
     return {"input_ids": ids, **columns}
 
 
-def _by_column(examples: Any) -> Iterator[tuple[str, Any]]:
+def by_column(examples: Any) -> dict[str, Any]:
+    """Each column's cells, as they were given."""
     if isinstance(examples, Mapping):
-        yield from examples.items()
-        return
+        return dict(examples.items())
     rows: list[Any] = [examples] if isinstance(examples, str) else list(examples)
     if not rows or not isinstance(rows[0], Mapping):
-        yield "input_ids", rows
-        return
-    try:
-        for name in max(rows, key=len):  # if any row lacks a column, looking it up fails
-            yield name, list(map(itemgetter(name), rows))
+        return {"input_ids": rows}
+    try:  # if any row lacks a column, looking it up fails
+        return {name: list(map(itemgetter(name), rows)) for name in max(rows, key=len)}
     except (KeyError, TypeError, IndexError):
         raise ValueError(
             f"Every example must be a dict with the same columns as the first: {list(rows[0])}."
@@ -73,7 +75,7 @@ def _why_not_ids(ids: Column) -> str:
         return "The batch is empty. Pass at least one example."
     if isinstance(ids[0], int | np.integer) or getattr(ids[0], "ndim", 1) == 0:
         return "Expected a batch of examples, got a single one. Wrap it in a list."
-    got = next((row for row in ids if not _is_sequence(row)), ids[0])
+    got = next((row for row in ids if not is_sequence(row)), ids[0])
     return f"Expected a list of token ids for each example, got {got!r:.60}. Tokenize text first."
 
 
@@ -84,7 +86,7 @@ def read_column(name: str, rows: Any) -> Column:
         )
     rows = list(rows)
     plain_lists = set(map(type, rows)) == {list}
-    if not (plain_lists or (rows and all(map(_is_sequence, rows)))):
+    if not (plain_lists or (rows and all(map(is_sequence, rows)))):
         return rows
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     if name == "word_ids":
@@ -112,7 +114,7 @@ def to_numpy(values: Any) -> Array:
     return values.numpy(force=True) if hasattr(values, "detach") else np.asarray(values)
 
 
-def _is_sequence(value: Any) -> bool:
+def is_sequence(value: Any) -> bool:
     return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
 
 

@@ -18,7 +18,7 @@ PADDING_VALUES = {
     "word_ids": NO_WORD,
 }
 # How transformers names inputs that count something else: entities, channels, regions or frames.
-_OTHER_THINGS = ("entity_", "pixel_", "visual_", "image_", "audio_", "input_features", "decoder_")
+OTHER_THINGS = ("entity_", "pixel_", "visual_", "image_", "audio_", "input_features", "decoder_")
 
 
 class Sorted(NamedTuple):
@@ -46,7 +46,7 @@ def sort_columns(columns: dict[str, Column]) -> Sorted:
 
 
 def _follows_tokens(name: str, column: Ragged, sizes: list[int]) -> bool:
-    if column.sizes.tolist() != sizes or name.startswith(_OTHER_THINGS):
+    if column.sizes.tolist() != sizes or name.startswith(OTHER_THINGS):
         return False
     if name == "labels":
         return column.values.ndim == 1

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from transformers.tokenization_utils_base import BatchEncoding, PreTrainedTokenizerBase
 
-from ..batches import padding
+from ..batches.direct import pad_examples
 from ..batches.padding import Padding
-from ..batches.reading import read, to_numpy
+from ..batches.reading import to_numpy
 from ..checks import integer
 from ..columns import GUIDE_COLUMNS, PACKED, Batch
 from ..masking import Masked
@@ -102,10 +102,13 @@ class Collator:
         Returns:
             The truncated and padded batch, still with the columns that guide the masking.
         """
-        batch = padding.pad(read(examples), self.vocabulary, self._padding())
+        return exported(self._padded(examples, self.vocabulary), self.options.return_tensors)
+
+    def _padded(self, examples: Any, vocabulary: Vocabulary) -> dict[str, Any]:
+        batch = pad_examples(examples, vocabulary, self._padding())
         if self.options.packed is not None:
             _mark_packing(batch, self.options.packed)
-        return exported(batch, self.options.return_tensors)
+        return batch
 
     def mask(self, batch: Mapping[str, Any]) -> BatchEncoding:
         """The second half of a call. A subclass may override it.

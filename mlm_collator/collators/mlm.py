@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
@@ -11,11 +12,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import DataCollatorForLanguageModeling, PreTrainedTokenizerBase
+from transformers import BatchEncoding, DataCollatorForLanguageModeling, PreTrainedTokenizerBase
 
 from ..batches.padding import check_length
 from ..batches.reading import to_numpy
-from ..columns import EXAMPLE_NUMBER, PACKED, Batch
+from ..columns import EXAMPLE_NUMBER, GUIDE_COLUMNS, PACKED, Batch
 from ..ragged import Array
 from .base import exported
 from .options import OPTION_NAMES
@@ -26,6 +27,7 @@ from .steps import Fresh, hashed
 # for these columns, so its call to `super()` finds them here.
 _CURRENT_BATCH: ContextVar[Batch | None] = ContextVar("current_batch", default=None)
 _LAYOUT = ("attention_mask", "position_ids", "word_ids", "offset_mapping", PACKED, EXAMPLE_NUMBER)
+_HOOKS = {"pt": "torch_mask_tokens", "np": "numpy_mask_tokens"}
 
 
 class _Lineage:
@@ -182,13 +184,27 @@ class MLMCollator(SharableCollator, DataCollatorForLanguageModeling):
 
     def overrides(self, *methods: str) -> bool:
         """Whether a subclass or an assignment has replaced any of these methods."""
-        return any(
-            getattr(getattr(self, name), "__func__", None) is not getattr(MLMCollator, name)
-            for name in methods
-        )
+        for name in methods:
+            if getattr(getattr(self, name), "__func__", None) is not _OWN_METHODS[name]:
+                return True
+        return False
+
+    def _call(self, examples: Any, kind: str) -> BatchEncoding:
+        if not self.options.mlm or self.overrides("pad", "mask", "decide", _HOOKS[kind]):
+            return super()._call(examples, kind)
+        # Nobody sees the batch between the halves, so it is not exported, checked again or copied.
+        plan = self.plan
+        batch = self._padded(examples, plan.vocabulary)
+        ids = batch["input_ids"]
+        masked = plan.decide(batch, self._next_step(len(ids)))
+        masked.inputs(ids, in_place=True)
+        batch["labels"] = masked.labels(ids.shape, plan.label_pad)
+        for name in GUIDE_COLUMNS:
+            batch.pop(name, None)
+        return exported(batch, kind)
 
     def _masked_columns(self, batch: Batch, kind: str) -> dict[str, Any]:
-        hook = "torch_mask_tokens" if kind == "pt" else "numpy_mask_tokens"
+        hook = _HOOKS[kind]
         if not self.options.mlm:
             return {"labels": self.plan.causal_labels(batch)}
         if self.overrides(hook):
@@ -230,3 +246,7 @@ class MLMCollator(SharableCollator, DataCollatorForLanguageModeling):
             return getattr(self, hook)(arguments.pop("inputs"), **arguments)
         finally:
             _CURRENT_BATCH.reset(token)
+
+
+# Noted now, so that a later assignment to the class counts as an override too.
+_OWN_METHODS = dict(inspect.getmembers(MLMCollator, inspect.isfunction))

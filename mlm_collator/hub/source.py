@@ -21,7 +21,8 @@ def copy_to(folder: Path, *, existing_project: str | None) -> None:
             "or repository, or leave the code out."
         )
     target, installed = folder / _PACKAGE.name, distribution(_PACKAGE.name)
-    shutil.copytree(_PACKAGE, target, ignore=shutil.ignore_patterns("__pycache__"))
+    built = shutil.ignore_patterns("__pycache__", "*.so", "*.pyd")  # pip builds the kernel anew
+    shutil.copytree(_PACKAGE, target, ignore=built)
     # Inside the package, where nobody takes it for the licence of a model beside it.
     licence = next(file for file in installed.files or () if file.name == "LICENSE")
     (target / "LICENSE").write_bytes(licence.read_binary())
@@ -30,7 +31,7 @@ def copy_to(folder: Path, *, existing_project: str | None) -> None:
     scripts = "".join(f'scripts.{ep.name} = "{ep.value}"\n' for ep in installed.entry_points)
     project = f"""{_HEADER}
 [build-system]
-requires = ["setuptools>=77"]
+requires = ["setuptools>=77", "Cython>=3.1,<4", "numpy>=2.0.2,<3"]
 build-backend = "setuptools.build_meta"
 
 [project]
@@ -43,6 +44,12 @@ dependencies = {json.dumps(requirements)}
 {scripts}
 [tool.setuptools]
 packages.find.include = ["mlm_collator*"]
-package-data.mlm_collator = ["py.typed"]
+package-data."*" = ["py.typed", "*.pyi", "*.pyx", "*.pxi"]
+cmdclass.build_ext = "mlm_collator.kernel.building.BuildKernel"
+
+[[tool.setuptools.ext-modules]]
+name = "mlm_collator.kernel._compiled"
+sources = ["mlm_collator/kernel/_compiled.pyx"]
+optional = true
 """
     (folder / "pyproject.toml").write_text(project, encoding="utf-8")

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
+from .. import kernel
 from ..columns import IGNORE_INDEX, Batch
 from ..ragged import Array, Ragged
 
 
 def eligible(batch: Batch, maskable: Array) -> Array:
     """The positions whose id is `maskable`, and that none of the batch's columns protects."""
+    if kernel.enabled:
+        columns = batch.get("attention_mask"), batch.get("special_tokens_mask"), batch.get("labels")
+        found = kernel.compiled.eligible(batch["input_ids"], maskable, *columns, IGNORE_INDEX)
+        if found is not None:
+            return found
+
     allowed = maskable.take(batch["input_ids"])
     if "attention_mask" in batch:
         allowed &= batch["attention_mask"] != 0

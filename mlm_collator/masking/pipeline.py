@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .. import kernel
 from ..ragged import Array, Ragged
 from . import corruption, counts, eligibility, units
 from .corruption import Replacements
@@ -25,8 +26,8 @@ class Masked(NamedTuple):
     shown: Array  # (targets,) the id that the model sees
     loss_weights: Array | None = None  # (targets,) if the targets do not count alike
 
-    def inputs(self, ids: Array) -> Array:
-        inputs = ids.copy()
+    def inputs(self, ids: Array, *, in_place: bool = False) -> Array:
+        inputs = ids if in_place else ids.copy()
         inputs.reshape(-1)[self.targets] = self.shown
         return inputs
 
@@ -61,6 +62,22 @@ def decide(
     """
     if word_begins is not None:
         eligible = eligibility.whole_words_only(eligible, word_begins)
+
+    if kernel.enabled and weights is None:  # it does the rest of this function, bit for bit
+        edits = kernel.compiled.decide(
+            sequences.bounds,
+            sequences.values,
+            eligible,
+            recipe,
+            replacements,
+            salt,
+            numbers,
+            rates,
+            word_begins,
+            None if recipe.spans is None else units.quantiles(recipe.spans),
+        )
+        if edits is not None:
+            return Masked(eligible, *edits)
 
     # From here on only eligible tokens exist, so padding cannot affect any draw.
     ids, tokens = sequences.values, sequences.subset(eligible.nonzero()[0])

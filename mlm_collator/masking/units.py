@@ -49,7 +49,7 @@ def spans(words: Units, lengths: SpanLengths, draws: Draws) -> Units:
     runs = Ragged(breaks.nonzero()[0])
 
     # No run has more spans than words, so a length is drawn for each word and the excess dropped.
-    drawn = _quantiles(lengths).take(draws.integers(Purpose.SPAN_LENGTH, words.sequences) >> 16)
+    drawn = quantiles(lengths).take(draws.integers(Purpose.SPAN_LENGTH, words.sequences) >> 16)
     offsets = runs.sums_before(drawn)
     fitting = (offsets <= runs.spread(runs.sizes - lengths.shortest)).nonzero()[0]
     per_run = runs.subset(fitting)
@@ -61,7 +61,7 @@ def spans(words: Units, lengths: SpanLengths, draws: Draws) -> Units:
 
 
 @lru_cache(maxsize=8)
-def _quantiles(lengths: SpanLengths) -> Array:
+def quantiles(lengths: SpanLengths) -> Array:
     """A uniform 16-bit number -> a span length."""
     weights = np.cumprod([1.0] + [1 - lengths.p] * (lengths.longest - lengths.shortest))
     cumulative = weights.cumsum()

@@ -84,6 +84,11 @@ class Vocabulary:
         table[[i for i in ids if i is not None]] = True
         return table
 
+    @property
+    def unattended_id(self) -> int:
+        """The id that is padding wherever it stands, or -1 if no id is."""
+        return -1 if self.pad_id is None or self.pad_is_text else self.pad_id
+
     @cached_property
     def is_delimiter(self) -> Array:
         """id -> whether it is a special token that stands for no text, such as [SEP]."""

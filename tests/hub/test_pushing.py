@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 import sys
+from pathlib import Path
 
 import huggingface_hub
 import pytest
 from loopback_hub import TOKEN, serve
-from support import ROOT, fresh_environment, run, toy_text, write_lines
+from support import ROOT, fresh_environment, missing, run, toy_text, write_lines
 
 pytestmark = pytest.mark.skipif(
     huggingface_hub.__version__ < "1", reason="this client checks cards against the real Hub"
@@ -79,14 +81,23 @@ huggingface_hub.snapshot_download("user/coded", local_dir="collator")
         [python, "-m", "pip", "install", "--ignore-installed", "--no-deps", "./collator"], **outside
     )
     code = """
-import mlm_collator
+import mlm_collator.kernel
 collator = mlm_collator.MLMCollator.from_pretrained("user/coded")
 collator.save_pretrained("again", include_code=True)
 print(mlm_collator.__file__, int((collator([[9] * 100])["labels"] == 9).sum()))
+print(mlm_collator.kernel.status())
 """
-    where, targets = run([python, "-c", code], **outside).stdout.split()
+    where, targets, status = run([python, "-c", code], **outside).stdout.split(maxsplit=2)
     assert (where.startswith(str(tmp_path / "venv")), targets) == (True, "25")
     assert "Apache" in (tmp_path / "again" / "mlm_collator" / "LICENSE").read_text()
+
+    again = tmp_path / "again"
+    copied = {path.relative_to(again).as_posix() for path in again.glob("mlm_collator/kernel/*")}
+    assert copied == {name for name in hub.repos["user/coded"]["main"] if "/kernel/" in name}
+    assert {Path(name).suffix for name in copied} == {".py", ".pyi", ".pyx", ".pxi"}
+    if not shutil.which("cc"):
+        missing("needs a C compiler to build the kernel")
+    assert status == "compiled\n"
 
 
 def test_train_py_publishes_its_collator_and_trains_with_a_published_one(hub, tmp_path):
