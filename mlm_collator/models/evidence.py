@@ -6,7 +6,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from ..columns import PACKED
 from . import attention, routing
 from .dense import DenseMask
-from .layout import Layout
+from .layout import Layout, sent
 from .losses import read_loss
 from .outputs import logits_in, loss_in, relative_error, target_positions
 from .probing import Forward, Inputs, Mismatch, fault_in, undisturbed
-from .samples import PackedSample, PaddedSample
+from .samples import PackedSample, PaddedSample, check_window
 from .shortcuts import Route, Shortcuts
 from .unpadding import FlatRow, Unpadding
 
@@ -31,6 +31,7 @@ VARIABLE_LENGTH = "variable-length kernel"
 class Savings:
     faults: dict[str, str | None] = field(default_factory=dict)  # by saving; None where it is on
     unpadding: Unpadding | None = None
+    left_padding: bool = True  # false if the model reads a row's first position, padding or not
     shift: int = 0
     takes_count: bool = False  # the model divides its loss by `num_items_in_batch`
     dense: DenseMask | None = None  # for packed rows, if there is no unpadding
@@ -79,7 +80,7 @@ class Trials:
 
     @cached_property
     def _sample(self) -> PaddedSample:
-        return PaddedSample(self._model, self._forward, self._like)
+        return PaddedSample(self._model, self._forward, self._like, "left")
 
     def _run(self, inputs: Inputs, route: Route) -> object:
         assert self._shortcuts is not None
@@ -87,18 +88,22 @@ class Trials:
         return self._shortcuts.run(self._forward, plain, route)
 
     def _unpadded(self, inputs: Inputs, unpadding: Unpadding) -> object:
-        return self._run(inputs, Route(FlatRow(Layout.of(inputs), unpadding, self._device)))
+        return self._run(inputs, Route(_NoisyRow(Layout.of(inputs), unpadding, self._device)))
 
     def _unpadding(self) -> None:
         encoder = self._model.base_model
         routing.check_routable(encoder)
         if adds_noise(encoder):
             raise Mismatch("NEFTune's noise depends on the padded length")
+        check_window(self._model)
         unpadding = Unpadding.suggested_by(encoder)
-        self._sample.check(self._unpadded(self._sample.inputs, unpadding))
+        run = partial(self._unpadded, unpadding=unpadding)
+        if fault_in(partial(self._sample.check, run)):
+            self._sample = PaddedSample(self._model, self._forward, self._like, "right")
+            self._sample.check(run)
+            self._savings.left_padding = False
         if "position_ids" in self._like:
-            packed = PackedSample(self._model, self._forward, self._like)
-            packed.check(lambda inputs: self._unpadded(inputs, unpadding))
+            PackedSample(self._model, self._forward, self._like).check(run)
         self._savings.unpadding = unpadding
 
     def _variable_length(self) -> None:
@@ -171,6 +176,15 @@ class Trials:
             raised: Any = logits_in(self._at_targets(stops_early=True)[0])
         if relative_error(raised, bias + large) > 1e-2:
             raise Mismatch("it transforms its logits")
+
+
+class _NoisyRow(FlatRow):
+    """Restores the padding as loud noise, so that a head which reads it cannot pass by luck."""
+
+    def restore(self, flat: Tensor) -> Tensor:
+        restored = super().restore(flat)
+        padding = sent(~self.host_real, flat.device).view(*self.shape, 1)
+        return restored + padding * torch.linspace(-30, 30, flat.shape[-1]).to(flat)
 
 
 def adds_noise(encoder: nn.Module) -> bool:

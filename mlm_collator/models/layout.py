@@ -15,9 +15,9 @@ from .probing import Inputs
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Positions are flat indices into a batch of this shape."""
+    """Positions are flat indices into the batch."""
 
-    shape: tuple[int, int]
+    real: Array  # (batch, length) whether it is a token and not padding
     sequences: Ragged | None  # the positions of real tokens; None if the mask is the caller's own
     packed: bool
     targets: Array | None  # None unless the labels are one for each token
@@ -38,7 +38,7 @@ class Layout:
             host["attention_mask"] = mask.float().numpy(force=True)
         real = host.get("attention_mask", np.ones(shape, bool))
         if (mask is not None and "attention_mask" not in host) or np.any(real != (real != 0)):
-            return cls((rows, width), None, False, targets)
+            return cls(np.ones(shape, bool), None, False, targets)
 
         if inputs.get(PACKED) is not None:
             host[PACKED] = np.broadcast_to(torch.as_tensor(inputs[PACKED]).numpy(force=True), rows)
@@ -46,7 +46,11 @@ class Layout:
         whole = Ragged(np.arange(rows + 1) * width) if packed is None else packed
         tokens = whole.subset(np.flatnonzero(real))
         sequences = Ragged(np.unique(tokens.bounds), tokens.values)  # less the empty ones
-        return cls((rows, width), sequences, packed is not None, targets)
+        return cls(real != 0, sequences, packed is not None, targets)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.real.shape
 
     def scored(self, shift: int) -> Array:
         """The targets that have logits `shift` positions before them."""
@@ -61,11 +65,6 @@ class Layout:
         return bool(
             (np.diff(self.sequences.values[self.sequences.starts] // self.shape[1]) == 0).any()
         )
-
-    @property
-    def padding_share(self) -> float:
-        tokens = 0 if self.sequences is None else len(self.sequences.values)
-        return 1 - tokens / (self.shape[0] * self.shape[1]) if tokens else 0
 
 
 def sent(values: Array, device: torch.device) -> Tensor:

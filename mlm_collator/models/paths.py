@@ -8,7 +8,6 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -102,13 +101,13 @@ class Paths:
         targets = layout.targets if all_tried and request.loss_only else None
 
         row = None
-        if savings.unpadding is not None and _pays_to_unpad(layout, savings.shift, all_tried):
+        flat = layout.packed or (all_tried and _pays_to_unpad(layout, savings))
+        if savings.unpadding is not None and flat and layout.real.any():
             row = FlatRow(layout, savings.unpadding, device, bucketed=compiling)
-        elif layout.packed:
-            assert savings.dense is not None
+        elif layout.packed and savings.dense is not None:
             inputs = savings.dense.convert(model, inputs, layout)
-        elif savings.unpadding is not None and _is_full(layout) and "position_ids" not in like:
-            inputs = {**inputs, "attention_mask": None} if self._is_stock(model) else inputs
+        elif savings.unpadding is not None and self._mask_is_needless(model, layout, like):
+            inputs = {**inputs, "attention_mask": None}
         if targets is None or TARGETS_ONLY not in savings:
             return inputs, None if row is None else Route(row), None
 
@@ -125,6 +124,11 @@ class Paths:
             warn_of_unmarked_packing()  # even with no restart, its positions will move
         trains = self.automatic and model.training and inputs.get("labels") is not None
         return Request(layout, loss_only=trains)
+
+    def _mask_is_needless(self, model: nn.Module, layout: Layout, like: Inputs) -> bool:
+        """Then it had better go, as transformers would wait for the device to find it all ones."""
+        full = layout.sequences is not None and bool(layout.real.all())
+        return full and "position_ids" not in like and self._is_stock(model)
 
     def _is_stock(self, model: nn.Module) -> bool:
         return is_transformers_own(self.ordinary(model))
@@ -192,22 +196,14 @@ def _moved(inputs: Inputs, device: torch.device) -> dict[str, Any]:
     }
 
 
-def _is_full(layout: Layout) -> bool:
-    """Then the mask can go, which transformers would wait for the device to find all ones."""
-    return layout.sequences is not None and layout.sequences.bounds[-1] == np.prod(layout.shape)
-
-
-def _pays_to_unpad(layout: Layout, shift: int, all_tried: bool) -> bool:
-    if layout.sequences is None or not len(layout.sequences):
+def _pays_to_unpad(layout: Layout, savings: Savings) -> bool:
+    if layout.sequences is None or not 0 < layout.real.mean() <= 1 - _LEAST_PADDING:
         return False
-    if layout.packed:
-        return True
-    if not all_tried or layout.padding_share < _LEAST_PADDING:
+    if not (savings.left_padding or layout.real[:, 0].all()):
         return False
     # Labels that are padded with the pad id make targets of the padding, which then needs outputs.
-    return layout.targets is None or bool(
-        np.isin(layout.scored(shift) - shift, layout.sequences.values).all()
-    )
+    shift = savings.shift
+    return layout.targets is None or bool(layout.real.take(layout.scored(shift) - shift).all())
 
 
 @dataclass(frozen=True)

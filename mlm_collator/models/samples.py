@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PretrainedConfig
 
 from ..columns import IGNORE_INDEX, PACKED
 from .outputs import logits_at_targets, relative_error, tensors_in
@@ -16,20 +17,28 @@ PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "l
 _LONGEST_WINDOW = 256
 
 
+def _window(model: nn.Module) -> int:
+    config = getattr(model, "config", None)
+    return getattr(config, "sliding_window", None) or getattr(config, "local_attention", 0) // 2
+
+
+def check_window(model: nn.Module) -> None:
+    if _window(model) > _LONGEST_WINDOW:
+        raise Mismatch(f"its window of {_window(model):,} tokens is too wide to check")
+
+
 def _sequences(model: nn.Module, like: Inputs) -> list[dict[str, Tensor]]:
     """Three sequences with the per-token columns that `like` has.
 
-    The first is longer than any sliding window. The last holds the mask and padding ids, which some
+    The first is longer than the sliding window. The last holds the mask and padding ids, which some
     embeddings treat apart.
     """
-    config = getattr(model, "config", None)
-    window = getattr(config, "sliding_window", None) or getattr(config, "local_attention", 0) // 2
-    if window > _LONGEST_WINDOW:
-        raise Mismatch(f"its window of {window:,} tokens is too wide to check")
-    ids = like["input_ids"]
-    tables = [each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)]
-    size = min(getattr(config, "vocab_size", None) or tables[0], 2000)
-    segments = min(getattr(config, "type_vocab_size", 1), 2) or 1
+    ids, config = like["input_ids"], getattr(model, "config", None)
+    text = config.get_text_config() if isinstance(config, PretrainedConfig) else config
+    table = next((each for each in model.modules() if isinstance(each, nn.Embedding)), None)
+    size = min(getattr(text, "vocab_size", None) or getattr(table, "num_embeddings", 2), 2000)
+    segments = 2 if getattr(config, "type_vocab_size", 0) > 1 else 1
+    window = _window(model) if _window(model) <= _LONGEST_WINDOW else 0
 
     sequences = []
     for length in (max(13, window + 6), 6, 9):
@@ -59,10 +68,10 @@ def _others(like: Inputs, rows: int) -> dict[str, Any]:
 
 
 class PaddedSample:
-    """Rows with no padding, with padding on the right and with padding on the left."""
+    """Rows with no padding, with padding on the right, and with padding on the `side`."""
 
-    def __init__(self, model: nn.Module, forward: Forward, like: Inputs) -> None:
-        whole, right, left = _sequences(model, like)
+    def __init__(self, model: nn.Module, forward: Forward, like: Inputs, side: str) -> None:
+        whole, right, last = _sequences(model, like)
         width = len(whole["input_ids"])
         pad_id = getattr(getattr(model, "config", None), "pad_token_id", None) or 0
         fillers = {"input_ids": pad_id, "labels": IGNORE_INDEX}
@@ -70,7 +79,8 @@ class PaddedSample:
         def stacked(name: str) -> Tensor:
             rows = whole[name].new_full((3, width), fillers.get(name, 0))
             rows[0], rows[1, : len(right[name])] = whole[name], right[name]
-            rows[2, -len(left[name]) :] = left[name]
+            start = width - len(last[name]) if side == "left" else 0
+            rows[2, start : start + len(last[name])] = last[name]
             return rows
 
         self.inputs = {name: stacked(name) for name in whole} | _others(like, 3)
@@ -80,15 +90,20 @@ class PaddedSample:
 
     outputs: object  # the ordinary ones
 
-    def check(self, outputs: object) -> None:
+    def check(self, run: Callable[[Inputs], object]) -> None:
         """Every output must be the ordinary one, at every position but the padding."""
-        real = self.inputs["attention_mask"] != 0
-        found, expected = list(tensors_in(outputs)), list(tensors_in(self.outputs))
+        ids, real = self.inputs["input_ids"], self.inputs["attention_mask"] != 0
+        changed = self.inputs | {"input_ids": torch.cat([ids[:1].roll(1), ids[1:]])}
+        found, after, expected = (
+            list(tensors_in(each)) for each in (run(self.inputs), run(changed), self.outputs)
+        )
         if [each.shape for each in found] != [each.shape for each in expected]:
             raise Mismatch("the outputs differ in shape")
-        for ours, ordinary in zip(found, expected, strict=True):
-            where = real if ours.shape[:2] == real.shape else ...
-            _compare(ours[where], ordinary[where], self.tolerance)
+        for ours, later, ordinary in zip(found, after, expected, strict=True):
+            if ours.shape[:2] == real.shape:
+                _check_unmoved(later[1:][real[1:]], ours[1:][real[1:]])
+                ours, ordinary = ours[real], ordinary[real]
+            _compare(ours, ordinary, self.tolerance)
 
     def check_logits(self, logits: Tensor | None, shift: int) -> None:
         expected = logits_at_targets(self.outputs, self.inputs["labels"], shift)
@@ -101,11 +116,11 @@ class PackedSample:
     def __init__(self, model: nn.Module, forward: Forward, like: Inputs) -> None:
         self._model, self._forward, self._others = model, forward, _others(like, 1)
         self._sequences = _sequences(model, like)[::-1]
+        check_window(model)
 
     def check(self, run: Callable[[Inputs], object]) -> None:
         first, *rest = self._sequences
         packed = self._logits(run, self._packed(self._sequences))
-        # Untrained weights leak less than the tolerance, so first ask for no change at all.
         changed = first | {"input_ids": rest[-1]["input_ids"][: len(first["input_ids"])]}
         among_others = self._logits(run, self._packed([changed, *rest]))
 
@@ -117,8 +132,7 @@ class PackedSample:
                 alone.append(self._logits(lambda inputs: self._forward(**inputs), row))
 
         slack, after_first = tolerance(self._model, run_alone), len(alone[0])
-        if not torch.allclose(among_others[after_first:], packed[after_first:], rtol=0, atol=1e-6):
-            raise Mismatch("tokens attend across sequences")
+        _check_unmoved(among_others[after_first:], packed[after_first:])
         _compare(packed, torch.cat(alone), slack)
 
     def _packed(self, sequences: list[dict[str, Tensor]]) -> dict[str, Any]:
@@ -134,6 +148,12 @@ class PackedSample:
         if logits is None:
             raise Mismatch("it has no output for each token")
         return logits.float()
+
+
+def _check_unmoved(after: Tensor, before: Tensor) -> None:
+    """After a change to another sequence. Untrained weights leak less than any tolerance."""
+    if not torch.allclose(after, before, rtol=0, atol=1e-6):
+        raise Mismatch("tokens attend across sequences")
 
 
 def _compare(found: Tensor | None, expected: Tensor | None, slack: float) -> None:

@@ -45,6 +45,7 @@ class FlatRow:
         sequences = _longest_first(layout.sequences, bucketed=bucketed)
         # For each position of the batch, its place in the row. Padding borrows the first token's.
         self.host_places = np.zeros(layout.shape[0] * layout.shape[1], np.int64)
+        self.host_real = layout.real.reshape(-1)
         real = sequences.values >= 0
         self.host_places[sequences.values[real]] = np.flatnonzero(real)
         tokens = np.where(real, sequences.values, layout.sequences.values[0])

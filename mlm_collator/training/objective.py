@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from ..columns import IGNORE_INDEX, PACKED
 from ..models.cross_entropy import Scores, score_logits
@@ -123,7 +124,7 @@ class Objective:
         self, outputs: Any, labels: Tensor, smoothing: float, guess: bool = False
     ) -> Scores:
         logits = logits_at_targets(outputs, labels, self.shift or 0)
-        if logits is None:
+        if logits is None or (isinstance(outputs, ModelOutput) and "logits" not in str([*outputs])):
             raise ValueError(
                 f"{self.name} returns neither a loss nor logits for each token. Use a masked-LM "
                 "class, or return a loss from its forward."

@@ -122,6 +122,8 @@ class MLMTrainer(LoadingTrainer):
         """The labels, with -100 in place of any other padding."""
         if batch.get("labels") is None:
             raise ValueError("The batch has no labels. Pass data_collator=MLMCollator(tokenizer).")
+        if "input_ids" not in batch:
+            raise ValueError("The batch has no input_ids. MLMTrainer trains models of tokens.")
         labels = batch["labels"]
         if not torch.is_tensor(labels):
             raise ValueError('MLMTrainer needs torch tensors. Set return_tensors="pt".')

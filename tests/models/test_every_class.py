@@ -1,0 +1,56 @@
+"""MLMTrainer gives every class its own loss and gradients, or refuses with the reason."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+import zoo
+from support import ROOT, gradients, toy_trainer
+
+MASKED = zoo.classes("MASKED_LM")
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def own_result(model, batch):
+    """None if the model cannot compute a loss from masked text alone."""
+    torch.manual_seed(0)
+    try:
+        loss = model(**batch).loss
+        return loss, gradients(model, loss)
+    except Exception:
+        return None
+
+
+@pytest.mark.parametrize(("name", "kind"), zoo.classes("MASKED_LM", "PRETRAINING").items())
+def test_the_models_own_loss_and_gradients_or_a_refusal(tmp_path, name, kind):
+    try:
+        model = zoo.build(name, kind)
+    except Exception as error:
+        if name in MASKED and transformers.__version__ >= "5":
+            raise
+        pytest.skip(f"no tiny one can be made from its defaults: {type(error).__name__}")
+    rows = zoo.rows(model)
+    batch = zoo.collator()(rows)
+    expected = own_result(copy.deepcopy(model), batch)
+    trainer = toy_trainer(tmp_path, model, zoo.collator(), rows)
+
+    torch.manual_seed(0)
+    if name in ("ElectraForPreTraining", "FunnelForPreTraining"):
+        with pytest.raises(ValueError, match="takes its labels for yes or no"):
+            trainer.compute_loss(model, batch)
+    elif expected is None:  # the reason is ours, or the model's own error about what it lacks
+        assert name not in MASKED or transformers.__version__ < "5"
+        with pytest.raises(Exception, match=r"\w+"):
+            trainer.compute_loss(model, batch)
+    else:
+        loss = trainer.compute_loss(model, batch)
+        torch.testing.assert_close((loss, gradients(model, loss)), expected, atol=2e-5, rtol=1e-4)
+        assert name not in MASKED or trainer.evaluate()["eval_accuracy"] < 0.5
+
+
+def test_the_docs_table_is_what_the_classes_get():
+    page = (ROOT / "docs" / "models.md").read_text()
+    if f"transformers {transformers.__version__}" not in page:
+        pytest.skip("the table is for another release of transformers")
+    assert zoo.table() in page
