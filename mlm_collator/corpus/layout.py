@@ -48,7 +48,7 @@ class Layout:
         """A digest of all that decides what `pieces` and `tokenize` give."""
         shape = self.kind, self._piece_size if self.kind == "packed" else self.length
         special = self._frame, self.tokenizer.truncation_side, self.tokenizer.unk_token_id
-        return digest(self._encode.identity(), shape, special, self._line_breaks)
+        return digest(self._encode.identity, shape, special, self._line_breaks)
 
     def pieces(self, text: str) -> list[str]:
         """What to tokenize of a text."""

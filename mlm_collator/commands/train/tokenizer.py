@@ -113,8 +113,11 @@ def train(texts: Iterable[str], kind: str, size: int, lowercase: bool = True) ->
         trainer = trainers.WordLevelTrainer(**settings)
 
     # Accents stay: in most languages they tell words apart. Bytes can spell any white space too.
-    cleaning = normalizers.BertNormalizer(kind != "bpe", kind != "bpe", False, lowercase)
-    tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), cleaning])
+    if kind == "bpe":
+        cleaning = [normalizers.Lowercase()] if lowercase else []
+    else:
+        cleaning = [normalizers.BertNormalizer(strip_accents=False, lowercase=lowercase)]
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), *cleaning])
     # WordPiece would turn a longer word, such as a whole protein, into one unknown token.
     bounded = pre_tokenizers.Split(Regex(f".{{1,{_LONGEST_WORD}}}"), "isolated")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, bounded])
