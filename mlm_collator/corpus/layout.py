@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from ..batches.arrow import list_array
 from ..batches.packing import Frame, pack_dataset
-from ..ragged import Array, Groups
+from ..ragged import Array, Ragged
 from .cache import digest
 from .encoding import Encoder
 
@@ -64,21 +64,21 @@ class Layout:
     def tokenize(self, pieces: list[str]) -> Tokenized:
         """Rows framed by the special tokens. The last block may be short, and none is packed."""
         ids, sizes = self._encode(pieces)
-        texts = Groups.of_sizes(sizes)
+        texts = Ragged.of_sizes(sizes)
         unknown = texts.subset(np.flatnonzero(ids == self.tokenizer.unk_token_id)).sizes
         rows, origins = texts, np.arange(len(texts))
         if self.kind == "blocks":
-            rows = Groups(np.append(np.arange(0, len(ids), self._room), len(ids)))
+            rows = Ragged(np.append(np.arange(0, len(ids), self._room), len(ids)))
             origins = texts.bounds.searchsorted(rows.starts, "right") - 1
         elif self.kind == "lines":
-            rows = Groups.of_sizes(np.minimum(sizes, self._room))
+            rows = Ragged.of_sizes(np.minimum(sizes, self._room))
             from_left = self.tokenizer.truncation_side == "left"
             ids = ids[rows.ranges(texts.bounds[1:] - rows.sizes if from_left else texts.starts)]
         return Tokenized(self._framed(ids, rows), origins, sizes, unknown)
 
-    def _framed(self, ids: Array, rows: Groups) -> pa.Table:
+    def _framed(self, ids: Array, rows: Ragged) -> pa.Table:
         opening, closing = self._frame
-        framed = Groups.of_sizes(rows.sizes + len(opening) + len(closing))
+        framed = Ragged.of_sizes(rows.sizes + len(opening) + len(closing))
         tokens = np.empty(framed.bounds[-1], np.int32)
         tokens[rows.ranges(framed.starts + len(opening))] = ids
         tokens[framed.starts[:, None] + np.arange(len(opening))] = opening

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..ragged import Array, Groups
+from ..ragged import Array, Ragged
 
 Encode = Callable[[list[str]], tuple[Array, Array]]  # texts -> all their ids, and each one's count
 
@@ -49,7 +49,7 @@ def encode_by_word(texts: list[str], encode: Encode) -> tuple[Array, Array]:
     """What `encode(texts)` gives, for a tokenizer whose words are independent."""
     encoded = [text.encode() for text in texts]
     content = b"".join(encoded)
-    text_bounds = Groups.of_sizes(np.fromiter(map(len, encoded), np.int64)).bounds
+    text_bounds = Ragged.of_sizes(np.fromiter(map(len, encoded), np.int64)).bounds
     begins = np.append(_spaces_after_words(np.frombuffer(content, np.uint8)), False)
     begins[text_bounds] = True
     bounds = np.flatnonzero(begins)
@@ -58,8 +58,8 @@ def encode_by_word(texts: list[str], encode: Encode) -> tuple[Array, Array]:
     words = pa.Array.from_buffers(pa.large_string(), len(bounds) - 1, buffers).dictionary_encode()
     ids, sizes = encode(words.dictionary.to_pylist())
     which = words.indices.to_numpy()
-    tokens = Groups.of_sizes(sizes[which])
-    ids = ids[tokens.ranges(Groups.of_sizes(sizes).starts[which])]
+    tokens = Ragged.of_sizes(sizes[which])
+    ids = ids[tokens.ranges(Ragged.of_sizes(sizes).starts[which])]
     return ids, np.diff(tokens.bounds[bounds.searchsorted(text_bounds)])
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import datasets
 import numpy as np
 
-from ..ragged import Array, Groups
+from ..ragged import Array, Ragged
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def held_out_rows(sizes: Array, percentage: float) -> Array:
     """
     rows = int(sizes.sum())
     count = max(min(max(round(rows * percentage / 100), 1), rows - 1), 0)
-    files = Groups.of_sizes(sizes)
+    files = Ragged.of_sizes(sizes)
     return files.ranks < files.spread(shares(count, sizes))
 
 

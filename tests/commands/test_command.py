@@ -21,6 +21,7 @@ from support import (
     write_lines,
 )
 from transformers import AutoModelForMaskedLM, AutoTokenizer, pipeline
+from transformers.models.bert.modeling_bert import BertOnlyMLMHead
 
 from mlm_collator import MLMCollator, MLMTrainer
 from mlm_collator.commands.train import main
@@ -164,6 +165,19 @@ def test_modernbert_with_accumulation_and_smoothing(batches):
     losses, uniform = list(logged("loss").values()), math.log(saved("config")["vocab_size"])
     assert 0.95 * uniform < losses[-1] < losses[0]
     assert results["eval_targets"] > 0
+
+
+def test_no_fast_model_computes_every_logit_for_the_same_result(monkeypatch):
+    shapes, forward = [], BertOnlyMLMHead.forward
+    monkeypatch.setattr(
+        BertOnlyMLMHead, "forward", lambda h, x: shapes.append(x.shape) or forward(h, x)
+    )
+    fast = train(TEXT)
+    assert (8, 24, 128) not in shapes
+    assert train(f"{TEXT} --no_fast_model", "plain")["eval_loss"] == pytest.approx(
+        fast["eval_loss"], 1e-4
+    )
+    assert shapes.count((8, 24, 128)) == 3
 
 
 def test_a_named_configuration_with_overrides():

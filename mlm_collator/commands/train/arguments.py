@@ -148,6 +148,7 @@ class ModelArguments:
     vocab_size: int | None = _flag(None, "A new tokenizer's most tokens. Default: 8,192.")
     lowercase: bool = _flag(True, "Whether a new tokenizer folds case.")
     collator_name_or_path: str | None = _flag(None, "A saved collator; masking flags override it.")
+    fast_model: bool = _flag(True, "Compute nothing at padding, and logits only at the targets.")
     dtype: str = _flag("float32", "Of the weights.", choices=["float32", "bfloat16", "float16"])
     use_fast_tokenizer: bool = _flag(True, "Load the tokenizer's Rust form where it has two.")
     model_revision: str | None = _flag(None, "The pretrained model's branch, tag or commit.")

@@ -12,7 +12,7 @@ from transformers.trainer_utils import has_length
 
 from ...collators.mlm import MLMCollator
 from ...corpus.selection import Corpus
-from ...hub.transfer import same_vocabulary
+from ...vocabulary import same_vocabulary
 from .arguments import Job
 from .data import Data
 from .initialisation import start_locally

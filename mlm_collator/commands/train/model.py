@@ -17,7 +17,7 @@ from transformers import (
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from ...training.attention import first_position
+from ...models.positions import first_position
 from . import console
 from .arguments import MODEL_SIZES, Job
 from .tokenizer import load_tokenizer

@@ -17,7 +17,7 @@ CORPUS, PROCESSES = "the corpus", "the number of processes"
 
 # A checkpoint brings these with it, in its model, its optimizer and its state.
 _FROM_THE_CHECKPOINT = {
-    *(MODEL_FLAGS - {"dtype", "use_fast_tokenizer"}),
+    *(MODEL_FLAGS - {"dtype", "use_fast_tokenizer", "fast_model"}),
     *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
     *("save_steps", "eval_steps", "logging_steps"),
 }

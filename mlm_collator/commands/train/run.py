@@ -133,6 +133,7 @@ def _trainer_arguments(job: Job, setup: Setup) -> dict[str, Any]:
         "data_collator": setup.collator,
         "train_dataset": setup.corpus.train,
         "eval_dataset": setup.corpus.validation,
+        "fast_model": job.model.fast_model,
         "processing_class": setup.collator.tokenizer,
     }
 

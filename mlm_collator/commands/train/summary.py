@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 from transformers import PreTrainedModel
 
 from ...collators.mlm import MLMCollator
+from ...columns import IGNORE_INDEX
 from ...ragged import Array
-from ...training.head import target_positions
-from ...training.metrics import Tally, score_rows
+from ...training.metrics import TreatmentTally
 from ...vocabulary import Spellings
 
 Metrics = Mapping[str, float]
@@ -31,7 +31,7 @@ _COLUMNS = {
 
 def log_frequencies(counts: Array, collator: MLMCollator) -> torch.Tensor:
     """The log probability of each id as a target, with one added to every count."""
-    smoothed = counts * collator.masker.maskable + 1.0
+    smoothed = counts * collator.plan.maskable + 1.0
     return torch.from_numpy(np.log(smoothed / smoothed.sum())).float()
 
 
@@ -39,15 +39,13 @@ def frequency_baseline(
     guess: torch.Tensor, rows: Dataset, collator: MLMCollator
 ) -> dict[str, float]:
     """The evaluation's metrics, on its own masks, for a model whose logits are always `guess`."""
-    tally = Tally()
+    tally = TreatmentTally(collator.vocabulary.mask_id)
     for columns in rows.iter(64):
         batch = collator(columns)
-        ids, labels = batch["input_ids"], batch["labels"]
-        positions = target_positions(labels)
-        wanted = labels.flatten()[positions]
-        mask_id = collator.vocabulary.mask_id
-        tally.add(score_rows(-guess[wanted], guess.argmax(), positions, ids, labels, mask_id))
-    return tally.metrics(by_treatment=True)
+        scored = batch["labels"] != IGNORE_INDEX
+        wanted = batch["labels"][scored]
+        tally.add(-guess[wanted], guess.argmax(), wanted, batch["input_ids"][scored])
+    return tally.metrics()
 
 
 def score_table(scores: Mapping[str, Metrics]) -> str:

@@ -15,8 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from ... import hub
-from ...training import loaders
+from ... import private
 from ...training.trainer import MLMTrainer
 from . import ranks, signals
 from .checkpoints import STATE, Record, checkpoints
@@ -114,7 +113,6 @@ class RunTrainer(MLMTrainer):
         if not (written / "config.json").exists():
             self.model.config.save_pretrained(written)
             self.processing_class.save_pretrained(written)
-            hub.save_settings(self.data_collator, written)
         make_portable(written)
         torch.save(self.args, written / "training_args.bin")
         self.state.save_to_json(written / STATE)
@@ -201,7 +199,7 @@ class Guard(TrainerCallback):
 
 
 def _with_steady_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
-    inner = loaders.inner(loader)
+    inner = private.torch_loader(loader)
     inner.worker_init_fn = partial(signals.start_worker, inner.worker_init_fn)
     return loader
 
