@@ -6,11 +6,14 @@ Each says why no public hook will do, and has a test that fails when it moves.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from argparse import ArgumentParser
+
     import datasets
     from torch import nn
     from torch.utils.data import DataLoader
@@ -37,6 +40,16 @@ def attention_function(layer: nn.Module, name: str) -> Callable[..., Any]:
     return sys.modules[owner.__module__].eager_attention_forward
 
 
+@contextmanager
+def saving_on_any_machine(model: nn.Module) -> Iterator[None]:
+    """In transformers 5 only rank 0 writes weights, whatever `save_on_each_node` says."""
+    vars(model)["should_save_on_this_rank"] = lambda is_main_process: is_main_process
+    try:
+        yield
+    finally:
+        vars(model).pop("should_save_on_this_rank", None)
+
+
 # Trainer
 
 
@@ -58,6 +71,33 @@ def split_column_filter(collate: Any) -> tuple[Any, list[str] | None]:
     if isinstance(collate, RemoveColumnsCollator):
         return collate.data_collator, collate.signature_columns
     return collate, None
+
+
+class OwnCheckpoints:
+    """Ahead of Trainer among a class's bases, this hands each save to `save_checkpoint`.
+
+    No callback comes just before a save, so none could have it written elsewhere.
+    """
+
+    save_checkpoint: Callable[[], None]
+
+    def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
+        self.save_checkpoint()
+
+
+def write_checkpoint(trainer: Any) -> None:
+    """What Trainer does in place of `OwnCheckpoints`. Publicly it saves only the model."""
+    super(OwnCheckpoints, trainer)._save_checkpoint(trainer.model_wrapped, None)
+
+
+def push_checkpoint(trainer: Trainer, folder: str) -> None:
+    """As `hub_strategy` says, which Trainer would do before the checkpoint is in its place."""
+    trainer._push_from_checkpoint(folder)
+
+
+def set_title(parser: ArgumentParser, title: str) -> None:
+    """The heading of an `HfArgumentParser`'s flags, which it offers no way to group."""
+    parser._optionals.title = title
 
 
 # Accelerate

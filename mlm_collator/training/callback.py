@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,10 +15,8 @@ from .. import private
 from ..collators.mlm import MLMCollator
 from ..collators.steps import Evaluating, Fixed, hashed
 from ..columns import IGNORE_INDEX
+from .dealing import STREAM_STATE, DealtLoader
 from .feeding import TrainingFeed, feed_training
-
-# Where a checkpoint's trainer_state.json notes the current pass over a stream of unknown length.
-_STREAM_STATE = "mlm_collator.stream"
 
 
 class EpochCallback(TrainerCallback):
@@ -25,18 +24,23 @@ class EpochCallback(TrainerCallback):
 
     collator: MLMCollator | None = None
     feed: TrainingFeed | None = None
+    dealt: DealtLoader | None = None
+    checkpoint: Path | None = None  # that a dealt stream carries on from
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         loader = kwargs["train_dataloader"]
         self.feed = None if self.collator is None else feed_training(loader, self.collator, args)
-        if has_length(loader):
+        self.dealt = loader if isinstance(loader, DealtLoader) else None
+        self._replaying = self.dealt is not None and self.checkpoint is not None
+        if self.dealt is not None:
+            self._epochs = self.dealt.passes(state, self.checkpoint)
+        elif has_length(loader):
             steps_per_epoch = max(-(-len(loader) // args.gradient_accumulation_steps), 1)
-            self._epochs: Iterator[int] = count(state.global_step // steps_per_epoch)
+            self._epochs = count(state.global_step // steps_per_epoch)
         else:
             self._epochs = self._passes(loader, args, state)
-        self._replaying = False
 
     def on_epoch_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -62,12 +66,12 @@ class EpochCallback(TrainerCallback):
             control.should_training_stop = state.global_step >= state.max_steps
 
     def _passes(self, loader: Any, args: TrainingArguments, state: TrainerState) -> Iterator[int]:
-        """Number the passes over a stream, and put a resumed run back in the right one.
+        """Number the passes over a stream that is not dealt, and replay it for a resumed run.
 
         Trainer resumes by skipping every batch seen so far within the first pass. If the run was
         in a later one, that skips the whole pass, and the next is steered to the saved place.
         """
-        saved = state.stateful_callbacks.get(_STREAM_STATE, {"epoch": 0, "first_step": 0})
+        saved = state.stateful_callbacks.get(STREAM_STATE, {"epoch": 0, "first_step": 0})
         epoch = saved["epoch"]
         if state.global_step and not args.ignore_data_skip:
             yield 0
@@ -82,7 +86,7 @@ class EpochCallback(TrainerCallback):
                 private.skip_batches(loader, 0)
             epoch += 1
         while True:
-            state.stateful_callbacks[_STREAM_STATE] = {
+            state.stateful_callbacks[STREAM_STATE] = {
                 "epoch": epoch,
                 "first_step": state.global_step,
             }

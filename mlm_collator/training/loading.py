@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
-from transformers.trainer_utils import has_length
+from transformers.trainer_utils import get_last_checkpoint, has_length
 
 from .. import hub, private
 from ..batches.arrow import FastDataset
 from ..collators.mlm import MLMCollator
 from ..columns import GUIDE_COLUMNS, PACKED
-from . import feeding, streams
+from . import dealing, feeding, streams
 from .callback import EpochCallback, MaskingCallback
+from .overriding import overriding
 
 _NEEDED = ("input_ids", "attention_mask", "position_ids", "labels", PACKED, *GUIDE_COLUMNS)
 
@@ -37,10 +37,25 @@ class LoadingTrainer(Trainer):
     def _collator(self) -> MLMCollator | None:
         return self.data_collator if isinstance(self.data_collator, MLMCollator) else None
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
         self.remove_callback(MaskingCallback)  # its work is done here, and its limits do not apply
-        self._epochs.collator = self._collator
-        return super().train(*args, **kwargs)
+        named = resume_from_checkpoint
+        found = get_last_checkpoint(self.args.output_dir) if named is True else named
+        checkpoint = Path(found) if found and not self.args.ignore_data_skip else None
+        self._epochs.collator, self._epochs.checkpoint = self._collator, checkpoint
+        # A dealt stream finds its own place, so Trainer must skip no batches.
+        with overriding(self.args, **{"ignore_data_skip": True} if self._deals() else {}):
+            return super().train(named, *args, **kwargs)
+
+    def _deals(self) -> bool:
+        checkpoint = self._epochs.checkpoint
+        return (
+            self._collator is not None
+            and dealing.can_be_dealt(self.train_dataset, self.accelerator)
+            and (checkpoint is None or dealing.was_dealt(checkpoint))
+        )
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         collator, rows = self._collator, _unwrapped(self.train_dataset)
@@ -49,9 +64,12 @@ class LoadingTrainer(Trainer):
             return super().get_train_dataloader()
         if self._is_shared_stream(rows) and not has_length(rows):
             rows = streams.SharedStream(rows)
-        with _setting(self, train_dataset=rows):
+        with overriding(self, train_dataset=rows):
             loader = self._loader(super().get_train_dataloader, collator)
         feeding.feed_training(loader, collator, self.args)
+        if self._deals():
+            like = private.torch_loader(loader)
+            return dealing.DealtLoader(self.train_dataset, like, self.args, self.accelerator)
         return loader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
@@ -70,7 +88,7 @@ class LoadingTrainer(Trainer):
         self.remove_callback(MaskingCallback)
         collator, rows = self._collator, _unwrapped(rows)
         # Evaluation scores every row of the dataset that it was given, never a cached loader's.
-        with _setting(self.args, dataloader_drop_last=False, dataloader_persistent_workers=False):
+        with overriding(self.args, dataloader_drop_last=False, dataloader_persistent_workers=False):
             if collator is None:
                 private.keep_columns(self, [PACKED])
                 return build(rows)
@@ -112,20 +130,12 @@ class LoadingTrainer(Trainer):
             folder = Path(output_dir or self.args.output_dir)
             folder.mkdir(parents=True, exist_ok=True)
             hub.save_settings(self._collator.settings(), folder)
-        super().save_model(output_dir, *args, **kwargs)
+        if self._epochs.dealt is not None and self.is_in_train and output_dir is not None:
+            self._epochs.dealt.save_places(Path(output_dir))
+        with private.saving_on_any_machine(self.model):
+            super().save_model(output_dir, *args, **kwargs)
 
 
 def _unwrapped(rows: Any) -> Any:
     """Trainer's column filter and samplers know a `datasets.Dataset`, and not our wrapper."""
     return rows.dataset if isinstance(rows, FastDataset) else rows
-
-
-@contextmanager
-def _setting(target: object, **values: object) -> Iterator[None]:
-    """Trainer's public methods take these from attributes, and not as arguments."""
-    before = {name: getattr(target, name) for name in values}
-    vars(target).update(values)
-    try:
-        yield
-    finally:
-        vars(target).update(before)

@@ -13,7 +13,7 @@ from ..masking import Treatment
 from ..models.cross_entropy import Scores
 
 
-class TreatmentTally:
+class Tally:
     """Sums for each treatment: the targets, their cross-entropy, and how many were guessed."""
 
     def __init__(self, mask_id: int | None) -> None:
@@ -41,7 +41,7 @@ class Evaluation:
     """One rank's part of an evaluation."""
 
     def __init__(self, mask_id: int | None) -> None:
-        self._tally, self._lined_up = TreatmentTally(mask_id), True
+        self._tally, self._lined_up = Tally(mask_id), True
         self._loss, self._targets = 0.0, 0
 
     def add(
@@ -74,18 +74,3 @@ def _means(prefix: str, targets: float, loss: float, correct: float) -> dict[str
         f"{prefix}accuracy": correct / max(targets, 1),
         f"{prefix}targets": int(targets),
     }
-
-
-# Until commands/ uses TreatmentTally:
-def score_rows(losses, guesses, positions, ids, labels, mask_id):  # type: ignore[no-untyped-def]
-    tally = TreatmentTally(mask_id)
-    tally.add(losses, guesses, labels.flatten()[positions], ids.flatten()[positions])
-    return tally
-
-
-class Tally(list[TreatmentTally]):
-    add = list.append
-
-    def metrics(self, by_treatment: bool) -> dict[str, float]:
-        self[0].sums = torch.stack([each.sums for each in self]).sum(0)
-        return self[0].metrics()

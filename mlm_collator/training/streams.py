@@ -1,4 +1,4 @@
-"""How ranks share a stream."""
+"""How ranks share a stream that is not dealt out: one to evaluate on, or with too few shards."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from torch.utils.data import IterableDataset
 class SharedStream(IterableDataset[Any]):
     """A stream that every rank reads in full, keeping only its own batches.
 
-    Given a `datasets` stream itself, Accelerate deals out whole shards. The ranks then run dry at
-    different steps, and one waits for ever on the other.
+    Given a `datasets` stream itself, Accelerate may deal out whole shards, with no care for ranks
+    that run dry at different steps.
     """
 
     def __init__(self, stream: Any) -> None:

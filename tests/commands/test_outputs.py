@@ -38,7 +38,10 @@ def is_finite(folder):
     return all(w.isfinite().all() for w in load_file(Path(folder, "model.safetensors")).values())
 
 
-@pytest.mark.parametrize(("ranks", "flags", "seed"), [(1, "", 0), (1, "--packing", 1), (2, "", 2)])
+@pytest.mark.parametrize(
+    ("ranks", "flags", "seed"),
+    [(1, "", 0), (1, "--streaming", 1), (2, "--packing", 2), (2, "--streaming", 3)],
+)
 def test_killed_at_random_moments_one_command_ends_with_the_unbroken_weights(ranks, flags, seed):
     job = f"{JOB} {flags} {AUTO}"
     finish(job, "unbroken", ranks=ranks, before=faults.count_moments)
@@ -57,7 +60,9 @@ def test_killed_at_random_moments_one_command_ends_with_the_unbroken_weights(ran
     assert not list(Path("out").glob(".*"))
 
 
-@pytest.mark.parametrize(("ranks", "flags"), [(1, "--dataloader_num_workers=1"), (2, "")])
+@pytest.mark.parametrize(
+    ("ranks", "flags"), [(1, "--streaming --dataloader_num_workers=2"), (2, "")]
+)
 def test_sigterm_to_one_rank_saves_that_very_step(ranks, flags):
     job = f"{JOB} {flags} --save_steps=100 {AUTO}"
     stop = partial(faults.signal_in_step, signal.SIGTERM, 9, ranks - 1)

@@ -2,8 +2,10 @@
 
 import json
 import sys
+from itertools import accumulate, pairwise
 from pathlib import Path
 
+import datasets
 import torch
 import transformers
 from accelerate import Accelerator
@@ -40,6 +42,26 @@ def one_step(folder, ranks):
     return {"loss": trainer.train().training_loss, "weights": fingerprint(trainer)}
 
 
+def uneven_shares(folder, sizes, **settings):
+    """A stream of one shard for each rank, of these sizes, and the rows that this rank read."""
+    read, bounds = [], [0, *accumulate(sizes)]
+
+    def rows(spans):
+        for start, end in spans:
+            yield from (read.append(at) or ROWS[at] for at in range(start, end))
+
+    spans = {"spans": list(pairwise(bounds))}
+    settings |= {"per_device_train_batch_size": 2, "max_steps": 12, "save_steps": 4}
+    whole, resumed = (make_trainer(place, **settings) for place in (folder, folder / "resumed"))
+    whole.train_dataset = datasets.IterableDataset.from_generator(rows, gen_kwargs=spans)
+    resumed.train_dataset = whole.train_dataset
+    whole.train()
+    whole.accelerator.wait_for_everyone()
+    resumed.train(str(folder / "checkpoint-4"))
+    ends = {"weights": fingerprint(whole), "resumed": fingerprint(resumed)}
+    return ends | {"read": sorted(set(read)), "seen": whole.seen}
+
+
 def hand_written_loop():
     masks = []
     for workers in (0, 2):
@@ -60,4 +82,11 @@ if __name__ == "__main__":
             results[name] = matrix_cell(
                 folder / name, ranks, stream=stream, dataloader_num_workers=workers
             )
+    if ranks == 2:
+        schedule = {
+            "options": {"rate_schedule": {0: 0.5, 1: 0.2}},
+            "gradient_accumulation_steps": 2,
+        }
+        results["uneven"] = uneven_shares(folder / "uneven", [3, 17])
+        results["empty"] = uneven_shares(folder / "empty", [20, 0], **schedule)
     (folder / f"rank-{Accelerator(cpu=True).process_index}.json").write_text(json.dumps(results))

@@ -28,10 +28,8 @@ def make_trainer(folder, *, stream=False, stock=False, options=None, dropout=0.1
             return super().training_step(model, inputs, *rest)
 
     rows, collator = datasets.Dataset.from_list(ROWS), toy_collator(**options or {})
-    if stream:  # three uneven shards, which two ranks cannot split between them
-        rows = datasets.IterableDataset.from_generator(
-            _shards, gen_kwargs={"parts": [(0, 4), (4, 12), (12, 24)]}
-        )
+    if stream:  # one shard, which two ranks must both read
+        rows = datasets.IterableDataset.from_generator(_shards, gen_kwargs={"parts": [(0, 24)]})
         rows = rows.shuffle(0, buffer_size=4)
     defaults = {"max_steps": 14, "per_device_train_batch_size": 4, "learning_rate": 1e-2}
     args = training_arguments(

@@ -9,9 +9,10 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.data_loader import prepare_data_loader
-from support import ROOT, tiny_model, toy_rows, training_arguments
+from huggingface_hub import HfApi
+from support import ROOT, tiny_model, toy_collator, toy_rows, training_arguments
 from torch.utils.data import DataLoader
-from transformers import Trainer, default_data_collator
+from transformers import HfArgumentParser, Trainer, default_data_collator
 
 from mlm_collator import private
 
@@ -59,6 +60,43 @@ def test_split_column_filter(trainer):
     assert (collator, "input_ids" in columns) == (default_data_collator, True)
 
 
+def test_own_checkpoints_and_write_checkpoint(trainer, tmp_path):
+    class Own(private.OwnCheckpoints, Trainer):
+        def save_checkpoint(self):
+            if self.state.global_step == 2:
+                private.write_checkpoint(self)
+
+    args = training_arguments(tmp_path, save_strategy="steps", save_steps=1, max_steps=3)
+    Own(trainer.model, args, toy_collator(), toy_rows(8)).train()
+    assert [path.parent.name for path in tmp_path.glob("*/optimizer.pt")] == ["checkpoint-2"]
+
+
+def test_push_checkpoint(trainer, tmp_path, monkeypatch):
+    uploads = []
+    monkeypatch.setattr(HfApi, "run_as_future", lambda *_, **kwargs: uploads.append(kwargs))
+    trainer.hub_model_id, trainer.push_in_progress, trainer.state.epoch = "user/model", None, 1
+    trainer.save_model(tmp_path / "checkpoint-1")
+    private.push_checkpoint(trainer, str(tmp_path / "checkpoint-1"))
+    assert [upload["folder_path"] for upload in uploads] == [str(tmp_path)]
+    assert (tmp_path / "model.safetensors").exists()
+
+
+def test_saving_on_any_machine(tmp_path):
+    model, writers = tiny_model(), []
+    if hasattr(model, "should_save_on_this_rank"):
+        model.should_save_on_this_rank = lambda is_main: writers.append(is_main)
+        model.save_pretrained(tmp_path)
+        assert (writers, list(tmp_path.iterdir())) == ([True], [])
+    with private.saving_on_any_machine(model):
+        model.save_pretrained(tmp_path)
+    assert (tmp_path / "model.safetensors").exists()
+
+
+def test_set_title():
+    private.set_title(parser := HfArgumentParser([]), "heading")
+    assert "\nheading:\n" in parser.format_help()
+
+
 def test_torch_loader_and_set_dataset(loader):
     private.set_dataset(private.torch_loader(loader), [20, 21, 22])
     assert [int(batch) for batch in loader] == [20, 21, 22]
@@ -101,11 +139,5 @@ def test_no_other_file_names_what_a_library_keeps_private():
     defined |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
     defined |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
     used = {node.attr for node in attributes if re.match("_[a-z]", node.attr)}
-    assert used - defined <= {
-        "_replace",
-        "_asdict",
-        "_actions",
-        "_resolve_features",
-        "_add_dataclass_arguments",
-    }
+    assert used - defined <= {"_replace", "_asdict", "_actions", "_exit"}
     assert {name for name in defined if re.match("_[a-z]", name)} & set(dir(Trainer)) == set()

@@ -51,6 +51,23 @@ def test_evaluation_counts_every_target_once(worlds, ranks, cell):
         assert rank[cell]["loss"] == pytest.approx(worlds[1][0]["map-0"]["loss"], abs=1e-6)
 
 
+@pytest.mark.parametrize(("name", "first", "steps"), [("uneven", 3, 9), ("empty", 20, 5)])
+def test_each_rank_reads_its_own_shard_and_none_waits_for_one_that_is_dry(
+    worlds, name, first, steps
+):
+    ranks = [rank[name] for rank in worlds[2]]
+    assert [rank["read"] for rank in ranks] == [list(range(first)), list(range(first, 20))]
+    trained = [
+        [token if label == -100 else label for token, label in zip(x, y, strict=True)]
+        for rank in ranks
+        for step, x, y in rank["seen"]
+        if step < steps and set(y) != {-100}
+    ]
+    assert sorted(trained) == sorted(row["input_ids"] for row in ROWS[:20])
+    ends = [rank[run] for rank in ranks for run in ("weights", "resumed")]
+    assert all(end == ends[0] for end in ends)
+
+
 def test_two_ranks_take_the_step_that_one_takes(worlds):
     for name in ("loss", "weights"):
         assert worlds[2][1]["step"][name] == pytest.approx(worlds[1][0]["step"][name], abs=1e-6)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from transformers import HfArgumentParser, TrainingArguments
 
+from ... import private
 from ...checks import integer
 from ...collators.options import Options
 from ...columns import MAX_ROW_LENGTH
@@ -314,7 +315,7 @@ class _Parser(argparse.ArgumentParser):
 def _group(title: str, flags: type) -> argparse.ArgumentParser:
     """A dataclass's flags, which --help lists under `title`."""
     parser = HfArgumentParser(flags, add_help=False)
-    parser._optionals.title = title
+    private.set_title(parser, title)
     return parser
 
 

@@ -47,6 +47,9 @@ def _from_pretrained(name: str, job: Job, **settings: Any) -> PreTrainedModel:
         model, report = AutoModelForMaskedLM.from_pretrained(
             name, output_loading_info=True, **settings
         )
+    # Weights that are mapped from their file lie unaligned, which changes how a CPU rounds.
+    for weight in model.parameters():
+        weight.data = weight.data.clone()
     if missing := sorted(report["missing_keys"]):
         warnings.warn(
             f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}. They start "

@@ -85,10 +85,10 @@ def _train(job: Job, folder: OutputFolder, start: Start) -> None:
     if not 0 < metrics["train_loss"] < math.inf:  # no step was left to take, or one was skipped
         logged = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         metrics["train_loss"] = fmean([*filter(math.isfinite, logged)] or [math.nan])
-    _save(job, trainer, metrics, result)
+    _finish(job, trainer, metrics, result)
 
 
-def _save(job: Job, trainer: RunTrainer, metrics: dict[str, float], result: Scores | None) -> None:
+def _finish(job: Job, trainer: RunTrainer, metrics: dict[str, float], result: Scores | None) -> None:
     """The model and its results appear together, so a folder with a model is a finished run's."""
     folder, written = trainer.folder, trainer.folder.partial / "model"
     with trainer.writing("the model"):

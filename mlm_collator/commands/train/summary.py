@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from ...collators.mlm import MLMCollator
 from ...columns import IGNORE_INDEX
 from ...ragged import Array
-from ...training.metrics import TreatmentTally
+from ...training.metrics import Tally
 from ...vocabulary import Spellings
 
 Metrics = Mapping[str, float]
@@ -39,7 +39,7 @@ def frequency_baseline(
     guess: torch.Tensor, rows: Dataset, collator: MLMCollator
 ) -> dict[str, float]:
     """The evaluation's metrics, on its own masks, for a model whose logits are always `guess`."""
-    tally = TreatmentTally(collator.vocabulary.mask_id)
+    tally = Tally(collator.vocabulary.mask_id)
     for columns in rows.iter(64):
         batch = collator(columns)
         scored = batch["labels"] != IGNORE_INDEX

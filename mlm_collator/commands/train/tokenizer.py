@@ -113,6 +113,7 @@ def train(texts: Iterable[str], kind: str, size: int, lowercase: bool = True) ->
         trainer = trainers.WordLevelTrainer(**settings)
 
     # Accents stay: in most languages they tell words apart. Bytes can spell any white space too.
+    cleaning: list[Any]
     if kind == "bpe":
         cleaning = [normalizers.Lowercase()] if lowercase else []
     else:

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from ... import private
+from ...training.overriding import overriding
 from ...training.trainer import MLMTrainer
 from . import ranks, signals
 from .checkpoints import STATE, Record, checkpoints
@@ -27,7 +28,7 @@ from .tokenizer import make_portable
 _PROBE = 64  # tokens on which a model is tried before it is saved
 
 
-class RunTrainer(MLMTrainer):
+class RunTrainer(private.OwnCheckpoints, MLMTrainer):
     def __init__(self, folder: OutputFolder, record: Record, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.folder, self.record = folder, record
@@ -42,7 +43,7 @@ class RunTrainer(MLMTrainer):
             return super().train(*args, **kwargs)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        with _setting(
+        with overriding(
             self.args, lr_scheduler_kwargs=scheduler_settings(self.args, num_training_steps)
         ):
             return super().create_scheduler(num_training_steps, optimizer)
@@ -65,19 +66,19 @@ class RunTrainer(MLMTrainer):
         self.guard.losses.append(loss)
         return loss
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if not self.guard.streak.is_suspect:
-            self.save_checkpoint()
-
     def save_checkpoint(self) -> None:
+        if not self.guard.streak.is_suspect:
+            self.save_checkpoint_now()
+
+    def save_checkpoint_now(self) -> None:
         """Let Trainer write in a hidden folder, and move the result once every rank is done."""
         self.guard.check_model()
         args, state, folder = self.args, self.state, self.folder
         name = f"checkpoint-{state.global_step}"
         written = folder.partial / name
         with self.writing(name):
-            with _setting(args, output_dir=str(folder.partial), push_to_hub=False):
-                super()._save_checkpoint(self.model_wrapped, None)
+            with overriding(args, output_dir=str(folder.partial), push_to_hub=False):
+                private.write_checkpoint(self)
             if state.best_model_checkpoint == str(written):
                 state.best_model_checkpoint = str(folder.path / name)
             ranks.wait()
@@ -89,20 +90,15 @@ class RunTrainer(MLMTrainer):
         if folder.writes:
             folder.rotate(self.record.run, self.checkpoint_limit, state.best_model_checkpoint)
         if args.push_to_hub:  # it copies the model into the folder that it uploads
-            with _setting(args, output_dir=str(folder.partial / "upload")):
+            with overriding(args, output_dir=str(folder.partial / "upload")):
                 Path(args.output_dir).mkdir(exist_ok=True)
-                self._push_from_checkpoint(str(folder.path / name))
-
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        # In transformers 5 only the first machine would write weights, despite save_on_each_node.
-        with _setting(self.model, should_save_on_this_rank=lambda is_writer: is_writer):
-            super().save_model(*args, **kwargs)
+                private.push_checkpoint(self, str(folder.path / name))
 
     def save_unpushed(self, folder: Path) -> None:
         """The model in one piece, on which every rank must help if it is sharded."""
         if self.is_fsdp_enabled:
             self.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
-        with _setting(self.args, push_to_hub=False):
+        with overriding(self.args, push_to_hub=False):
             self.save_model(str(folder))
 
     def complete(self, written: Path) -> None:
@@ -175,7 +171,7 @@ class Guard(TrainerCallback):
             self._diverged()
         will_be_saved = control.should_save and not self._stopping
         if self.trainer.saved_step != state.global_step and not will_be_saved:
-            self.trainer.save_checkpoint()
+            self.trainer.save_checkpoint_now()
         if self._stopping:
             raise signals.Terminated(
                 f"Stopped at step {state.global_step}. {self.trainer.way_back()}"
@@ -202,16 +198,3 @@ def _with_steady_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
     inner = private.torch_loader(loader)
     inner.worker_init_fn = partial(signals.start_worker, inner.worker_init_fn)
     return loader
-
-
-@contextmanager
-def _setting(target: object, **values: object) -> Iterator[None]:
-    own = vars(target)
-    before = {name: own[name] for name in values if name in own}
-    own.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del own[name]
-        own.update(before)

@@ -1,1 +1,0 @@
-from ..models.positions import first_position as first_position

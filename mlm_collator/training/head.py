@@ -1,1 +1,0 @@
-from ..models.outputs import target_positions as target_positions

@@ -1,3 +1,0 @@
-from ..private import torch_loader
-
-inner = torch_loader
