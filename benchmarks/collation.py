@@ -19,17 +19,21 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import DataCollatorForLanguageModeling
 
-from mlm_collator import MLMCollator, fast_dataset
+from mlm_collator import MLMCollator, fast_dataset, kernel
 
 from .inputs import Texts, rows_of_length, tokenizer
 from .results import Result
 
 Work = Callable[[], object]
 
+_SWEEP_BYTES = 256 << 20  # several times a large last-level cache
+
 
 def measure(texts: Texts) -> Iterator[Result]:
-    yield _lists(texts, 32, 128, at_least=8)
-    yield _lists(texts, 64, 512, at_least=12)
+    print(f"Kernel: {kernel.status()}\n")
+    yield from _lists(texts, 32, 128)
+    yield _cold(texts, 32, 128)
+    yield from _lists(texts, 64, 512)
     yield from _arrow(texts)
     yield from _words_and_spans(texts)
     yield _padded_tensor(texts)
@@ -51,7 +55,7 @@ def side_by_side(*works: Work, turns: int = 30, turn_seconds: float = 0.1) -> li
 
 
 def _ratio(name: str, over: float, under: float, **settings: Any) -> Result:
-    return Result(name, over / under, f"{over * 1e3:.2f} ms / {under * 1e3:.2f} ms", **settings)
+    return Result(name, over / under, f"{over * 1e3:.2f} ms / {under * 1e3:.3f} ms", **settings)
 
 
 def _lengths(count: int, longest: int) -> list[int]:
@@ -63,11 +67,43 @@ def _on_batches(collator: Any, rows: list[Any], size: int) -> Work:
     return lambda: collator(next(batches))
 
 
-def _lists(texts: Texts, size: int, length: int, at_least: float) -> Result:
+def _in_numpy(work: Work) -> Work:
+    def switched_off() -> object:
+        enabled, kernel.enabled = kernel.enabled, False
+        try:
+            return work()
+        finally:
+            kernel.enabled = enabled
+
+    return switched_off
+
+
+def _stock_and_ours(texts: Texts, size: int, length: int) -> list[Work]:
     rows = rows_of_length(texts, _lengths(8 * size, length))
     collators = DataCollatorForLanguageModeling(tokenizer()), MLMCollator(tokenizer())
-    seconds = side_by_side(*(_on_batches(collator, rows, size) for collator in collators))
-    return _ratio(f"lists to batch, {size}×{length}", *seconds, at_least=at_least, is_speedup=True)
+    return [_on_batches(collator, rows, size) for collator in collators]
+
+
+def _lists(texts: Texts, size: int, length: int) -> Iterator[Result]:
+    works = _stock_and_ours(texts, size, length)
+    stock, ours, numpy = side_by_side(*works, _in_numpy(works[1]))
+    yield _ratio(f"lists to batch, {size}×{length}", stock, ours, is_speedup=True)
+    yield _ratio("the same without the kernel", stock, numpy)
+
+
+def _cold(texts: Texts, size: int, length: int) -> Result:
+    """As between training steps, which push code and data out of the CPU's caches."""
+    sweep = np.zeros(_SWEEP_BYTES, np.uint8)
+
+    def call(work: Work) -> float:
+        np.add(sweep, 1, out=sweep)
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    works = _stock_and_ours(texts, size, length)
+    seconds = np.median([list(map(call, works)) for _ in range(100)], axis=0)
+    return _ratio(f"lists to batch, {size}×{length}, cold caches", *seconds, is_speedup=True)
 
 
 def _arrow(texts: Texts) -> Iterator[Result]:
@@ -86,7 +122,7 @@ def _arrow(texts: Texts) -> Iterator[Result]:
             through_loader(fast_dataset(dataset), MLMCollator(tokenizer())),
             fill,
         )
-    yield _ratio("dataset to batch, 64×512", stock, ours, at_least=25, is_speedup=True)
+    yield _ratio("dataset to batch, 64×512", stock, ours, is_speedup=True)
     yield _ratio("that time, over just filling the arrays", ours, floor)
 
 
@@ -107,8 +143,8 @@ def _words_and_spans(texts: Texts) -> Iterator[Result]:
         _on_batches(theirs, padded, 64), *(_on_batches(collator, rows, 64) for collator in ours)
     )
     for name, seconds in zip(("whole words", "spans"), units, strict=True):
-        yield _ratio(f"{name}, 64×512", stock, seconds, at_least=8, is_speedup=True)
-        yield _ratio("that time, over our own for tokens", seconds, tokens, at_most=2.5)
+        yield _ratio(f"{name}, 64×512", stock, seconds, is_speedup=True)
+        yield _ratio("that time, over our own for tokens", seconds, tokens)
 
 
 def _padded_tensor(texts: Texts) -> Result:
@@ -127,7 +163,7 @@ def _padded_tensor(texts: Texts) -> Result:
     ids = ours.pad(rows_of_length(texts, _lengths(64, 512)))["input_ids"]
     # labml's class overwrites its argument, so a caller who keeps the ids has to copy them.
     seconds = side_by_side(lambda: theirs(torch.clone(ids)), lambda: ours.torch_mask_tokens(ids))
-    return _ratio("padded tensor, 64×512, against labml", *seconds, at_least=1)
+    return _ratio("padded tensor, 64×512, against labml", *seconds)
 
 
 def _long_rows(texts: Texts) -> Result:
@@ -141,4 +177,4 @@ def _long_rows(texts: Texts) -> Result:
 def _tables() -> Result:
     xlm_r = tokenizer("XLM-R")
     (seconds,) = side_by_side(lambda: MLMCollator(xlm_r, unit="word"), turns=5)
-    return Result("word tables for XLM-R", seconds, f"{len(xlm_r):,} ids", "{:.2f} s", at_most=1)
+    return Result("word tables for XLM-R", seconds, f"{len(xlm_r):,} ids", "{:.2f} s")

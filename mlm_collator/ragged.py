@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,14 @@ class Ragged:
         bounds = np.zeros(len(sizes) + 1, np.int64)
         np.add.accumulate(sizes, out=bounds[1:])
         return cls(bounds, values)
+
+    @classmethod
+    def of_array(cls, array: Array) -> Ragged:
+        """The rows along an array's last axis. Batches repeat their shapes, so those are cached."""
+        rows = cls.__new__(cls)
+        rows.bounds, rows.starts, rows.sizes = _even_rows(array.size, array.shape[-1])
+        rows._values = array.ravel()
+        return rows
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -68,6 +77,14 @@ class Ragged:
         """For each item, the sum of the integers ahead of it in its row."""
         running = Ragged.of_sizes(values).bounds
         return running[:-1] - self.spread(running[self.starts])
+
+
+@lru_cache(maxsize=1024)
+def _even_rows(items: int, width: int) -> tuple[Array, Array, Array]:
+    rows = Ragged(np.arange(0, items + 1, width))
+    for array in (shared := (rows.bounds, rows.starts, rows.sizes)):
+        array.flags.writeable = False
+    return shared
 
 
 Groups = Ragged

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import datasets
 import numpy as np
@@ -69,10 +69,11 @@ class FastDataset(torch.utils.data.Dataset[dict[str, Any]]):
         return self.dataset[index]
 
     def __getitems__(self, indices: Sequence[int]) -> ArrowBatch:
-        if not -len(self) <= min(indices) <= max(indices) < len(self):
-            raise IndexError(f"The dataset has {len(self)} rows, but {indices} were asked for.")
+        size = len(self)
+        if not -size <= min(indices) <= max(indices) < size:
+            raise IndexError(f"The dataset has {size} rows, but {indices} were asked for.")
         rows = np.asarray(indices, np.int64)
-        rows = rows % len(self) if self._table_rows is None else self._table_rows[rows]
+        rows = rows % size if self._table_rows is None else self._table_rows[rows]
         return ArrowBatch(self._reader, rows)
 
     @cached_property
@@ -129,18 +130,24 @@ class TableReader:
         return {name: self._column(name, places) for name in self._names}
 
     def unread_columns(self, rows: Array) -> dict[str, Any]:
-        places = self._places(rows)
+        chunks, places = self._locate(rows)
         return {
-            name: kernel.compiled.arrow_rows(views, places) or self._cells(name, places)
+            name: kernel.compiled.arrow_rows(views, chunks, places)
+            or self._cells(name, self._places(rows))
             for name, views in self._views.items()
         }
 
     def dicts(self, rows: Array) -> list[dict[str, Any]]:
         return [self._chunks[chunk].slice(at, 1).to_pylist()[0] for chunk, at in self._places(rows)]
 
+    def _locate(self, rows: Array) -> tuple[Array, Array]:
+        """Each row's chunk, and its place in that."""
+        chunks = self._starts[1:].searchsorted(rows, "right")
+        return chunks, rows - self._starts.take(chunks)
+
     def _places(self, rows: Array) -> list[tuple[int, int]]:
-        chunks = self._starts.searchsorted(rows, "right") - 1
-        return list(zip(chunks.tolist(), (rows - self._starts[chunks]).tolist(), strict=True))
+        chunks, places = self._locate(rows)
+        return list(zip(chunks.tolist(), places.tolist(), strict=True))
 
     def _column(self, name: str, places: list[tuple[int, int]]) -> Column:
         views, parts = self._views[name], []
@@ -165,27 +172,23 @@ class TableReader:
         return [columns[chunk][at].as_py() for chunk, at in places]
 
 
-class _View(NamedTuple):
-    """A column of one chunk, in place. Indexing and slicing memoryviews costs less than arrays."""
+# A chunk's column in place: its values, unless one is missing or no number, and its offsets, unless
+# each row is one value. Indexing and slicing memoryviews costs less than for arrays.
+_View = tuple[memoryview | None, memoryview | None]
 
-    values: memoryview | None = None  # None unless they are numbers, with none missing
-    offsets: memoryview | None = None  # None if each row is one number
 
-    @classmethod
-    def of(cls, rows: pa.Array) -> _View:
-        if rows.null_count:
-            return cls()
-        if isinstance(rows.type, pa.FixedSizeListType):
-            bounds = np.arange(rows.offset, rows.offset + len(rows) + 1) * rows.type.list_size
-            values, offsets = rows.values, memoryview(bounds)
-        elif isinstance(rows.type, pa.ListType | pa.LargeListType):
-            values, offsets = rows.values, memoryview(rows.offsets.to_numpy())
-        else:
-            values, offsets = rows, None
-        numbers = pa.types.is_integer(values.type) or values.type in (pa.float32(), pa.float64())
-        if not numbers or values.null_count:
-            return cls()
-        return cls(memoryview(values.to_numpy()), offsets)
+def _view(rows: pa.Array) -> _View:
+    if isinstance(rows.type, pa.FixedSizeListType):
+        bounds = np.arange(rows.offset, rows.offset + len(rows) + 1) * rows.type.list_size
+        values, offsets = rows.values, memoryview(bounds)
+    elif isinstance(rows.type, pa.ListType | pa.LargeListType):
+        values, offsets = rows.values, memoryview(rows.offsets.to_numpy())
+    else:
+        values, offsets = rows, None
+    numbers = pa.types.is_integer(values.type) or values.type in (pa.float32(), pa.float64())
+    if not numbers or rows.null_count or values.null_count:
+        return None, None
+    return memoryview(values.to_numpy()), offsets
 
 
 class _Views(dict[int, _View]):
@@ -195,7 +198,7 @@ class _Views(dict[int, _View]):
         self._chunks, self._name = chunks, name
 
     def __missing__(self, chunk: int) -> _View:
-        view = self[chunk] = _View.of(self._chunks[chunk][self._name])
+        view = self[chunk] = _view(self._chunks[chunk][self._name])
         return view
 
 

@@ -129,7 +129,10 @@ class Collator:
 
     def decide(self, batch: Batch) -> Masked:
         """Every decision that masking makes for a padded NumPy batch. `explain` shows these."""
-        plan, ids = self.plan, batch["input_ids"]
+        return self._decide(self.plan, batch)
+
+    def _decide(self, plan: Plan, batch: Batch) -> Masked:
+        ids = batch["input_ids"]
         plan.vocabulary.check("input_ids", ids)
         return plan.decide(batch, self._next_step(ids.size // ids.shape[-1]))
 
@@ -250,11 +253,14 @@ class Collator:
 
 def exported(batch: Mapping[str, Any], kind: str) -> BatchEncoding:
     """The batch with its arrays as tensors ("pt"), or its tensors as arrays ("np")."""
-    if kind == "pt":
-        batch = {k: torch.from_numpy(v) if type(v) is np.ndarray else v for k, v in batch.items()}
-    else:
-        batch = {k: to_numpy(v) if torch.is_tensor(v) else v for k, v in batch.items()}
-    return BatchEncoding(batch)
+    encoding = BatchEncoding()
+    columns = encoding.data  # the constructor would copy a dict through several layers of Python
+    for name, values in batch.items():
+        if kind == "pt":
+            columns[name] = torch.from_numpy(values) if type(values) is np.ndarray else values
+        else:
+            columns[name] = to_numpy(values) if torch.is_tensor(values) else values
+    return encoding
 
 
 def _mark_packing(batch: dict[str, Array], packed: bool) -> None:

@@ -172,9 +172,11 @@ class MLMCollator(SharableCollator, DataCollatorForLanguageModeling):
         Returns:
             New inputs and labels, on the device of `inputs`.
         """
-        device = torch.as_tensor(inputs).device
-        masked, labels = self._mask_ids(inputs, special_tokens_mask, offset_mapping)
-        return torch.from_numpy(masked).to(device), torch.from_numpy(labels).to(device)
+        arrays = self._mask_ids(inputs, special_tokens_mask, offset_mapping)
+        masked, labels = map(torch.from_numpy, arrays)
+        if getattr(inputs, "is_cpu", True):
+            return masked, labels
+        return masked.to(inputs.device), labels.to(inputs.device)
 
     def numpy_mask_tokens(
         self, inputs: Any, special_tokens_mask: Any = None, offset_mapping: Any = None
@@ -197,8 +199,7 @@ class MLMCollator(SharableCollator, DataCollatorForLanguageModeling):
         batch = self._padded(examples, plan.vocabulary)
         ids = batch["input_ids"]
         masked = plan.decide(batch, self._next_step(len(ids)))
-        masked.inputs(ids, in_place=True)
-        batch["labels"] = masked.labels(ids.shape, plan.label_pad)
+        batch["labels"] = masked.overwrite(ids, plan.label_pad)
         for name in GUIDE_COLUMNS:
             batch.pop(name, None)
         return exported(batch, kind)
@@ -214,8 +215,10 @@ class MLMCollator(SharableCollator, DataCollatorForLanguageModeling):
         return {"input_ids": inputs, "labels": labels}
 
     def _inputs_and_labels(self, batch: Batch) -> tuple[Array, Array]:
-        ids, masked = batch["input_ids"], self.decide(batch)
-        return masked.inputs(ids), masked.labels(ids.shape, self.plan.label_pad)
+        plan = self.plan
+        masked = self.decide(batch) if self.overrides("decide") else self._decide(plan, batch)
+        inputs = batch["input_ids"].copy()
+        return inputs, masked.overwrite(inputs, plan.label_pad)
 
     def _mask_ids(self, inputs: Any, special_tokens_mask: Any, offsets: Any) -> tuple[Array, Array]:
         ids = to_numpy(inputs)

@@ -47,9 +47,7 @@ class Plan:
         """What masking does to a padded batch at a step. It depends on nothing else."""
         if self.recipe is None or self.replacements is None:
             raise ValueError("This collator has mlm=False, so it masks nothing.")
-        ids = batch["input_ids"]
-        rows = Ragged(np.arange(0, ids.size + 1, ids.shape[-1]), ids.reshape(-1))
-        packed = packed_sequences(batch)
+        rows, packed = Ragged.of_array(batch["input_ids"]), packed_sequences(batch)
         sequences = rows if packed is None else Ragged(packed.bounds, rows.values)
 
         numbers = batch.get(EXAMPLE_NUMBER, step.examples) if step.training else None
@@ -59,7 +57,7 @@ class Plan:
         rate = None if step.progress is None else self.options.rate_at(step.progress)
         return masking.decide(
             sequences,
-            self.eligible(batch).reshape(-1),
+            self.eligible(batch).ravel(),
             self.recipe,
             self.replacements,
             salt=step.salt,

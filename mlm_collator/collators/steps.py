@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import os
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import count
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from ..ragged import Array
+
+_DISTRIBUTED = dist.is_available()
 
 
 class Step(NamedTuple):
@@ -49,6 +52,7 @@ class Fresh:
     def __init__(self, calls: int = 0, parent_rank: int = 0, start: int = 0) -> None:
         self.calls, self.parent_rank, self.start = calls, parent_rank, start
         self._numbers = count(calls + 1)  # unlike `calls += 1`, it gives no two threads one number
+        self._process, self._launched_rank = 0, parent_rank
 
     def step(self, seed: int | None, rows: int) -> Step:
         if not self.calls:
@@ -57,16 +61,26 @@ class Fresh:
         worker = get_worker_info()
         run = (torch.initial_seed(), self.start) if seed is None else seed
         salt = hashed("fresh", run, self._rank(), worker and (worker.id, worker.seed), call)
-        return Step(salt, np.arange(rows))
+        return Step(salt, _row_numbers(rows))
 
     def _rank(self) -> int:
-        if dist.is_available() and dist.is_initialized():
+        if _DISTRIBUTED and dist.is_initialized():
             return dist.get_rank()
-        return int(os.environ.get("RANK", self.parent_rank))
+        if self._process != os.getpid():  # reading the environment would be 4% of a small batch
+            self._launched_rank = int(os.environ.get("RANK", self.parent_rank))
+            self._process = os.getpid()
+        return self._launched_rank
 
     def __reduce__(self) -> tuple[type[Fresh], tuple[int, int, int]]:
         rank = self._rank()  # a spawned worker has no process group to ask
         return Fresh, (self.calls, rank, self.start)
+
+
+@lru_cache(maxsize=8)
+def _row_numbers(rows: int) -> Array:
+    numbers = np.arange(rows)
+    numbers.flags.writeable = False
+    return numbers
 
 
 def _peek() -> int:

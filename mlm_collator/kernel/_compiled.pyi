@@ -1,23 +1,22 @@
-from collections.abc import Mapping
 from typing import Any
 
+from ..batches.padding import Padding
 from ..masking import Recipe, Replacements
 from ..ragged import Array
+from ..vocabulary import Vocabulary
 
-class Rows:
-    count: int
-    shortest: int
-    longest: int
-    floats: bool
+class Rows: ...
 
-def list_rows(cells: object, none: int | None = None) -> Rows | None: ...
-def arrow_rows(views: Mapping[int, Any], places: list[tuple[int, int]]) -> Rows | None: ...
-
-class Layout:
-    def __init__(self, ids: Rows, width: int, left: bool) -> None: ...
-    def pad(self, column: Rows, filler: int, limit: int = 0) -> Array | None: ...
-    def attention_mask(self, padded_ids: Array, pad_id: int) -> Array: ...
-
+def in_range(ids: object, limit: int) -> bool: ...
+def by_column(examples: object) -> dict[str, list[Any]] | None: ...
+def arrow_rows(views: dict[int, Any], chunks: Array, places: Array) -> Rows | None: ...
+def pad(
+    columns: dict[str, Any],
+    vocabulary: Vocabulary,
+    padding: Padding,
+    longest_allowed: int,
+    no_word: int,
+) -> dict[str, Any] | None: ...
 def eligible(
     ids: Array,
     maskable: Array,
@@ -38,3 +37,6 @@ def decide(
     word_begins: Array | None,
     span_lengths: Array | None,
 ) -> tuple[Array, Array, Array, Array] | None: ...
+def write_out(
+    ids: Array, targets: Array, originals: Array, shown: Array, label_pad: int
+) -> Array | None: ...

@@ -15,6 +15,8 @@ class BuildKernel(build_ext):
         extension.include_dirs = [np.get_include()]
         extension.define_macros = [("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")]
         # A fused multiply-add rounds `rate * length + fraction` once, where NumPy rounds it twice.
-        msvc = self.compiler.compiler_type == "msvc"
-        extension.extra_compile_args = ["/fp:strict"] if msvc else ["-O3", "-ffp-contract=off"]
+        if self.compiler.compiler_type == "msvc":
+            extension.extra_compile_args = ["/fp:strict"]
+        else:
+            extension.extra_compile_args = ["-ffp-contract=off", "-O3", "-funroll-loops"]
         super().build_extension(extension)

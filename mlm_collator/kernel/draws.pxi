@@ -25,12 +25,18 @@ cdef inline uint64_t mix64(uint64_t bits) noexcept nogil:
 cdef Draws draws_for(
     const uint32_t* tokens, Py_ssize_t count, uint64_t number, uint64_t salt
 ) noexcept nogil:
+    cdef uint32_t digest
+    hash_tokens(tokens, count, &digest)
+    return (digest + (number << 32)) ^ salt
+
+
+cdef vectorised hash_tokens(const uint32_t* tokens, Py_ssize_t count, uint32_t* out) noexcept nogil:
     cdef uint32_t digest = 0, counter = 0
     cdef Py_ssize_t i
     for i in range(count):
         digest += mix32(counter + tokens[i])
         counter += STEP
-    return (digest + (number << 32)) ^ salt
+    out[0] = digest
 
 
 cdef inline uint32_t key(Draws draws, Purpose purpose) noexcept nogil:
@@ -47,8 +53,8 @@ cdef inline uint32_t integer(uint32_t key, Py_ssize_t item) noexcept nogil:
     return mix32(key + <uint32_t>item * STEP)
 
 
-cdef void integers(uint32_t key, Py_ssize_t count, uint32_t* out) noexcept nogil:
-    """`integer` for every item, in a loop that the compiler vectorises."""
+cdef vectorised integers(uint32_t key, Py_ssize_t count, uint32_t* out) noexcept nogil:
+    """`integer` for every item."""
     cdef Py_ssize_t i
     for i in range(count):
         out[i] = mix32(key)

@@ -52,6 +52,32 @@ def decide(
     return targets[used], treatments[used], originals[used], shown[used]
 
 
+def write_out(ids, targets, originals, shown, int64_t label_pad):
+    """Write what is `shown` into `ids`, and return the labels."""
+    if not (is_plain(ids, cnp.NPY_INT64) and cnp.PyArray_ISWRITEABLE(ids)):
+        return None
+    if not is_plain(targets, cnp.NPY_INT64):
+        return None
+    cdef Py_ssize_t size = cnp.PyArray_SIZE(ids), count = cnp.PyArray_SIZE(targets)
+    if not (
+        is_plain(originals, cnp.NPY_INT64, count)
+        and is_plain(shown, cnp.NPY_INT64, count)
+        and all_below(<int64_t*>data(targets), count, size)
+    ):
+        return None
+    labels = cnp.PyArray_EMPTY(cnp.PyArray_NDIM(ids), cnp.PyArray_DIMS(ids), cnp.NPY_INT64, False)
+    fill(<int64_t*>data(labels), size, label_pad)
+    put(<int64_t*>data(labels), <int64_t*>data(targets), <int64_t*>data(originals), count)
+    put(<int64_t*>data(ids), <int64_t*>data(targets), <int64_t*>data(shown), count)
+    return labels
+
+
+cdef void put(int64_t* out, const int64_t* at, const int64_t* values, Py_ssize_t count) noexcept:
+    cdef Py_ssize_t i
+    for i in range(count):
+        out[at[i]] = values[i]
+
+
 cdef struct Job:  # the arguments of `decide`. One that was None is NULL.
     const int64_t* ids
     const uint8_t* eligible
@@ -96,7 +122,8 @@ cdef bint mask_sequence(
         quota = quota_for(tokens, rate, recipe, draws)
         select_tokens(room.positions, tokens, quota, recipe, draws, &room.shuffler, &chosen)
 
-    return corrupt(job.ids, start, &chosen, recipe, &job.replacements, draws, edits)
+    treat(&chosen, recipe, draws, room.treatments)
+    return corrupt(job.ids, start, &chosen, room.treatments, &job.replacements, draws, edits)
 
 
 cdef Py_ssize_t longest_sequence(
@@ -121,6 +148,7 @@ cdef class Workspace:
     cdef Unit* units
     cdef Unit* chosen
     cdef int32_t* ahead
+    cdef int32_t* treatments
     cdef Shuffler shuffler
     cdef void* blocks[16]  # separate, so that a sanitizer sees one overrun the next
     cdef int used
@@ -131,6 +159,7 @@ cdef class Workspace:
         self.units = <Unit*>self.allot(longest + 1, sizeof(Unit))
         self.chosen = <Unit*>self.allot(longest, sizeof(Unit))
         self.ahead = <int32_t*>self.allot(longest, sizeof(int32_t))
+        self.treatments = <int32_t*>self.allot(longest, sizeof(int32_t))
         self.shuffler.scores = <uint32_t*>self.allot(longest, sizeof(uint32_t))
         self.shuffler.listed = <Scored*>self.allot(longest, sizeof(Scored))
         self.shuffler.ordered = <Scored*>self.allot(longest, sizeof(Scored))

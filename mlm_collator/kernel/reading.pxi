@@ -1,31 +1,33 @@
 # A column's rows, read from where they lie: Python lists or Arrow buffers.
 
 cimport cython
-from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.memoryview cimport PyMemoryView_Check, PyMemoryView_GET_BUFFER
 from cpython.object cimport PyObject
 from libc.stdlib cimport calloc, free
+from libc.string cimport memcmp
 
 cdef extern from "Python.h":  # on borrowed references, so that reading an item never writes to it
     PyObject** PySequence_Fast_ITEMS(object)
     bint is_int "PyLong_Check" (PyObject*)
     bint is_float "PyFloat_CheckExact" (PyObject*)
+    double float_value "PyFloat_AS_DOUBLE" (PyObject*)
+    bint likely(bint)
 
 
 cdef struct Row:
     Py_ssize_t size
-    const void* values  # in an Arrow buffer
+    const void* values  # when it was measured. A list may move its items, so there it is a hint.
 
 
 cdef class Rows:
     """Rows of numbers, measured but not yet read."""
 
     cdef Row* rows
-    cdef readonly Py_ssize_t count, shortest, longest
-    cdef readonly bint floats
+    cdef Py_ssize_t count, shortest, longest, itemsize
+    cdef bint floats
 
     def __cinit__(self, Py_ssize_t count):
-        self.rows = <Row*>calloc(count + 1, sizeof(Row))
+        self.rows = <Row*>calloc(count + 1, sizeof(Row))  # an empty one follows the last
         if not self.rows:
             raise MemoryError
         self.count, self.shortest = count, INT32_MAX
@@ -33,8 +35,8 @@ cdef class Rows:
     def __dealloc__(self):
         free(self.rows)
 
-    cdef void measure(self, Py_ssize_t row, Py_ssize_t size) noexcept:
-        self.rows[row].size = size
+    cdef void measure(self, Py_ssize_t row, const void* values, Py_ssize_t size) noexcept:
+        self.rows[row] = Row(size, values)
         self.shortest, self.longest = min(self.shortest, size), max(self.longest, size)
 
     cdef bint read(self, Py_ssize_t row, void* out) except -1:
@@ -45,8 +47,24 @@ cdef class Rows:
 # Lists
 
 
-def list_rows(cells, none=None):
-    """`cells` as `Rows`, if it is a list of lists. The integer `none` stands in for None."""
+def by_column(examples):
+    """Each column's cells, if `examples` is a list of dicts with the same keys."""
+    if type(examples) is not list or not examples:
+        return None
+    cdef tuple rows = tuple(<list>examples)
+    for row in rows:
+        if type(row) is not dict or len(<dict>row) != len(<dict>rows[0]):
+            return None
+    try:
+        return {name: [(<dict>row)[name] for row in rows] for name in <dict>rows[0]}
+    except KeyError:
+        return None
+
+
+cdef Rows as_rows(cells, none):
+    """None unless `cells` are `Rows` or a list of lists. The integer `none` stands in for None."""
+    if isinstance(cells, Rows):
+        return cells
     if type(cells) is not list:
         return None
     cdef tuple lists = tuple(<list>cells)
@@ -58,8 +76,8 @@ def list_rows(cells, none=None):
             return None
         if not rows.longest and <list>values:
             rows.floats = is_float(PySequence_Fast_ITEMS(values)[0])
-        rows.measure(row, len(<list>values))
-    rows.lists, rows.none = lists, none
+        rows.measure(row, PySequence_Fast_ITEMS(values), len(<list>values))
+    rows.lists, rows.none, rows.itemsize = lists, none, sizeof(PyObject*)
     return rows
 
 
@@ -83,19 +101,18 @@ cdef class ListRows(Rows):
 
 
 cdef bint read_ints(PyObject** items, Py_ssize_t size, none, int64_t* out) except -1:
-    cdef PyObject* previous = NULL
-    cdef int64_t value = 0
+    # A row of an attention mask or of segment ids is usually one object, repeated.
+    cdef bint repeated = size > 1 and not memcmp(items, items + 1, (size - 1) * sizeof(PyObject*))
     cdef Py_ssize_t i
-    for i in range(size):
-        if items[i] != previous:  # masks and segment ids repeat one object
-            previous = items[i]
-            if is_int(previous):
-                value = <object>previous
-            elif previous == <PyObject*>None and is_int(<PyObject*>none):
-                value = none
-            else:
-                return False
-        out[i] = value
+    for i in range(1 if repeated else size):
+        if likely(is_int(items[i])):
+            out[i] = <object>items[i]
+        elif items[i] == <PyObject*>None and none is not None:
+            out[i] = none
+        else:
+            return False
+    if repeated:
+        fill(out, size, out[0])
     return True
 
 
@@ -104,25 +121,27 @@ cdef bint read_floats(PyObject** items, Py_ssize_t size, float* out) noexcept:
     for i in range(size):
         if not is_float(items[i]):
             return False
-        out[i] = <float>PyFloat_AS_DOUBLE(<object>items[i])
+        out[i] = <float>float_value(items[i])
     return True
 
 
 # Arrow
 
 
-def arrow_rows(views, list places):
-    """The rows at `places`, which are (chunk, row), if `views[chunk]` has values and offsets."""
-    cdef ArrowRows rows = ArrowRows.__new__(ArrowRows, len(places))
+def arrow_rows(views, chunks, places):
+    """The rows at `places` within `chunks`, if each `views[chunk]` has values and offsets."""
+    if not (isinstance(views, dict) and is_plain(chunks, cnp.NPY_INT64)):
+        return None
+    if not is_plain(places, cnp.NPY_INT64, cnp.PyArray_SIZE(chunks)):
+        return None
+    cdef ArrowRows rows = ArrowRows.__new__(ArrowRows, cnp.PyArray_SIZE(chunks))
     cdef Py_buffer* values
     cdef Py_buffer* offsets
     cdef Py_ssize_t row, at, start, end
     rows.views = []
     for row in range(rows.count):
-        with cython.boundscheck(True):
-            chunk, at = <tuple?>places[row]
-        view = views[chunk]
-        value_view, offset_view = view[0], view[1]
+        chunk, at = (<int64_t*>data(chunks))[row], (<int64_t*>data(places))[row]
+        value_view, offset_view = (<dict>views).get(chunk) or views[chunk]  # which makes it
         values, offsets = buffer_of(value_view), buffer_of(offset_view)
         if not values or not offsets or not 0 <= at < offsets.shape[0] - 1:
             return None
@@ -133,8 +152,7 @@ def arrow_rows(views, list places):
             return None
         rows.views.append(value_view)
         rows.code, rows.itemsize = values.format[0], values.itemsize
-        rows.rows[row].values = <char*>values.buf + start * values.itemsize
-        rows.measure(row, end - start)
+        rows.measure(row, <char*>values.buf + start * values.itemsize, end - start)
     rows.floats = rows.code in b"fd"
     return rows
 
@@ -161,7 +179,6 @@ cdef inline int64_t offset(Py_buffer* offsets, Py_ssize_t at) noexcept:
 cdef class ArrowRows(Rows):
     cdef list views  # which keep the buffers alive
     cdef char code  # the values' type, as the struct module writes it
-    cdef Py_ssize_t itemsize
 
     cdef bint read(self, Py_ssize_t row, void* out) except -1:
         cdef const void* values = self.rows[row].values
@@ -198,12 +215,8 @@ ctypedef fused Stored:
     float
     double
 
-ctypedef fused Cell:
-    int64_t
-    float
 
-
-cdef inline void convert(Stored* values, Py_ssize_t size, Cell* out) noexcept:
+cdef vectorised convert(Stored* values, Py_ssize_t size, Cell* out) noexcept:
     cdef Py_ssize_t i
     for i in range(size):
         out[i] = <Cell>values[i]

@@ -7,12 +7,6 @@ cdef struct Selection:  # the chosen units, in a random line-up of the sequence'
     int64_t total  # target tokens
 
 
-cdef inline void choose(Selection* chosen, Unit unit, int64_t ahead) noexcept nogil:
-    chosen.units[chosen.count], chosen.ahead[chosen.count] = unit, <int32_t>ahead
-    chosen.count += 1
-    chosen.total += unit.size
-
-
 cdef inline bint coin(uint32_t score, Quota quota) noexcept nogil:
     return score * PER_INTEGER < quota.rate
 
@@ -30,7 +24,8 @@ cdef void select_tokens(
         count = min(max(heads, quota.least), quota.most)
     cdef const Scored* order = lowest(shuffler, tokens, count)
     for i in range(count):
-        choose(chosen, Unit(positions[item_of(order[i])], 1), i)
+        chosen.units[i], chosen.ahead[i] = Unit(positions[item_of(order[i])], 1), <int32_t>i
+    chosen.count = chosen.total = count
 
 
 cdef void select_units(
@@ -67,7 +62,9 @@ cdef void select_units(
         else:
             wanted = coin(score_of(order[i]), quota)
         if (wanted or ahead < quota.least) and ahead + unit.size <= recipe.at_most:
-            choose(chosen, unit, ahead)
+            chosen.units[chosen.count], chosen.ahead[chosen.count] = unit, <int32_t>ahead
+            chosen.count += 1
+            chosen.total += unit.size
         start += unit.size
 
 

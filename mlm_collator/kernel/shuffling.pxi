@@ -1,4 +1,4 @@
-# Items in the order of their random scores. As scores are uniform, sorting them takes linear time.
+# Items in the order of their random scores.
 
 from libc.math cimport sqrt
 from libc.string cimport memset
@@ -6,6 +6,8 @@ from libc.string cimport memset
 ctypedef uint64_t Scored  # score << 32 | item, so that comparing two compares their scores
 
 cdef enum:
+    FEW = 128  # up to here, comparing every pair with no branch beats dealing into buckets
+    LANES = 16
     BUCKETS_PER_ITEM = 2
 
 cdef struct Shuffler:  # room for the longest sequence
@@ -33,7 +35,10 @@ cdef const Scored* lowest(Shuffler* shuffler, Py_ssize_t items, Py_ssize_t wante
         cutoff = <uint32_t>(UINT32_MAX * (expected / max(expected, items)))
         listed = shortlist(shuffler.scores, items, cutoff, shuffler.listed)
         expected *= 2
-    sort(shuffler.listed, listed, cutoff, shuffler.buckets, shuffler.ordered)
+    if listed <= FEW:
+        sort_few(shuffler.listed, listed, shuffler.ordered)
+    else:
+        sort_many(shuffler.listed, listed, cutoff, shuffler.buckets, shuffler.ordered)
     return shuffler.ordered
 
 
@@ -47,10 +52,29 @@ cdef Py_ssize_t shortlist(
     return count
 
 
-cdef void sort(
+cdef vectorised sort_few(const Scored* listed, Py_ssize_t count, Scored* out) noexcept nogil:
+    """Scores never tie, so an item's place is the number of lower scores."""
+    cdef int32_t[FEW] scores  # signed, which CPUs compare in one step
+    cdef int32_t[LANES] places
+    cdef Py_ssize_t i, lane, first = 0
+    memset(scores, 0, sizeof(scores))
+    for i in range(count):
+        scores[i] = <int32_t>(score_of(listed[i]) ^ 0x80000000u)
+    while first < count:
+        for lane in range(LANES):
+            places[lane] = 0
+        for i in range(count):
+            for lane in range(LANES):
+                places[lane] += scores[i] < scores[first + lane]
+        for lane in range(min(<Py_ssize_t>LANES, count - first)):
+            out[places[lane]] = listed[first + lane]
+        first += LANES
+
+
+cdef void sort_many(
     const Scored* listed, Py_ssize_t count, uint32_t cutoff, uint32_t* starts, Scored* out
 ) noexcept nogil:
-    """Deal the scores into buckets of equal width, then order the few that share one."""
+    """Deal the uniform scores into buckets of equal width, then order the few that share one."""
     cdef Py_ssize_t i, j, buckets = BUCKETS_PER_ITEM * count
     cdef uint64_t scale = (<uint64_t>buckets << 32) // (<uint64_t>cutoff + 1)
     cdef uint32_t* start

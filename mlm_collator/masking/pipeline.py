@@ -26,8 +26,8 @@ class Masked(NamedTuple):
     shown: Array  # (targets,) the id that the model sees
     loss_weights: Array | None = None  # (targets,) if the targets do not count alike
 
-    def inputs(self, ids: Array, *, in_place: bool = False) -> Array:
-        inputs = ids if in_place else ids.copy()
+    def inputs(self, ids: Array) -> Array:
+        inputs = ids.copy()
         inputs.reshape(-1)[self.targets] = self.shown
         return inputs
 
@@ -35,6 +35,15 @@ class Masked(NamedTuple):
         labels = np.full(shape, label_pad, np.int64)
         labels.reshape(-1)[self.targets] = self.originals
         return labels
+
+    def overwrite(self, ids: Array, label_pad: int) -> Array:
+        """Turn contiguous `ids` into the inputs, in place, and return the labels."""
+        if kernel.enabled:
+            edits = self.targets, self.originals, self.shown
+            if (labels := kernel.compiled.write_out(ids, *edits, label_pad)) is not None:
+                return labels
+        ids.reshape(-1)[self.targets] = self.shown
+        return self.labels(ids.shape, label_pad)
 
 
 def decide(

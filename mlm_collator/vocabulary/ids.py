@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .. import kernel
 from ..checks import integer, token_ids
 from ..ragged import Array
 
@@ -68,6 +69,8 @@ class Vocabulary:
 
     def check(self, name: str, ids: ArrayLike) -> None:
         """Refuse ids that the vocabulary does not have."""
+        if kernel.enabled and kernel.compiled.in_range(ids, self.size):
+            return
         if not isinstance(ids, np.ndarray) or ids.dtype != np.int32:
             ids = np.asarray(ids, np.int64)
         unsigned = ids.view(f"u{ids.itemsize}")  # in which negative ids are huge

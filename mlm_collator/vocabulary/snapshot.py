@@ -19,6 +19,7 @@ class Snapshot:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, *, with_spellings: bool) -> None:
         tokens = tokens_by_id(tokenizer)
         self.tokenizer, self.vocabulary = tokenizer, Vocabulary.from_tokenizer(tokenizer, tokens)
+        self._is_fast = tokenizer.is_fast
         self._signs = self._current_signs()
         if with_spellings:
             self.spellings = spell(tokenizer, tokens)
@@ -32,8 +33,7 @@ class Snapshot:
         return tokenizer is self.tokenizer and self._current_signs() == self._signs
 
     def _current_signs(self) -> tuple[object, ...]:
-        tokenizer = self.tokenizer
+        tokenizer, size = self.tokenizer, self.vocabulary.size
         # In transformers 4, the length of a fast tokenizer takes milliseconds.
-        fast = tokenizer.is_fast
-        growth = tokenizer.convert_ids_to_tokens(self.vocabulary.size) if fast else len(tokenizer)
+        growth = tokenizer.convert_ids_to_tokens(size) if self._is_fast else len(tokenizer)
         return growth, tokenizer.pad_token, tokenizer.mask_token

@@ -102,7 +102,7 @@ def _collator(rng):
         min_span_length=shortest_span,
         max_span_length=shortest_span + rng.choice([0, 2, 9]),
         no_mask_tokens=rng.choice([(), (5, 6)]),
-        random_tokens=rng.choice([None, None, [5], [5, 7]]),
+        random_tokens=rng.choice([None, None, [5], [5, 7], [5, 6, 7]]),
         label_pad=rng.choice([-100, "pad"]),
         pad_to_multiple_of=rng.choice([None, 8]),
         return_tensors=rng.choice(["pt", "np"]),

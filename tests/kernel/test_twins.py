@@ -17,6 +17,7 @@ from support import corpus_lines, environment, load_tokenizer, missing, run, toy
 
 from mlm_collator import MLM, MLMCollator, kernel
 from mlm_collator.batches.arrow import table_batch
+from mlm_collator.batches.padding import Padding
 from mlm_collator.columns import MAX_ROW_LENGTH
 
 randoms = st.randoms(use_true_random=True)
@@ -99,10 +100,14 @@ def test_rows_at_the_length_limit():
 
 @pytest.mark.parametrize("change", [list.clear, lambda row: row.extend([5] * 1000)])
 def test_a_row_that_changes_after_it_was_measured_is_declined(change):
-    row = [5] * 50
-    rows = kernel.compiled.list_rows([row])
-    change(row)
-    assert kernel.compiled.Layout(rows, 50, False).pad(rows, 0) is None
+    class Meddling(Padding):
+        def width(self, longest):
+            change(row)
+            return longest
+
+    row, vocabulary = [5] * 50, toy_collator().vocabulary
+    assert kernel.compiled.pad({"input_ids": [row]}, vocabulary, Padding(), 50, -1) is not None
+    assert kernel.compiled.pad({"input_ids": [row]}, vocabulary, Meddling(), 50, -1) is None
 
 
 def test_a_value_that_would_change_its_row_is_left_to_numpy():
@@ -119,10 +124,12 @@ def test_a_value_that_would_change_its_row_is_left_to_numpy():
 
 
 def test_arrow_offsets_that_point_outside_their_values_are_declined():
-    values = memoryview(np.arange(10))
-    for offsets in ([0, 11], [-1, 5], [6, 5], [0]):
-        views = {0: (values, memoryview(np.array(offsets)))}
-        assert kernel.compiled.arrow_rows(views, [(0, 0)]) is None
+    def first_row(offsets):
+        views = {0: (memoryview(np.arange(10)), memoryview(np.array(offsets)))}
+        return kernel.compiled.arrow_rows(views, np.array([0]), np.array([0]))
+
+    assert first_row([0, 10]) is not None
+    assert not any(map(first_row, [[0, 11], [-1, 5], [6, 5], [0]]))
 
 
 @pytest.mark.parametrize("cells", [[[5, 6], None], [[5, None], [6]], [[], []]])
