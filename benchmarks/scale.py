@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -28,6 +29,7 @@ LENGTH = 512
 
 class Cost(NamedTuple):
     seconds: float
+    core_seconds: float  # which other work on the machine disturbs less
     megabytes: float  # at the peak, in the process and its workers, mapped files aside
 
 
@@ -42,6 +44,8 @@ def measure(texts: Texts) -> Iterator[Result]:
 
     detail = f"{much.seconds:.0f} s against {peer.seconds:.0f} s, on {cores()} cores"
     yield Result(f"preparing {tenfold}, against run_mlm.py", peer.seconds / much.seconds, detail)
+    detail = f"{much.core_seconds:.0f} s against {peer.core_seconds:.0f} s"
+    yield Result("the same, in processor time", peer.core_seconds / much.core_seconds, detail)
     yield Result("the same again, from the cache", again.seconds, "", "{:.1f} s")
     detail = f"{much.megabytes:,.0f} MB / {little.megabytes:,.0f} MB"
     ratio = much.megabytes / little.megabytes
@@ -81,10 +85,10 @@ def _cost(prepare: Callable[[Path], None], path: Path) -> Cost:
     tokenizer()  # which may be a download
     samples.append(_megabytes())
     Thread(target=watch, daemon=True).start()
-    start = time.perf_counter()
+    start, busy = time.perf_counter(), sum(os.times()[:4])
     prepare(path)
     done.set()
-    return Cost(time.perf_counter() - start, max(samples))
+    return Cost(time.perf_counter() - start, sum(os.times()[:4]) - busy, max(samples))
 
 
 def _megabytes() -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from ..models.probing import Inputs
 from .loading import LoadingTrainer
 from .metrics import Evaluation
 from .objective import Objective
+from .sharding import sharding_by_layer
 
 _CACHES = ("cache", "past_key_values")
 _LAYOUT = "layout"  # an input of our own, which brings what the host worked out to `compute_loss`
@@ -172,7 +174,12 @@ class MLMTrainer(LoadingTrainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._forget_evaluation_setup()
-        output = super().train(*args, **kwargs)
+        with (
+            sharding_by_layer(self.accelerator, self.model)
+            if self.is_fsdp_enabled
+            else nullcontext()
+        ):
+            output = super().train(*args, **kwargs)
         return output._replace(training_loss=output.metrics["train_loss"])
 
     def _forget_evaluation_setup(self) -> None:

@@ -95,7 +95,7 @@ def launch(flags, out="out", *, ranks=1, machines=None, before=None):
 
 def finish(flags, out="out", **settings):
     codes, printed = launch(flags, out, **settings)
-    assert not any(codes), "\n".join(text[-3000:] for text in printed)
+    assert not any(codes), "\n".join(text[-1500:] for text in printed)
     return printed
 
 

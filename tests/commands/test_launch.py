@@ -30,6 +30,7 @@ from support import ROOT, environment, launch_command, run, toy_text, write_line
 from transformers import TrainingArguments
 
 from mlm_collator.commands.train import launch as launching
+from mlm_collator.commands.train import model
 from mlm_collator.commands.train.arguments import parse
 from mlm_collator.corpus import rows
 from mlm_collator.corpus.workers import cores
@@ -165,9 +166,22 @@ def test_sharding_that_accelerate_would_ignore_is_refused(name, monkeypatch):
         launching.check(job)
 
 
-@pytest.mark.parametrize(("name", "machines"), [("multi_gpu.yaml", 1), ("multi_node.yaml", 2)])
-def test_accelerate_reads_the_configs(name, machines):
+def test_a_new_model_under_zero_3_is_refused(monkeypatch):
+    monkeypatch.setattr(model, "is_deepspeed_zero3_enabled", lambda: True)
+    with pytest.raises(SystemExit, match="ZeRO stage 3 shards a new model"):
+        train(TEXT)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "machines"),
+    [
+        ("multi_gpu.yaml", "MULTI_GPU", 1),
+        ("multi_node.yaml", "MULTI_GPU", 2),
+        ("fsdp.yaml", "FSDP", 1),
+    ],
+)
+def test_accelerate_reads_the_configs(name, kind, machines):
     config = load_config_from_file(str(ROOT / "docs" / "accelerate" / name))
-    assert config.distributed_type == "MULTI_GPU"
+    assert config.distributed_type == kind
     assert config.num_machines == machines
     assert config.num_processes % machines == 0

@@ -83,10 +83,10 @@ def test_each_copy_of_a_row_has_a_mask_of_its_own(tmp_path, stock, form, setting
     ids=str,
 )
 def test_a_resumed_run_sees_the_same_masks_and_ends_with_the_same_bits(tmp_path, first, changes):
-    whole = make_trainer(tmp_path / "whole", **first)
+    whole = make_trainer(tmp_path / "whole", save_steps=2, **first)
     whole.train()
     for step in (4, 6, 8, 12):  # in the first epoch, at its end, in the second, and at its end
-        resumed = make_trainer(tmp_path / f"from-{step}", **first | changes)
+        resumed = make_trainer(tmp_path / f"from-{step}", save_steps=99, **first | changes)
         resumed.train(str(tmp_path / "whole" / f"checkpoint-{step}"))
         assert resumed.seen == [row for row in whole.seen if row[0] >= step], step
         assert weights(resumed.model).equal(weights(whole.model)), step

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import patch_environment
 from transformers import HfArgumentParser, TrainingArguments
 
 from ... import private
@@ -227,9 +228,10 @@ def parse(argv: Sequence[str]) -> Job:
         os.environ["HF_TOKEN"] = token
     prepare_only = given.get("prepare_only", False)
     # Preparing needs no accelerator, whatever the flags of the job that is to follow.
-    training = TrainingArguments(
-        **_training_values({"use_cpu": True} if prepare_only else given, data)
-    )
+    values = _training_values({"use_cpu": True} if prepare_only else given, data)
+    # Accelerate would call a rank's CPU "cpu:0", where transformers 4 cannot load a checkpoint.
+    with patch_environment(**{"accelerate_torch_device": "cpu"} if values["use_cpu"] else {}):
+        training = TrainingArguments(**values)
     job = Job(
         data,
         model,

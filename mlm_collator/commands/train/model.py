@@ -15,6 +15,7 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from ...models.positions import first_position
@@ -94,6 +95,11 @@ def _check_fit(name: str, embeddings: int, tokenizer: PreTrainedTokenizerBase, j
 
 def new_config(job: Job, length: int) -> PretrainedConfig:
     arguments = job.model
+    if is_deepspeed_zero3_enabled():
+        raise ValueError(
+            "ZeRO stage 3 shards a new model before its weights can be set. Use stage 2 or FSDP, "
+            "or start from a saved model."
+        )
     if arguments.config_name:
         hub = arguments.hub_arguments(arguments.config_name)
         return AutoConfig.from_pretrained(arguments.config_name, **hub)

@@ -88,7 +88,9 @@ def _train(job: Job, folder: OutputFolder, start: Start) -> None:
     _finish(job, trainer, metrics, result)
 
 
-def _finish(job: Job, trainer: RunTrainer, metrics: dict[str, float], result: Scores | None) -> None:
+def _finish(
+    job: Job, trainer: RunTrainer, metrics: dict[str, float], result: Scores | None
+) -> None:
     """The model and its results appear together, so a folder with a model is a finished run's."""
     folder, written = trainer.folder, trainer.folder.partial / "model"
     with trainer.writing("the model"):

@@ -34,6 +34,10 @@ class RunTrainer(private.OwnCheckpoints, MLMTrainer):
         self.folder, self.record = folder, record
         # Trainer would remove checkpoints file by file, and another run's among them.
         self.checkpoint_limit, self.args.save_total_limit = self.args.save_total_limit, None
+        if self.is_deepspeed_enabled:  # or stage 3 would save a model with no weights
+            config = self.accelerator.state.deepspeed_plugin.deepspeed_config
+            zero = config.get("zero_optimization", {})
+            zero["stage3_gather_16bit_weights_on_model_save"] = True
         self.guard = Guard(self)
         self.add_callback(self.guard)
         self.saved_step = 0
