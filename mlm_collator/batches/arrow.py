@@ -12,6 +12,7 @@ import pyarrow as pa
 import torch
 
 from .. import kernel, private
+from ..columns import NO_WORD
 from ..ragged import Array, Ragged
 from .reading import Column, ColumnBatch, read_column
 
@@ -132,7 +133,7 @@ class TableReader:
     def unread_columns(self, rows: Array) -> dict[str, Any]:
         chunks, places = self._locate(rows)
         return {
-            name: kernel.compiled.arrow_rows(views, chunks, places)
+            name: kernel.compiled.arrow_rows(views, chunks, places, NO_WORD)
             or self._cells(name, self._places(rows))
             for name, views in self._views.items()
         }
@@ -152,8 +153,8 @@ class TableReader:
     def _column(self, name: str, places: list[tuple[int, int]]) -> Column:
         views, parts = self._views[name], []
         for chunk, at in places:
-            values, offsets = views[chunk]
-            if values is None or offsets is None:
+            values, offsets, validity = views[chunk]
+            if values is None or offsets is None or validity:
                 return read_column(name, self._cells(name, places))
             parts.append(values[offsets[at] : offsets[at + 1]])
         joined = np.frombuffer(b"".join(parts), parts[0].format)
@@ -162,7 +163,7 @@ class TableReader:
     def _cells(self, name: str, places: list[tuple[int, int]]) -> list[Any]:
         views, numbers = self._views[name], []
         for chunk, at in places:
-            values, offsets = views[chunk]
+            values, offsets, _ = views[chunk]
             if values is None or offsets is not None:
                 break
             numbers.append(values[at])
@@ -172,12 +173,15 @@ class TableReader:
         return [columns[chunk][at].as_py() for chunk, at in places]
 
 
-# A chunk's column in place: its values, unless one is missing or no number, and its offsets, unless
-# each row is one value. Indexing and slicing memoryviews costs less than for arrays.
-_View = tuple[memoryview | None, memoryview | None]
+# A chunk's column in place, as memoryviews, which cost less to index and slice than arrays.
+_View = tuple[
+    memoryview | None,  # the values, if they are numbers
+    memoryview | None,  # the rows' offsets, unless each row is one value
+    tuple[memoryview, int] | None,  # if values are missing, Arrow's bitmap and its first bit
+]
 
 
-def _view(rows: pa.Array) -> _View:
+def _view(rows: pa.Array, may_have_gaps: bool) -> _View:
     if isinstance(rows.type, pa.FixedSizeListType):
         bounds = np.arange(rows.offset, rows.offset + len(rows) + 1) * rows.type.list_size
         values, offsets = rows.values, memoryview(bounds)
@@ -186,9 +190,15 @@ def _view(rows: pa.Array) -> _View:
     else:
         values, offsets = rows, None
     numbers = pa.types.is_integer(values.type) or values.type in (pa.float32(), pa.float64())
-    if not numbers or rows.null_count or values.null_count:
-        return None, None
-    return memoryview(values.to_numpy()), offsets
+    if not numbers or rows.null_count:
+        return None, None, None
+    if not values.null_count:
+        return memoryview(values.to_numpy()), offsets, None
+    if not (may_have_gaps and offsets and pa.types.is_signed_integer(values.type)):
+        return None, None, None
+    bitmap, buffer = values.buffers()
+    filled = pa.Array.from_buffers(values.type, len(values), [None, buffer], offset=values.offset)
+    return memoryview(filled.to_numpy()), offsets, (memoryview(bitmap), values.offset)
 
 
 class _Views(dict[int, _View]):
@@ -198,7 +208,7 @@ class _Views(dict[int, _View]):
         self._chunks, self._name = chunks, name
 
     def __missing__(self, chunk: int) -> _View:
-        view = self[chunk] = _view(self._chunks[chunk][self._name])
+        view = self[chunk] = _view(self._chunks[chunk][self._name], self._name == "word_ids")
         return view
 
 

@@ -17,6 +17,8 @@ cdef extern from "Python.h":  # on borrowed references, so that reading an item 
 cdef struct Row:
     Py_ssize_t size
     const void* values  # when it was measured. A list may move its items, so there it is a hint.
+    const uint8_t* bitmap  # Arrow's, with a 0 for each missing value. NULL if none is.
+    Py_ssize_t first_bit
 
 
 cdef class Rows:
@@ -36,7 +38,7 @@ cdef class Rows:
         free(self.rows)
 
     cdef void measure(self, Py_ssize_t row, const void* values, Py_ssize_t size) noexcept:
-        self.rows[row] = Row(size, values)
+        self.rows[row] = Row(size, values, NULL, 0)
         self.shortest, self.longest = min(self.shortest, size), max(self.longest, size)
 
     cdef bint read(self, Py_ssize_t row, void* out) except -1:
@@ -128,8 +130,11 @@ cdef bint read_floats(PyObject** items, Py_ssize_t size, float* out) noexcept:
 # Arrow
 
 
-def arrow_rows(views, chunks, places):
-    """The rows at `places` within `chunks`, if each `views[chunk]` has values and offsets."""
+def arrow_rows(views, chunks, places, int64_t null):
+    """The rows at `places` within `chunks`, if each `views[chunk]` has values and offsets.
+
+    `null` stands in for the values that a view's bitmap marks as missing.
+    """
     if not (isinstance(views, dict) and is_plain(chunks, cnp.NPY_INT64)):
         return None
     if not is_plain(places, cnp.NPY_INT64, cnp.PyArray_SIZE(chunks)):
@@ -137,11 +142,13 @@ def arrow_rows(views, chunks, places):
     cdef ArrowRows rows = ArrowRows.__new__(ArrowRows, cnp.PyArray_SIZE(chunks))
     cdef Py_buffer* values
     cdef Py_buffer* offsets
-    cdef Py_ssize_t row, at, start, end
-    rows.views = []
+    cdef Py_buffer* bitmap
+    cdef Py_ssize_t row, at, start, end, first_bit
+    rows.views, rows.null = [], null
     for row in range(rows.count):
         chunk, at = (<int64_t*>data(chunks))[row], (<int64_t*>data(places))[row]
-        value_view, offset_view = (<dict>views).get(chunk) or views[chunk]  # which makes it
+        view = (<dict>views).get(chunk) or views[chunk]  # the slower lookup makes a missing one
+        value_view, offset_view, validity = view
         values, offsets = buffer_of(value_view), buffer_of(offset_view)
         if not values or not offsets or not 0 <= at < offsets.shape[0] - 1:
             return None
@@ -150,9 +157,16 @@ def arrow_rows(views, chunks, places):
         start, end = offset(offsets, at), offset(offsets, at + 1)
         if not 0 <= start <= end <= values.shape[0]:  # Arrow does not validate a file that it maps
             return None
-        rows.views.append(value_view)
+        rows.views.append(view)
         rows.code, rows.itemsize = values.format[0], values.itemsize
         rows.measure(row, <char*>values.buf + start * values.itemsize, end - start)
+        if validity is not None:
+            bitmap_view, first_bit = validity
+            bitmap = buffer_of(bitmap_view)
+            if not bitmap or rows.code in b"fd" or not 0 <= first_bit <= 8 * bitmap.len - end:
+                return None
+            rows.rows[row].bitmap = <uint8_t*>bitmap.buf
+            rows.rows[row].first_bit = first_bit + start
     rows.floats = rows.code in b"fd"
     return rows
 
@@ -178,6 +192,7 @@ cdef inline int64_t offset(Py_buffer* offsets, Py_ssize_t at) noexcept:
 @cython.internal
 cdef class ArrowRows(Rows):
     cdef list views  # which keep the buffers alive
+    cdef int64_t null
     cdef char code  # the values' type, as the struct module writes it
 
     cdef bint read(self, Py_ssize_t row, void* out) except -1:
@@ -201,7 +216,16 @@ cdef class ArrowRows(Rows):
             convert(<int32_t*>values, size, <int64_t*>out)
         else:
             convert(<uint32_t*>values, size, <int64_t*>out)
+        if self.rows[row].bitmap:
+            fill_gaps(self.rows[row], self.null, <int64_t*>out)
         return True
+
+
+cdef void fill_gaps(Row row, int64_t null, int64_t* out) noexcept:
+    cdef Py_ssize_t bit
+    for bit in range(row.first_bit, row.first_bit + row.size):
+        if not row.bitmap[bit >> 3] >> (bit & 7) & 1:
+            out[bit - row.first_bit] = null
 
 
 ctypedef fused Stored:

@@ -125,8 +125,8 @@ def test_a_value_that_would_change_its_row_is_left_to_numpy():
 
 def test_arrow_offsets_that_point_outside_their_values_are_declined():
     def first_row(offsets):
-        views = {0: (memoryview(np.arange(10)), memoryview(np.array(offsets)))}
-        return kernel.compiled.arrow_rows(views, np.array([0]), np.array([0]))
+        views = {0: (memoryview(np.arange(10)), memoryview(np.array(offsets)), None)}
+        return kernel.compiled.arrow_rows(views, np.array([0]), np.array([0]), -1)
 
     assert first_row([0, 10]) is not None
     assert not any(map(first_row, [[0, 11], [-1, 5], [6, 5], [0]]))
@@ -137,6 +137,15 @@ def test_null_and_empty_arrow_rows_get_the_usual_error(cells):
     table = pa.table({"input_ids": pa.array(cells, pa.list_(pa.int32()))})
     error, _ = assert_alike(partial(toy_collator(), table_batch(table)))
     assert error is ValueError
+
+
+def test_missing_word_ids_are_read_in_place():
+    words = pa.array([7, None, 7, None, 0, 0, 1, None, 0, 1, 1, None], pa.int16())[3:]
+    rows = {"input_ids": [[5] * 5, [6] * 4], "word_ids": pa.ListArray.from_arrays([0, 5, 9], words)}
+    batch = table_batch(pa.table(rows))
+    assert isinstance(batch.unread_columns()["word_ids"], kernel.compiled.Rows)
+    padded = toy_collator().pad(batch)["word_ids"]
+    assert padded.tolist() == [[-1, 0, 0, 1, -1], [0, 1, 1, -1, -1]]
 
 
 def test_threads_can_share_a_collator():
