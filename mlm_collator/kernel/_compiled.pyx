@@ -1,5 +1,5 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
-"""Padding and masking as loops over one sequence. Each file mirrors the NumPy module of its name.
+"""Padding and masking as loops over one sequence. A file mirrors the NumPy module of its name.
 
 Nothing here checks an index by itself. The functions that Python calls check every size first,
 and whatever a user's array holds is checked where it serves as an index, since another thread may

@@ -7,7 +7,6 @@ ctypedef uint64_t Scored  # score << 32 | item, so that comparing two compares t
 
 cdef enum:
     FEW = 128  # up to here, comparing every pair with no branch beats dealing into buckets
-    LANES = 16
     BUCKETS_PER_ITEM = 2
 
 cdef struct Shuffler:  # room for the longest sequence
@@ -55,20 +54,17 @@ cdef Py_ssize_t shortlist(
 cdef vectorised sort_few(const Scored* listed, Py_ssize_t count, Scored* out) noexcept nogil:
     """Scores never tie, so an item's place is the number of lower scores."""
     cdef int32_t[FEW] scores  # signed, which CPUs compare in one step
-    cdef int32_t[LANES] places
-    cdef Py_ssize_t i, lane, first = 0
-    memset(scores, 0, sizeof(scores))
+    cdef Py_ssize_t i, j, padded = (count + 7) & ~7  # whole vectors leave no scalar remainder
+    cdef int32_t place
     for i in range(count):
         scores[i] = <int32_t>(score_of(listed[i]) ^ 0x80000000u)
-    while first < count:
-        for lane in range(LANES):
-            places[lane] = 0
-        for i in range(count):
-            for lane in range(LANES):
-                places[lane] += scores[i] < scores[first + lane]
-        for lane in range(min(<Py_ssize_t>LANES, count - first)):
-            out[places[lane]] = listed[first + lane]
-        first += LANES
+    for i in range(count, padded):
+        scores[i] = INT32_MAX
+    for i in range(count):
+        place = 0
+        for j in range(padded):
+            place += scores[j] < scores[i]
+        out[place] = listed[i]
 
 
 cdef void sort_many(
