@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from importlib import import_module
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..ragged import Array, Ragged
-from .layout import sent
+from .layout import bucket, sent
 
 
 class Settings(NamedTuple):
@@ -38,10 +37,10 @@ class Sequences:
     def __init__(self, sizes: Array, device: torch.device, kernel: Kernel) -> None:
         self.sizes, self.device, self.kernel = sizes, device, kernel
         self.longest = int(sizes.max())
-
-    @cached_property
-    def bounds(self) -> Tensor:
-        return sent(Ragged.of_sizes(self.sizes).bounds.astype(np.int32), self.device)
+        # For compiled graphs, which would be traced anew for each number of sequences or length:
+        self.host_sizes = torch.from_numpy(np.pad(sizes, (0, bucket(len(sizes)) - len(sizes))))
+        self.length_limit = 1 << (self.longest - 1).bit_length()
+        self.bounds = sent(Ragged.of_sizes(sizes).bounds.astype(np.int32), device)
 
     @cached_property
     def groups(self) -> list[Group]:
@@ -108,20 +107,23 @@ def variable_length(
     query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, settings: Settings
 ) -> Tensor:
     """torch's kernel for GPUs, which takes the whole row at once. It has no dropout."""
-    if settings.dropout:
-        return portable(query, key, value, sequences, settings)
-    kind = query.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+    from torch.nn.attention.varlen import varlen_attn  # only recent releases have it
+
     reach = -1 if settings.reach is None else settings.reach
-    return import_module("torch.nn.attention.varlen").varlen_attn(  # only recent releases have it
-        *(each.to(dtype).contiguous() for each in (query, key, value)),
+    return varlen_attn(
+        *(each.to(computing_dtype(value)).contiguous() for each in (query, key, value)),
         sequences.bounds,
         sequences.bounds,
-        sequences.longest,
-        sequences.longest,
+        sequences.length_limit,
+        sequences.length_limit,
         scale=settings.scale,
         window_size=(reach, reach),
     )
+
+
+def computing_dtype(values: Tensor) -> torch.dtype:
+    kind = values.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else values.dtype
 
 
 def offers_variable_length(device: torch.device) -> bool:

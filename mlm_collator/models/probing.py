@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -38,9 +38,7 @@ def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        accelerators = [] if device.type == "cpu" else [device]
-        kind = device.type if accelerators else "cuda"
-        stack.enter_context(torch.random.fork_rng(accelerators, device_type=kind))
+        stack.enter_context(forked_generators(device))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
         for module in model.modules():
@@ -48,6 +46,13 @@ def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
         model.eval()
         model.training = True  # for a term that the loss has only in training
         yield
+
+
+def forked_generators(device: torch.device) -> AbstractContextManager[None]:
+    """Puts back torch's generators for the CPU and for this device, and touches no other."""
+    if device.type == "cpu":
+        return torch.random.fork_rng([])
+    return torch.random.fork_rng([device], device_type=device.type)
 
 
 def _keeper(module: nn.Module) -> Callable[[], None]:

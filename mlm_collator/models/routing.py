@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PretrainedConfig
 
 from .. import private
-from .attention import Sequences, Settings
+from . import opaque
+from .attention import Sequences, Settings, portable
 from .probing import Mismatch
 
 _NAME = "mlm_collator"
@@ -71,7 +72,7 @@ def attention_arguments(encoder: nn.Module, sequences: Sequences) -> dict[str, A
         return {
             "attention_mask": None,
             **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), sequences.bounds),
-            **dict.fromkeys(("max_length_q", "max_length_k"), sequences.longest),
+            **dict.fromkeys(("max_length_q", "max_length_k"), sequences.length_limit),
         }
     # transformers takes any mask of four dimensions for finished, and so builds none.
     finished = torch.zeros(1, 1, 1, 1, device=sequences.device)
@@ -85,7 +86,6 @@ def _attention(layer: nn.Module, *tensors: Tensor, **kwargs: Any) -> tuple[Tenso
     return private.attention_function(layer, name)(layer, *tensors, **kwargs)
 
 
-@torch.compiler.disable  # the sequences' lengths would make every batch a new graph
 def _within_sequences(
     *tensors: Tensor,
     sequences: Sequences,
@@ -99,7 +99,10 @@ def _within_sequences(
             raise Mismatch(f"its attention takes {name}")
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in tensors)
     reach = None if sliding_window is None else sliding_window - 1  # it counts the token itself
-    return sequences.kernel(query, key, value, sequences, Settings(scaling, dropout, reach))[None]
+    kernel = portable if dropout else sequences.kernel
+    if kernel is portable and torch.compiler.is_compiling():
+        kernel = opaque.attend
+    return kernel(query, key, value, sequences, Settings(scaling, dropout, reach))[None]
 
 
 AttentionInterface.register(_NAME, _attention)
