@@ -6,12 +6,13 @@ import argparse
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from . import collation, gpu, scale, training, words
+from . import base_size, collation, gpu, scale, training, words
 from .inputs import Texts
 from .results import Result, Row, draw_speedups, print_table
 
 BENCHMARKS: dict[str, Callable[[Texts], Iterable[Row]]] = {
     "collation": collation.measure,
+    "base-size": base_size.measure,
     "training": training.measure,
     "scale": scale.measure,
     "words": words.measure,

@@ -12,27 +12,28 @@ import torch
 from mlm_collator import pack_dataset
 
 from .inputs import Texts, paragraphs, rows_of_length
-from .runs import in_new_process, train
+from .runs import Subject, in_new_process, train
 
-LENGTH = 256
+LENGTH, BATCH, STEPS = 256, 64, 60
 
 
 def measure(texts: Texts, **overrides: Any) -> Iterator[dict[str, str]]:
     if torch.cuda.device_count() != 1 and not overrides:
         print("Not measured. This needs one CUDA device; CUDA_VISIBLE_DEVICES picks one of many.")
         return
-    full = datasets.Dataset.from_list(rows_of_length(texts, [LENGTH] * 8192))
+    full = datasets.Dataset.from_list(rows_of_length(texts, [LENGTH] * BATCH * STEPS))
     uneven = paragraphs(texts.lines(), truncation=True, max_length=LENGTH)
     paths = {
-        "stock, full rows": (full, False),
-        "ours, full rows": (full, True),
-        "stock, paragraphs": (uneven, False),
-        "ours, packed paragraphs": (pack_dataset(uneven, LENGTH), True),
+        "stock, full rows": (full, "stock"),
+        "ours, full rows": (full, "ours"),
+        "stock, paragraphs": (uneven, "stock"),
+        "ours, paragraphs": (uneven, "ours"),
+        "ours, packed paragraphs": (pack_dataset(uneven, LENGTH), "ours"),
     }
-    settings: dict[str, Any] = {"use_cpu": False, "bf16": True, "per_device_train_batch_size": 64}
-    settings |= {"steps": 60} | overrides
-    for size, (name, (rows, ours)) in product(("small", "base"), paths.items()):
-        run = in_new_process(train, rows, ours=ours, size=size, **settings)
+    settings: dict[str, Any] = {"use_cpu": False, "bf16": True, "warm_up": 3} | overrides
+    for size, (name, (rows, how)) in product(("small", "base"), paths.items()):
+        rows = rows.take(min(BATCH * STEPS, len(rows)))
+        run = in_new_process(train, Subject(size), rows, BATCH, how=how, **settings)
         yield {
             "model": f"BERT-{size}",
             "path": name,

@@ -49,6 +49,6 @@ def rows_of_length(texts: Texts, lengths: list[int], **settings: Any) -> list[di
     return rows
 
 
-def paragraphs(lines: list[str], **settings: Any) -> datasets.Dataset:
+def paragraphs(lines: list[str], words: str = "BERT", **settings: Any) -> datasets.Dataset:
     """A row for each line."""
-    return datasets.Dataset.from_dict(dict(tokenizer()(lines, verbose=False, **settings)))
+    return datasets.Dataset.from_dict(dict(tokenizer(words)(lines, verbose=False, **settings)))

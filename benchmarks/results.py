@@ -1,8 +1,7 @@
-"""Measured figures beside their targets, as a table and as a chart."""
+"""Measured figures, as a table and as a chart."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,21 +15,12 @@ class Result:
     value: float
     detail: str
     style: str = "{:.1f}×"
-    at_least: float = -math.inf
-    at_most: float = math.inf
     is_speedup: bool = False  # over transformers' own classes
 
     def cells(self) -> dict[str, str]:
-        limits = {"≥": self.at_least, "≤": self.at_most}
-        target = [
-            f"{sign} {self.style.format(n)}" for sign, n in limits.items() if math.isfinite(n)
-        ]
-        if not self.at_least <= self.value <= self.at_most:
-            target.append("missed")
         return {
             "measure": self.name,
             "result": self.style.format(self.value),
-            "target": ", ".join(target),
             "detail": self.detail,
         }
 

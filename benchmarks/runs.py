@@ -5,6 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from transformers import (
+    AutoModelForMaskedLM,
     BertConfig,
     BertForMaskedLM,
     DataCollatorForLanguageModeling,
@@ -21,13 +24,13 @@ from transformers import (
     TrainingArguments,
 )
 
-from mlm_collator import MLMCollator, MLMTrainer
+from mlm_collator import MLMCollator, MLMTrainer, fast_model
 from mlm_collator.commands.train.arguments import MODEL_SIZES
 
-from .inputs import tokenizer
+from .inputs import TOKENIZERS, tokenizer
 
 T = TypeVar("T")
-WARM_UP = 3  # steps that are not timed
+PRETRAINED = {"BERT-base": TOKENIZERS["BERT"], "ModernBERT-base": TOKENIZERS["ModernBERT"]}
 
 
 class Run(NamedTuple):
@@ -35,6 +38,7 @@ class Run(NamedTuple):
     tokens_per_second: float  # padding aside
     waiting: float  # the share of the time that passes between steps, fetching data
     peak_megabytes: float
+    activation_megabytes: float  # what the first step keeps for its backward pass
 
 
 def in_new_process(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -48,20 +52,40 @@ def megabytes(field: str) -> float:
     return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
 
 
-def new_bert(size: str = "tiny") -> Any:
-    layers, width, _ = MODEL_SIZES[size]
-    torch.manual_seed(0)
-    return BertForMaskedLM(
-        BertConfig(
-            num_hidden_layers=layers,
-            hidden_size=width,
-            num_attention_heads=width // 64,
-            intermediate_size=4 * width,
-        )
-    )
+@dataclass(frozen=True)
+class Subject:
+    """A model, as a recipe that can be sent to a new process."""
+
+    name: str = "tiny"  # a pretrained model, or the size of a new BERT
+    tokenizer: str = "BERT"
+    lora: bool = False
+
+    def build(self) -> Any:
+        torch.manual_seed(0)
+        if self.name in PRETRAINED:
+            model = AutoModelForMaskedLM.from_pretrained(PRETRAINED[self.name]).train()
+        else:
+            layers, width, _ = MODEL_SIZES[self.name]
+            words = tokenizer(self.tokenizer)
+            config = BertConfig(
+                vocab_size=len(words),
+                pad_token_id=words.pad_token_id,
+                num_hidden_layers=layers,
+                hidden_size=width,
+                num_attention_heads=width // 64,
+                intermediate_size=4 * width,
+            )
+            model = BertForMaskedLM(config)
+        if not self.lora:
+            return model
+        import peft
+
+        return peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=["query", "value"]))
 
 
-def new_trainer(model: Any, folder: str, *, ours: bool, rows: Any = None, **settings: Any) -> Any:
+def new_trainer(
+    model: Any, folder: str, *, ours: bool, rows: Any = None, words: str = "BERT", **settings: Any
+) -> Any:
     defaults = {
         "use_cpu": True,
         "per_device_train_batch_size": 32,
@@ -72,45 +96,83 @@ def new_trainer(model: Any, folder: str, *, ours: bool, rows: Any = None, **sett
     }
     settings = defaults | settings
     args = TrainingArguments(folder, dataloader_pin_memory=not settings["use_cpu"], **settings)
-    collator = (MLMCollator if ours else DataCollatorForLanguageModeling)(tokenizer())
+    collator = (MLMCollator if ours else DataCollatorForLanguageModeling)(tokenizer(words))
     trainer = (MLMTrainer if ours else Trainer)(model, args, collator, rows)
     trainer.remove_callback(PrinterCallback)
     return trainer
 
 
 class Stopwatch(TrainerCallback):
+    """Times every step. In the first, which only warms up, it also weighs the activations."""
+
     def __init__(self, model: Any) -> None:
+        self.model, self._weighing = model, ExitStack()
         self.begins: list[float] = []
         self.ends: list[float] = []
-        self.tokens: list[torch.Tensor] = []
-        model.register_forward_pre_hook(self._count, with_kwargs=True)
+        self.saved: dict[int, int] = {}  # a storage's address -> its bytes
 
-    def _count(self, model: Any, args: Any, inputs: dict[str, Any]) -> None:
-        if model.training:
-            self.tokens.append((inputs["input_ids"] != model.config.pad_token_id).sum())
+    def _now(self) -> float:
+        if self.model.device.type == "cpu":
+            return time.process_time()  # of the one thread, whatever else the machine does
+        torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def _weigh(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.begins.append(time.perf_counter())
+        if not self.begins:
+            self._weighing.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(self._weigh, lambda x: x)
+            )
+        self.begins.append(self._now())
 
-    def on_step_end(self, args: TrainingArguments, *rest: Any, **kwargs: Any) -> None:
-        if args.device.type == "cuda":
-            torch.cuda.synchronize()
-        self.ends.append(time.perf_counter())
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self._weighing.close()
+        self.ends.append(self._now())
+
+    def run(self, tokens: int, warm_up: int) -> Run:
+        seconds = self.ends[-1] - self.ends[warm_up - 1]
+        working = sum(self.ends[warm_up:]) - sum(self.begins[warm_up:])
+        weights = {each.untyped_storage().data_ptr() for each in self.model.parameters()}
+        on_gpu = self.model.device.type == "cuda"
+        return Run(
+            seconds / (len(self.ends) - warm_up),
+            tokens / seconds,
+            1 - working / seconds,
+            torch.cuda.max_memory_allocated() / 1e6 if on_gpu else megabytes("VmHWM"),
+            sum(size for address, size in self.saved.items() if address not in weights) / 1e6,
+        )
 
 
-def train(rows: Any, *, ours: bool, steps: int, size: str = "tiny", **settings: Any) -> Run:
-    model = new_bert(size)
-    with TemporaryDirectory() as folder:
-        settings |= {"max_steps": WARM_UP + steps}
-        trainer = new_trainer(model, folder, ours=ours, rows=rows, **settings)
-        trainer.add_callback(watch := Stopwatch(model))
-        trainer.train()
-    seconds = watch.ends[-1] - watch.ends[WARM_UP - 1]
-    working = sum(watch.ends[WARM_UP:]) - sum(watch.begins[WARM_UP:])
-    on_gpu = model.device.type == "cuda"
-    return Run(
-        seconds / steps,
-        float(sum(watch.tokens[WARM_UP:])) / seconds,
-        1 - working / seconds,
-        torch.cuda.max_memory_allocated() / 1e6 if on_gpu else megabytes("VmHWM"),
+def train(
+    subject: Subject, rows: Any, batch_size: int, *, how: str, warm_up: int = 1, **settings: Any
+) -> Run:
+    """One pass over `rows` in their order. `how` is "stock", "ours" or "own loop"."""
+    watch = Stopwatch(model := subject.build())
+    if how == "own loop":
+        _own_loop(fast_model(model), rows.iter(batch_size), tokenizer(subject.tokenizer), watch)
+    else:
+        settings |= {"num_train_epochs": 1, "train_sampling_strategy": "sequential"}
+        settings |= {"per_device_train_batch_size": batch_size, "words": subject.tokenizer}
+        with TemporaryDirectory() as folder:
+            trainer = new_trainer(model, folder, ours=how == "ours", rows=rows, **settings)
+            trainer.add_callback(watch)
+            trainer.train()
+    return watch.run(sum(map(len, rows[warm_up * batch_size :]["input_ids"])), warm_up)
+
+
+def _own_loop(model: Any, batches: Any, words: Any, watch: Stopwatch) -> None:
+    """With Trainer's optimizer and clipping."""
+    collator, optimizer = (
+        MLMCollator(words),
+        torch.optim.AdamW(model.parameters(), 5e-5, fused=True),
     )
+    for batch in map(collator, batches):
+        watch.on_step_begin()
+        model(**batch).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        watch.on_step_end()

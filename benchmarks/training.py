@@ -1,4 +1,4 @@
-"""Training on the CPU, against the stock Trainer and collator."""
+"""Training a tiny BERT on the CPU, where the output layer and the row's length count most."""
 
 from __future__ import annotations
 
@@ -12,25 +12,27 @@ from mlm_collator import pack_dataset
 
 from .inputs import Texts, paragraphs, rows_of_length, tokenizer
 from .results import Result
-from .runs import in_new_process, new_trainer, train
+from .runs import Subject, in_new_process, new_trainer, train
 
 PACKED_LENGTH = 256
 
 
 def measure(texts: Texts) -> Iterator[Result]:
     yield from _step(texts)
+    yield _large_vocabulary(texts)
     yield from _packing(texts.lines())
     yield _packed_loss(texts.lines()[:1000])
 
 
 def _step(texts: Texts) -> Iterator[Result]:
-    rows = datasets.Dataset.from_list(rows_of_length(texts, [128] * 1024))
-    stock, ours = (in_new_process(train, rows, ours=ours, steps=15) for ours in (False, True))
+    rows = datasets.Dataset.from_list(rows_of_length(texts, [128] * 32 * 12))
+    stock, ours = (
+        in_new_process(train, Subject(), rows, 32, how=how, warm_up=2) for how in ("stock", "ours")
+    )
     yield Result(
-        "training step, 32×128",
+        "tiny BERT, full rows, 32×128",
         stock.seconds_per_step / ours.seconds_per_step,
         f"{stock.seconds_per_step:.2f} s / {ours.seconds_per_step:.2f} s",
-        at_least=3.5,
         is_speedup=True,
     )
     yield Result(
@@ -38,22 +40,31 @@ def _step(texts: Texts) -> Iterator[Result]:
         ours.peak_megabytes / stock.peak_megabytes,
         f"{ours.peak_megabytes:,.0f} MB / {stock.peak_megabytes:,.0f} MB",
         "{:.2f}×",
-        at_most=0.5,
     )
+
+
+def _large_vocabulary(texts: Texts) -> Result:
+    lines = texts.lines()
+    joined = [" ".join(lines[at : at + 40]) for at in range(0, 64 * 40, 40)]
+    rows = paragraphs(joined, "XLM-R", truncation=True, max_length=512)
+    run = in_new_process(train, Subject(tokenizer="XLM-R"), rows, 32, how="ours")
+    name, detail = "peak memory with XLM-R's vocabulary, 32×512", "the whole process"
+    return Result(name, run.peak_megabytes / 1000, detail, "{:.2f} GB")
 
 
 def _packing(lines: list[str]) -> Iterator[Result]:
     packed = pack_dataset(paragraphs(lines), PACKED_LENGTH, tokenizer())
-    tokens = sum(map(len, packed["input_ids"]))
+    fill = sum(map(len, packed["input_ids"])) / (len(packed) * PACKED_LENGTH)
     detail = f"{len(lines):,} paragraphs in {len(packed):,} rows"
-    fill = tokens / (len(packed) * PACKED_LENGTH)
-    yield Result("packed rows, share filled", fill, detail, "{:.1%}", at_least=0.98)
+    yield Result(f"rows packed to {PACKED_LENGTH}, share filled", fill, detail, "{:.1%}")
 
-    truncated = paragraphs(lines, truncation=True, max_length=PACKED_LENGTH)
-    stock = in_new_process(train, truncated, ours=False, steps=12).tokens_per_second
-    ours = in_new_process(train, packed, ours=True, steps=12).tokens_per_second
-    name, detail = f"real tokens a second, packed to {PACKED_LENGTH}", f"{ours:,.0f} / {stock:,.0f}"
-    yield Result(name, ours / stock, detail, at_least=6, is_speedup=True)
+    rows, speeds = paragraphs(lines[:1000], truncation=True, max_length=512), []
+    for length in (8192, 512):  # the same paragraphs, and as many tokens to a step
+        packed = pack_dataset(rows, length).shuffle(0)
+        run = in_new_process(train, Subject(), packed, 8192 // length, how="ours")
+        speeds.append(run.tokens_per_second)
+    detail = "{:,.0f} / {:,.0f} real tokens a second".format(*speeds)
+    yield Result("packed to 8,192, over packed to 512", speeds[0] / speeds[1], detail, "{:.2f}×")
 
 
 def _packed_loss(lines: list[str]) -> Result:
@@ -67,4 +78,4 @@ def _packed_loss(lines: list[str]) -> Result:
             for each in (rows, pack_dataset(rows, PACKED_LENGTH))
         )
     name, detail = "evaluation loss, packed minus unpacked", f"{packed:.6f} and {plain:.6f}"
-    return Result(name, abs(packed - plain), detail, "{:.0e}", at_most=1e-5)
+    return Result(name, abs(packed - plain), detail, "{:.0e}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -109,16 +109,11 @@ def variable_length(
     """torch's kernel for GPUs, which takes the whole row at once. It has no dropout."""
     from torch.nn.attention.varlen import varlen_attn  # only recent releases have it
 
-    reach = -1 if settings.reach is None else settings.reach
-    return varlen_attn(
-        *(each.to(computing_dtype(value)).contiguous() for each in (query, key, value)),
-        sequences.bounds,
-        sequences.bounds,
-        sequences.length_limit,
-        sequences.length_limit,
-        scale=settings.scale,
-        window_size=(reach, reach),
-    )
+    reach, dtype = -1 if settings.reach is None else settings.reach, computing_dtype(value)
+    query, key, value = (each.to(dtype).contiguous() for each in (query, key, value))
+    bounds, limit = sequences.bounds, sequences.length_limit
+    options: dict[str, Any] = {"scale": settings.scale, "window_size": (reach, reach)}
+    return cast(Tensor, varlen_attn(query, key, value, bounds, bounds, limit, limit, **options))
 
 
 def computing_dtype(values: Tensor) -> torch.dtype:

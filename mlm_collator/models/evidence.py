@@ -24,7 +24,7 @@ from .shortcuts import Route, Shortcuts
 from .unpadding import FlatRow, Unpadding
 
 NO_PADDING, TARGETS_ONLY, CHUNKS = "no padding", "logits at targets only", "logits in chunks"
-VARIABLE_LENGTH = "variable-length kernel"
+LAST_LAYER, VARIABLE_LENGTH = "last layer at targets only", "variable-length kernel"
 
 
 @dataclass
@@ -38,6 +38,10 @@ class Savings:
 
     def __contains__(self, saving: str) -> bool:
         return saving in self.faults and self.faults[saving] is None
+
+    @property
+    def lacks_a_large_one(self) -> bool:
+        return any(self.faults.get(saving) for saving in (NO_PADDING, TARGETS_ONLY))
 
     def __str__(self) -> str:
         on = ", ".join(name for name in self.faults if name in self) or "none"
@@ -67,6 +71,7 @@ class Trials:
                     self._try(VARIABLE_LENGTH, self._variable_length)
             if "labels" in self._like and self._try(TARGETS_ONLY, self._targets_only):
                 self._try(CHUNKS, self._chunks)
+                self._try(LAST_LAYER, self._last_layer)
             if "position_ids" in self._like and NO_PADDING not in savings:
                 savings.dense = DenseMask.tried_on(self._model, self._forward, self._like)
         if NO_PADDING not in savings:
@@ -138,9 +143,19 @@ class Trials:
         if others := outputs.keys() - {"loss", "logits", "cache", "past_key_values"}:
             raise Mismatch(f"it also returns {', '.join(sorted(others))}")
         savings.shift = own.shift
-        logits = logits_in(self._at_targets()[0])
-        sample.check_logits(None if logits is None else logits.squeeze(0), own.shift)
+        self._check_at_targets(narrows=False)
         savings.takes_count = fault_in(self._takes_count) is None
+
+    def _last_layer(self) -> None:
+        drops_layers = getattr(self._model.config, "layerdrop", 0)  # which a trial cannot show
+        if drops_layers or fault_in(partial(self._check_at_targets, narrows=True)):
+            raise Mismatch("its layers do not allow it")
+
+    def _check_at_targets(self, *, narrows: bool) -> None:
+        logits = logits_in(self._at_targets(narrows=narrows)[0])
+        self._sample.check_logits(
+            None if logits is None else logits.squeeze(0), self._savings.shift
+        )
 
     def _takes_count(self) -> None:
         inputs = self._sample.inputs
@@ -150,13 +165,15 @@ class Trials:
         if halved is None or whole is None or not math.isclose(2 * halved, whole, rel_tol=0.05):
             raise Mismatch("it ignores num_items_in_batch")
 
-    def _at_targets(self, *, stops_early: bool = False) -> tuple[object, Route]:
+    def _at_targets(
+        self, *, stops_early: bool = False, narrows: bool = False
+    ) -> tuple[object, Route]:
         inputs, unpadding = dict(self._sample.inputs), self._savings.unpadding
         layout = Layout.of(inputs)
         del inputs["labels"]
         row = None if unpadding is None else FlatRow(layout, unpadding, self._device)
         route = Route.to_targets(layout, row, self._savings.shift, self._device)
-        route.stops_early = stops_early
+        route.stops_early, route.narrows = stops_early, narrows
         return self._run(inputs, route), route
 
     def _chunks(self) -> None:

@@ -16,7 +16,15 @@ from .. import private
 from ..columns import PACKED, warn_of_unmarked_packing
 from .attention import offers_variable_length
 from .cross_entropy import score_in_chunks, score_logits
-from .evidence import CHUNKS, TARGETS_ONLY, Savings, Trials, adds_noise, is_transformers_own
+from .evidence import (
+    CHUNKS,
+    LAST_LAYER,
+    TARGETS_ONLY,
+    Savings,
+    Trials,
+    adds_noise,
+    is_transformers_own,
+)
 from .layout import Layout, sent
 from .outputs import TargetOutput, logits_in
 from .positions import padding_index
@@ -112,7 +120,7 @@ class Paths:
             return inputs, None if row is None else Route(row), None
 
         route = Route.to_targets(layout, row, savings.shift, device, bucketed=compiling)
-        route.stops_early = CHUNKS in savings
+        route.stops_early, route.narrows = CHUNKS in savings, LAST_LAYER in savings
         labels = inputs["labels"].flatten()[sent(layout.scored(savings.shift), device)]
         count = inputs.get(_COUNT) if savings.takes_count else None
         ending = _Ending(model, labels, count, request.smoothing)
@@ -176,7 +184,7 @@ class Paths:
         if circumstances not in self.savings:
             savings = Trials(model, self.ordinary(model), self._shortcuts, like).run()
             if str(savings) not in map(str, self.savings.values()):
-                notable = self.automatic and any(savings.faults.values())
+                notable = self.automatic and savings.lacks_a_large_one
                 level = logging.WARNING if notable else logging.INFO
                 logger.log(level, "fast_model(%s): %s.", type(model).__name__, savings)
             self.savings[circumstances] = savings

@@ -26,6 +26,7 @@ class Route:
 
     row: FlatRow | None = None  # the encoder works on this
     kept: Tensor | None = None  # the head gets only these of the encoder's flat outputs
+    narrows: bool = False  # and so does what follows the last layer's attention
     stops_early: bool = False  # the output layer gets nothing, and so returns just its bias
     # What the output layer would have had, and the type in which it computes:
     hidden: Tensor | None = None
@@ -58,6 +59,9 @@ class Shortcuts:
         encoder.register_forward_hook(self._leave)
         if getattr(encoder, "pooler", None) is not None and hasattr(encoder, "encoder"):
             encoder.get_submodule("encoder").register_forward_hook(self._before_pooler)
+        blocks = [each for name, each in encoder.named_modules() if name.endswith(".attention")]
+        if blocks:
+            blocks[-1].register_forward_hook(_narrow, with_kwargs=True)
 
     def watch(self, output_layer: nn.Module) -> None:
         output_layer.register_forward_pre_hook(self._take_hidden)
@@ -72,10 +76,16 @@ class Shortcuts:
             self._route = None
 
     def _enter(self, encoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._route is None or self._route.row is None:
+        route = self._route
+        if route is None:
             return None
-        given = dict(zip(self._names, args, strict=False)) | kwargs
-        return (), self._route.row.inputs_for(encoder, given)
+        if route.narrows:  # an argument, unlike the route, is there when checkpointing recomputes
+            kwargs = kwargs | {"kept": route.kept}
+        if route.row is None:
+            return args, kwargs
+        return (), route.row.inputs_for(
+            encoder, dict(zip(self._names, args, strict=False)) | kwargs
+        )
 
     def _before_pooler(self, layers: nn.Module, args: object, outputs: Any) -> Any:
         if self._route is None or self._route.row is None or self._route.kept is not None:
@@ -88,7 +98,9 @@ class Shortcuts:
             return None
         if route.kept is None:
             return _restored(outputs, route.row)
-        kept = outputs[0].flatten(0, -2).index_select(0, route.kept)[None]
+        if route.narrows:
+            return None
+        kept = _select(outputs[0], route.kept)
         if isinstance(outputs, tuple):
             return (kept, *outputs[1:])
         return type(outputs)(**{**outputs, next(iter(outputs)): kept})
@@ -106,6 +118,18 @@ class Shortcuts:
         self._route.dtype = nothing.dtype
         bias = layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias
         return bias[None, None]
+
+
+def _select(hidden: Tensor, kept: Tensor) -> Tensor:
+    return hidden.flatten(0, -2).index_select(0, kept)[None]
+
+
+def _narrow(attention: nn.Module, args: object, kwargs: dict[str, Any], outputs: Any) -> Any:
+    if kwargs.get("kept") is None:
+        return None
+    if isinstance(outputs, Tensor):
+        return _select(outputs, kwargs["kept"])
+    return (_select(outputs[0], kwargs["kept"]), *outputs[1:])
 
 
 def _restored(outputs: Any, row: Any) -> Any:

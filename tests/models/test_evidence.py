@@ -35,8 +35,8 @@ def lines(caplog):
 @pytest.mark.parametrize(
     ("family", "line"),
     [
-        ("bert", "on: no padding, logits at targets only, logits in chunks."),
-        ("deberta-v2", "off: no padding (its attention does not go through AttentionInterface)."),
+        ("bert", "on: no padding, logits at targets only, logits in chunks, last layer at"),
+        ("deberta-v2", "off: no padding (its attention does not go through AttentionInterface)"),
         ("mobilebert", "off: no padding (the logits differ by"),
     ],
 )

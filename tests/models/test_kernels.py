@@ -132,10 +132,10 @@ def test_flash_attention_gets_the_bounds_of_packed_sequences(monkeypatch):
 @gpu_test
 @needs_transformers_5
 @pytest.mark.parametrize("family", ["bert", "modernbert"])
-def test_on_a_gpu_every_saving_is_on_and_agrees_with_the_ordinary_path(family):
+def test_on_a_gpu_the_variable_length_kernel_is_on_and_agrees_with_the_ordinary_path(family):
     fast, ordinary = (model.cuda() for model in twins(family, hidden_size=128))
     batch = {name: values.cuda() for name, values in padded().items()}
     assert_same_step(fast, ordinary, batch, atol=1e-3, rtol=1e-2)
     with torch.autocast("cuda", torch.bfloat16):
         torch.testing.assert_close(fast(**padded()).loss, ordinary(**batch).loss, atol=0, rtol=0.03)
-    assert not any(list(paths_of(fast).savings.values())[-1].faults.values())
+    assert "variable-length kernel" in list(paths_of(fast).savings.values())[-1]

@@ -43,6 +43,16 @@ def test_nothing_is_computed_at_padding_and_no_logits_are_kept(family):
     assert logits == [0]
 
 
+@needs_transformers_5
+@pytest.mark.parametrize("family", ["bert", "roberta", "electra", "esm"])
+@pytest.mark.parametrize("rows", [ROWS, toy_rows(3, 20, 20)], ids=["padded", "full"])
+def test_the_last_feed_forward_works_at_the_targets_only(family, rows):
+    (fast, ordinary), batch = twins(family), padded(rows)
+    seen = rows_through(fast.base_model.encoder.layer[-1].intermediate)
+    assert_same_step(fast, ordinary, batch)
+    assert seen[-1] == (batch["labels"] != -100).sum()
+
+
 @pytest.mark.parametrize("name", ["tiny-bert", "esm"])
 def test_so_it_is_with_trained_weights(name):
     tokenizer = load_tokenizer(name)

@@ -99,10 +99,18 @@ def table():
         model = fast_model(build(name, kind))
         model(**collator()(rows(model)))
         (savings,) = paths_of(model).savings.values()
-        marks = ("no padding", "logits at targets only", "logits in chunks")
+        marks = (
+            "no padding",
+            "logits at targets only",
+            "logits in chunks",
+            "last layer at targets only",
+        )
         key = tuple("yes" if saving in savings else "no" for saving in marks)
         groups[key].append(name.removesuffix("ForMaskedLM"))
-    lines = ["| no padding | logits at targets only | in chunks | classes |", "|---|---|---|---|"]
+    lines = [
+        "| no padding | logits at targets only | in chunks | last layer | classes |",
+        "|---" * 5 + "|",
+    ]
     for key in sorted(groups, reverse=True):
         lines.append(f"| {' | '.join(key)} | {', '.join(groups[key])} |")
     return "\n".join(lines)
