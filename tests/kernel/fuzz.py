@@ -78,8 +78,9 @@ def check_for_leaks(seeds):
         gc.collect()
         return allocated() - before
 
-    # Caches fill up, while a leak grows in every round.
-    if not any((grown := growth()) < 1000 for _ in range(6)):
+    # Caches fill and empty in the first rounds, and then settle. A leak never does.
+    allowed = 16 * LEAK_CASES  # less than the smallest int for each call
+    if not any(abs(grown := growth()) < allowed for _ in range(20)):
         sys.exit(f"{len(seeds)} calls leak {grown} bytes.")
 
 
@@ -97,9 +98,8 @@ def main():
 
     if not kernel.enabled or b"__asan" not in Path(kernel.compiled.__file__).read_bytes():
         sys.exit(f"This is not the sanitized kernel ({kernel.status()}).")
-    seeds = range(flags.seed, flags.seed + flags.cases)
-    compare(seeds)
-    check_for_leaks(seeds[:LEAK_CASES])
+    compare(range(flags.seed, flags.seed + flags.cases))
+    check_for_leaks(range(flags.seed, flags.seed + LEAK_CASES))
     print(f"{flags.cases} cases: no difference, no memory error and no leak.")
 
 
