@@ -72,5 +72,6 @@ class Encoder:
             self._tokenizer.save_pretrained(folder)
             saved = {path.name: path.read_bytes() for path in Path(folder).glob("*.*")}
         settings = json.loads(saved.pop("tokenizer_config.json"))
+        saved.pop("special_tokens_map.json", None)  # which repeats them, in either of two forms
         origin = {"is_local": None, "local_files_only": None}
         return settings | origin | {name: digest(content) for name, content in saved.items()}

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import csv
 import json
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -109,6 +110,7 @@ def table_cells(
         if header is None:
             return
         index = header.index(text_column(path, header, reading))
+        gap = " " if header[index].startswith(" ") else ""  # as in `id, text`
         lacking = spanning = 0
         for row in rows:
             if any(map(str.strip, row[len(header) :])):
@@ -118,7 +120,7 @@ def table_cells(
                 )
             lacking += len(row) <= index
             spanning += separator == "\t" and any("\n" in cell for cell in row)
-            yield from row[index : index + 1]
+            yield from (cell.removeprefix(gap) for cell in row[index : index + 1])
     except csv.Error as error:
         raise ValueError(
             f"The quoting is broken near line {table.line_num} of {path} ({error}). If quotation "
@@ -163,6 +165,7 @@ class _Number(str):
 
 
 _JSON = json.JSONDecoder(parse_int=_Number, parse_float=_Number)
+_SURROGATE = re.compile("[\ud800-\udfff]")
 JsonRow = tuple[str, dict[str, Any]]  # where it stands, such as "Line 3", and the object
 
 
@@ -220,5 +223,7 @@ def json_cells(
         cell = row[keys[0]] if keys else None
         if cell is not None and not isinstance(cell, str):
             raise ValueError(f"{place} of {path} has no text in {column!r}, but {cell!r:.60}.")
+        if cell and not cell.isascii() and (half := _SURROGATE.search(cell)):
+            raise ValueError(f"{place} of {path} has half a character, {half[0]!a}. Remove it.")
         yield cell and str(cell)
     _warn_of_lacking(lacking, path, column)

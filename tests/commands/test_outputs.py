@@ -93,7 +93,7 @@ def test_a_kill_in_the_closing_evaluation_costs_no_training(flags):
     unbroken = train(f"{JOB} {flags}", "unbroken")
     assert model_bytes() == model_bytes("unbroken")
     assert resumed["eval_loss"] == unbroken["eval_loss"]
-    assert resumed["train_loss"] == pytest.approx(unbroken["train_loss"])
+    assert resumed["train_loss"] == pytest.approx(unbroken["train_loss"], abs=1e-4)
     assert steps_saved() == steps_saved("unbroken")
     assert bool(steps_saved()) == ("no" not in flags)
 

@@ -35,6 +35,8 @@ CONTENTS = {
     "b.CSV": "\n" + table(["id", " Text"], rows=["", *TEXTS]) + ",\n",
     "semicolons.csv": table(["TEXT", "id"], ";"),
     "only column.csv": table(["context"]),
+    "spaced.csv": table(["id", "text"], "|", TEXTS[:4]).replace("|", "| ")
+    + table(["", "text"], "|", TEXTS[4:])[6:],
     "a.tsv": table(["id", "text"], "\t"),
     "a.jsonl": "\n\n".join(json.dumps({"id": "x", "Text": text}) for text in [None, *TEXTS, ""]),
     "b.json": "null\n{}\n" + "\n".join(json.dumps({"n": 1, "body": text}) for text in TEXTS),
@@ -192,6 +194,7 @@ def test_a_folder_is_read_in_order_and_says_what_it_skips(tmp_path):
         ("a.txt.zst", COMPRESSIONS[".zst"](b"cafe")[:-2], "not a whole Zstandard file", None),
         ("a.tar.gz", b"cafe", "archive. Unpack", None),
         ("a.json", b'[{"text": "x"},\n{"te', "not one whole JSON array.*line 2", None),
+        ("a.jsonl", rb'{"text": "\ud83d"}', "Line 1 .* half a character", None),
         ("a.fa", b"MKTAY\n", "FASTA header", None),
         ("a.parquet", b"cafe", "not a whole Parquet file", None),
     ],

@@ -1,14 +1,16 @@
 """The README and the docs: their examples run, their commands parse and their links resolve."""
 
 import re
+import runpy
 import shlex
 import sys
+from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 from loopback_hub import TOKEN, serve
 from support import HUB_NAMES, ROOT, load_tokenizer, run
 
-from mlm_collator.collators.options import OPTION_NAMES
 from mlm_collator.commands.train.arguments import parse
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -40,17 +42,36 @@ def test_the_hub_example_publishes_to_a_loopback_server(tmp_path):
     assert "mlm_collator.json" in hub.repos["user/my-collator"]["main"]
 
 
-def test_the_training_commands_are_valid():
+def test_every_value_in_a_training_command_reaches_the_job():
     script = "".join(blocks(page, "sh") for page in PAGES).replace("\\\n", " ")
-    commands = re.findall(r"train\.py (--.*)", script)
-    assert commands
-    for flags in commands:
-        job = parse(shlex.split(flags, comments=True))
-        assert job.do_train or job.do_eval
+    checked = 0
+    for command in re.findall(r"train\.py (--.*)", script):
+        words = shlex.split(command, comments=True)
+        job = parse(words)
+        values = vars(job.training) | vars(job.data) | vars(job.model) | job.masking
+        for flag, word in pairwise(words):
+            if flag[:2] == "--" != word[:2] and flag[2:] in values:
+                value = values[flag[2:]]
+                value = value[0] if isinstance(value, list) else getattr(value, "value", value)
+                assert value == type(value)(word), flag
+                checked += 1
+    assert checked > 20
 
 
-def test_every_option_is_documented():
-    assert [name for name in OPTION_NAMES if f"`{name}`" not in text("collator.md")] == []
+@pytest.fixture(scope="module")
+def reference():
+    return SimpleNamespace(**runpy.run_path(str(ROOT / "docs" / "write_reference.py")))
+
+
+def test_the_reference_is_what_the_docstrings_say(reference):
+    assert text("reference.md") == reference.page(), "Run python docs/write_reference.py"
+
+
+def test_every_public_name_has_its_arguments_described_and_an_example(reference):
+    for name, function in reference.entries():
+        arguments = [each.name for each in reference.parameters(function)]
+        assert list(reference.described_arguments(function)) == arguments, name
+        assert "." in name or ">>>" in function.__doc__, name
 
 
 @pytest.mark.parametrize("page", PAGES)

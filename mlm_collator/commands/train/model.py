@@ -80,7 +80,7 @@ def _check_fit(name: str, embeddings: int, tokenizer: PreTrainedTokenizerBase, j
 
     try:
         own = load_tokenizer(name, job)
-    except (OSError, ValueError, TypeError):  # the model came without one
+    except (OSError, ValueError, TypeError, ImportError):  # the model came without one
         own = None
     if own is not None and fills(own):
         fits = own.get_vocab().items() <= tokenizer.get_vocab().items()

@@ -82,9 +82,10 @@ def _train(job: Job, folder: OutputFolder, start: Start) -> None:
     with console.progress(trainer):
         metrics = trainer.train(start.checkpoint and str(start.checkpoint)).metrics
         result = _report(job, setup, trainer, trainer.record.before) if job.do_eval else None
-    if not 0 < metrics["train_loss"] < math.inf:  # no step was left to take, or one was skipped
+    # Trainer's figure leaves out the steps before a resume, and takes in those that were skipped.
+    if start.checkpoint or not math.isfinite(metrics["train_loss"]):
         logged = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-        metrics["train_loss"] = fmean([*filter(math.isfinite, logged)] or [math.nan])
+        metrics["train_loss"] = fmean([*filter(math.isfinite, logged)] or [metrics["train_loss"]])
     _finish(job, trainer, metrics, result)
 
 
