@@ -36,6 +36,7 @@ def measure(texts: Texts) -> Iterator[Result]:
     yield from _lists(texts, 64, 512)
     yield from _arrow(texts)
     yield from _words_and_spans(texts)
+    yield from _weights(texts)
     yield _padded_tensor(texts)
     yield _long_rows(texts)
     yield _tables()
@@ -145,6 +146,32 @@ def _words_and_spans(texts: Texts) -> Iterator[Result]:
     for name, seconds in zip(("whole words", "spans"), units, strict=True):
         yield _ratio(f"{name}, 64×512", stock, seconds, is_speedup=True)
         yield _ratio("that time, over our own for tokens", seconds, tokens)
+
+
+def _weights(texts: Texts) -> Iterator[Result]:
+    """Every token weighs by its rarity, and 200 pairs of tokens are terms."""
+    rows = rows_of_length(texts, _lengths(4 * 64, 512))
+    ids = np.concatenate([row["input_ids"] for row in rows])
+    table: dict[Any, float] = dict(enumerate((np.bincount(ids) + 1.0) ** -0.5))
+    terms = {(int(ids[at]), int(ids[at + 1])): 5.0 for at in np.flatnonzero(ids > 10_000)[:200]}
+    column = [row | {"mask_weights": [table[each] for each in row["input_ids"]]} for row in rows]
+    unread = [
+        row | {"other": weighted["mask_weights"]}
+        for row, weighted in zip(rows, column, strict=True)
+    ]
+    for name, unit, weights, plain_rows, weighted_rows in (
+        ("tokens", "token", table, rows, rows),
+        ("tokens and terms", "token", table | terms, rows, rows),
+        ("words", "word", table, rows, rows),
+        ("spans", "span", table, rows, rows),
+        ("tokens, by a column", "token", None, unread, column),
+    ):
+        weighted = MLMCollator(tokenizer(), unit=unit, token_weights=weights)
+        works = [_on_batches(weighted, weighted_rows, 64)]
+        works.append(_on_batches(MLMCollator(tokenizer(), unit=unit), plain_rows, 64))
+        seconds = side_by_side(*works, *map(_in_numpy, works), turns=10)
+        detail = f"{seconds[2] / seconds[3]:.1f}× without the kernel"
+        yield Result(f"time of weighted {name}, over unweighted", seconds[0] / seconds[1], detail)
 
 
 def _padded_tensor(texts: Texts) -> Result:

@@ -25,7 +25,7 @@ from transformers import (
 )
 
 from mlm_collator import MLMCollator, MLMTrainer, fast_model
-from mlm_collator.commands.train.arguments import MODEL_SIZES
+from mlm_collator.commands.train.groups import MODEL_SIZES
 
 from .inputs import TOKENIZERS, tokenizer
 
@@ -38,7 +38,7 @@ class Run(NamedTuple):
     tokens_per_second: float  # padding aside
     waiting: float  # the share of the time that passes between steps, fetching data
     peak_megabytes: float
-    activation_megabytes: float  # what the first step keeps for its backward pass
+    activation_megabytes: float  # the most that a step keeps for its backward pass
 
 
 def in_new_process(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -103,13 +103,13 @@ def new_trainer(
 
 
 class Stopwatch(TrainerCallback):
-    """Times every step. In the first, which only warms up, it also weighs the activations."""
+    """Times every step, and on the CPU weighs its activations."""
 
     def __init__(self, model: Any) -> None:
         self.model, self._weighing = model, ExitStack()
         self.begins: list[float] = []
         self.ends: list[float] = []
-        self.saved: dict[int, int] = {}  # a storage's address -> its bytes
+        self.saved: list[dict[int, int]] = []  # for each step, a storage's address -> its bytes
 
     def _now(self) -> float:
         if self.model.device.type == "cpu":
@@ -118,11 +118,12 @@ class Stopwatch(TrainerCallback):
         return time.perf_counter()
 
     def _weigh(self, tensor: torch.Tensor) -> torch.Tensor:
-        self.saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        self.saved[-1][tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        if not self.begins:
+        self.saved.append({})
+        if self.model.device.type == "cpu":
             self._weighing.enter_context(
                 torch.autograd.graph.saved_tensors_hooks(self._weigh, lambda x: x)
             )
@@ -142,7 +143,7 @@ class Stopwatch(TrainerCallback):
             tokens / seconds,
             1 - working / seconds,
             torch.cuda.max_memory_allocated() / 1e6 if on_gpu else megabytes("VmHWM"),
-            sum(size for address, size in self.saved.items() if address not in weights) / 1e6,
+            max(sum(step[at] for at in step.keys() - weights) for step in self.saved) / 1e6,
         )
 
 

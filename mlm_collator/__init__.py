@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from .collators.labml import MLM as MLM
     from .collators.mlm import MLMCollator as MLMCollator
     from .inspection.auditing import audit as audit
+    from .inspection.comparing import compare as compare
     from .inspection.explaining import explain as explain
+    from .inspection.scoring import score as score
     from .models.fast import fast_model as fast_model
     from .training.callback import MaskingCallback as MaskingCallback
     from .training.trainer import MLMTrainer as MLMTrainer
@@ -26,10 +28,12 @@ _HOMES = {
     "MLMTrainer": "training.trainer",
     "MaskingCallback": "training.callback",
     "audit": "inspection.auditing",
+    "compare": "inspection.comparing",
     "explain": "inspection.explaining",
     "fast_model": "models.fast",
     "fast_dataset": "batches.arrow",
     "pack_dataset": "batches.packing",
+    "score": "inspection.scoring",
 }
 __all__ = list(_HOMES)
 

@@ -85,6 +85,3 @@ def _even_rows(items: int, width: int) -> tuple[Array, Array, Array]:
     for array in (shared := (rows.bounds, rows.starts, rows.sizes)):
         array.flags.writeable = False
     return shared
-
-
-Groups = Ragged

@@ -15,6 +15,7 @@ from mlm_collator import MLMCollator
 ROOT = Path(__file__).parent.parent
 HUB_NAMES = {
     "bert": "google-bert/bert-base-uncased",
+    "bert-cased": "google-bert/bert-base-cased",
     "mbert": "google-bert/bert-base-multilingual-cased",
     "tiny-bert": "google/bert_uncased_L-2_H-128_A-2",
     "roberta": "FacebookAI/roberta-base",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..columns import IGNORE_INDEX, NO_WORD
+from ..columns import IGNORE_INDEX, MASK_WEIGHTS, NO_WORD
 from ..ragged import Array, Ragged
 from .reading import Column
 
@@ -16,6 +16,7 @@ PADDING_VALUES = {
     "offset_mapping": 0,
     "special_tokens_mask": 1,
     "word_ids": NO_WORD,
+    MASK_WEIGHTS: 0,
 }
 # How transformers names inputs that count something else: entities, channels, regions or frames.
 OTHER_THINGS = ("entity_", "pixel_", "visual_", "image_", "audio_", "input_features", "decoder_")

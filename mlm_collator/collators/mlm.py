@@ -16,7 +16,7 @@ from transformers import BatchEncoding, DataCollatorForLanguageModeling, PreTrai
 
 from ..batches.padding import check_length
 from ..batches.reading import to_numpy
-from ..columns import EXAMPLE_NUMBER, GUIDE_COLUMNS, PACKED, Batch
+from ..columns import GUIDE_COLUMNS, PACKED, Batch
 from ..ragged import Array
 from .base import exported
 from .options import OPTION_NAMES
@@ -26,7 +26,7 @@ from .steps import Fresh, hashed
 # The batch whose ids are with a subclass's `torch_mask_tokens`. That method's signature has no room
 # for these columns, so its call to `super()` finds them here.
 _CURRENT_BATCH: ContextVar[Batch | None] = ContextVar("current_batch", default=None)
-_LAYOUT = ("attention_mask", "position_ids", "word_ids", "offset_mapping", PACKED, EXAMPLE_NUMBER)
+_LAYOUT = {"attention_mask", "position_ids", PACKED, *GUIDE_COLUMNS} - {"special_tokens_mask"}
 _HOOKS = {"pt": "torch_mask_tokens", "np": "numpy_mask_tokens"}
 
 
@@ -98,6 +98,8 @@ class MLMCollator(SharableCollator, DataCollatorForLanguageModeling):
         rate_schedule_type: "linear" moves evenly from point to point, and "phases" jumps at each.
         packed: Whether `position_ids` that restart mark packed sequences. By default the dataset's
             `packed` column decides, and without one they do, with a warning.
+        token_weights: Maps an id, or a tuple of ids that stand in a row, to how much it is favoured
+            as a target. Others weigh 1. A `mask_weights` column multiplies these.
 
     >>> collator = MLMCollator.from_ids(
     ...     vocab_size=500, pad_token_id=2, mask_token_id=1, label_pad="pad", max_length=10,
@@ -135,6 +137,7 @@ class MLMCollator(SharableCollator, DataCollatorForLanguageModeling):
     rate_schedule: Mapping[float, float] | Sequence[tuple[float, float]] | None = None
     rate_schedule_type: str = "linear"
     packed: bool | None = None
+    token_weights: Mapping[Any, float] | None = None
     if hasattr(DataCollatorForLanguageModeling, "tf_experimental_compile"):  # in transformers 4
         tf_experimental_compile: bool = field(default=False, repr=False)
     _lineage: _Lineage = _Lineage()

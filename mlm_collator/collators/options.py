@@ -12,6 +12,7 @@ import numpy as np
 from ..checks import integer, probability, token_ids
 from ..columns import IGNORE_INDEX, MAX_ROW_LENGTH
 from ..masking import Recipe, SpanLengths
+from .weights import TokenWeights
 
 
 def _option(default: Any, help: str, *choices: str) -> Any:
@@ -54,6 +55,9 @@ class Options:
     packed: bool | None = _option(
         None, "Whether position_ids that restart mark packed sequences; if unset, the data decides."
     )
+    token_weights: TokenWeights | None = _option(
+        None, "How much to favour an id as a target, or ids in a row (ID,ID). Others weigh 1."
+    )
 
     def __post_init__(self) -> None:
         for name, value in self._normalised().items():
@@ -94,6 +98,8 @@ class Options:
             values["random_tokens"] = token_ids("random_tokens", self.random_tokens)
         if self.rate_schedule is not None:
             values["rate_schedule"] = _schedule(self.rate_schedule)
+        if self.token_weights is not None and not isinstance(self.token_weights, TokenWeights):
+            values["token_weights"] = TokenWeights(self.token_weights)
         return values
 
     def _check_combinations(self) -> None:
@@ -112,8 +118,8 @@ class Options:
                 raise ValueError(f"{least} ({low}) must not exceed {most} ({high}).")
         if self.padding == "max_length" and self.max_length is None:
             raise ValueError('padding="max_length" needs max_length, the width to pad to.')
-        if not self.mlm and (self.unit != "token" or self.rate_schedule):
-            raise ValueError("Whole words, spans and rate schedules need mlm=True.")
+        if not self.mlm and (self.unit != "token" or self.rate_schedule or self.token_weights):
+            raise ValueError("Whole words, spans, weights and rate schedules need mlm=True.")
 
     def recipe(self) -> Recipe:
         mask, random = self.mask_replace_prob, self.random_replace_prob

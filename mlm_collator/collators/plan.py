@@ -15,6 +15,7 @@ from ..ragged import Array, Ragged
 from ..vocabulary import Spellings, Vocabulary, word_begins
 from .options import Options
 from .steps import Step
+from .weights import TokenWeights, WeightTables, position_weights
 
 _STRIDE = 0x9E3779B9  # 2**32 over the golden ratio: its small multiples lie far from each other
 
@@ -28,6 +29,7 @@ class Plan:
     label_pad: int
     recipe: Recipe | None  # None, like the replacements, if `options.mlm` is false
     replacements: Replacements | None
+    weight_tables: WeightTables | None
 
     @classmethod
     def of(cls, options: Options, vocabulary: Vocabulary, spellings: Spellings | None) -> Plan:
@@ -41,7 +43,10 @@ class Plan:
                     "There is no token to draw random replacements from. Name some in "
                     "random_tokens, or set random_replace_prob=0."
                 )
-        return cls(options, vocabulary, spellings, maskable, label_pad, recipe, replacements)
+        weights = _weight_tables(vocabulary, options.token_weights)
+        return cls(
+            options, vocabulary, spellings, maskable, label_pad, recipe, replacements, weights
+        )
 
     def decide(self, batch: Batch, step: Step) -> Masked:
         """What masking does to a padded batch at a step. It depends on nothing else."""
@@ -64,7 +69,14 @@ class Plan:
             numbers=numbers,
             rates=None if rate is None else np.full(len(sequences), rate),
             word_begins=self._word_begins(batch, sequences),
+            weights=position_weights(batch, sequences, self.weight_tables),
         )
+
+    def weights(self, batch: Batch) -> Array | None:
+        """How much each flat position of a padded batch is favoured. None if all are alike."""
+        rows, packed = Ragged.of_array(batch["input_ids"]), packed_sequences(batch)
+        sequences = rows if packed is None else Ragged(packed.bounds, rows.values)
+        return position_weights(batch, sequences, self.weight_tables)
 
     def eligible(self, batch: Batch) -> Array:
         return masking.eligible(batch, self.maskable)
@@ -107,7 +119,7 @@ def _label_pad(label: int | str, vocabulary: Vocabulary, maskable: Array) -> int
     return label
 
 
-# These two are cached because a callback may change a collator's options at every step.
+# These are cached because a callback may change a collator's options at every step.
 
 
 @lru_cache(maxsize=8)
@@ -115,6 +127,11 @@ def _maskable(vocabulary: Vocabulary, no_mask_tokens: tuple[int, ...]) -> Array:
     """id -> whether it may be a target."""
     vocabulary.check("no_mask_tokens", no_mask_tokens)
     return ~vocabulary.table(vocabulary.special_ids + no_mask_tokens)
+
+
+@lru_cache(maxsize=8)
+def _weight_tables(vocabulary: Vocabulary, weights: TokenWeights | None) -> WeightTables | None:
+    return WeightTables(weights, vocabulary) if weights else None
 
 
 @lru_cache(maxsize=8)

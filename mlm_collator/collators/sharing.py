@@ -23,8 +23,9 @@ _ROWS, _LENGTH = 2000, 128  # of the sample on which a card's rates are measured
 class SharableCollator(Collator):
     def settings(self) -> hub.Settings:
         """What `mlm_collator.json` holds."""
+        weights = self.options.token_weights  # as pairs, since JSON's keys are all text
         return hub.Settings.of(
-            asdict(self.options),
+            asdict(self.options) | {"token_weights": [*weights.items()] if weights else None},
             self.vocabulary if self.tokenizer is None else self.tokenizer,
             fixed_seed=self.randomness.seed if type(self.randomness) is Fixed else None,
         )

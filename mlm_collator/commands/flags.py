@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from ..collators.options import Options
@@ -24,6 +25,11 @@ def label_pad(text: str) -> int | str:
 def progress_and_rate(text: str) -> tuple[float, float]:
     progress, rate = text.split(":")
     return float(progress), float(rate)
+
+
+def ids_and_weight(text: str) -> tuple[tuple[int, ...], float]:
+    ids, weight = text.split(":")
+    return tuple(map(int, ids.split(","))), float(weight)
 
 
 def true_or_false(text: str) -> bool:
@@ -43,6 +49,7 @@ _PARSING: dict[str, dict[str, Any]] = {
         "nargs": "+",
         "metavar": "PROGRESS:RATE",
     },
+    "TokenWeights": {"type": ids_and_weight, "nargs": "+", "metavar": "ID:WEIGHT"},
 }
 
 
@@ -62,6 +69,12 @@ def add_masking_flags(parser: argparse.ArgumentParser) -> list[str]:
         "--whole_word_mask", type=true_or_false, nargs="?", const=True, help="As --unit word."
     )
     return [option.name for option in options] + ["whole_word_mask"]
+
+
+def check_writable(path: Path | None) -> None:
+    """Now, and not when the work is done."""
+    if path is not None and not os.access(path.parent, os.W_OK):
+        raise ValueError(f"Cannot write {path}. Name a file in a folder that exists.")
 
 
 def print_any_text() -> None:

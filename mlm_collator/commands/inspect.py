@@ -3,38 +3,26 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator, Sequence
-from itertools import islice
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..checks import integer
-from ..corpus import files
-from ..corpus.formats import Reading
 from .flags import add_masking_flags, one_line_errors, print_any_text
+from .judge import SUBCOMMANDS
+from .texts import add_text_flags, take_texts
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mlm-collator",
         description="Show how a text is masked, and measure the rates beside the stock collator's.",
+        epilog="Models are measured by `mlm-collator score` and `mlm-collator compare`.",
     )
     parser.add_argument("tokenizer", help="A tokenizer's folder, or its name on the Hub.")
-    parser.add_argument("file", type=Path, help="A text a line, or any file that train.py reads.")
-    parser.add_argument("--lines", type=int, default=10_000, help="How many texts to read.")
+    add_text_flags(parser, lines=10_000)
     parser.add_argument("--max_length", type=int, default=512, help="Tokens to keep of each.")
     parser.add_argument("--seed", type=int, default=0, help="The seed of the masks.")
-    parser.add_argument("--encoding", default="utf-8", help="The file's encoding.")
-    parser.add_argument("--text_column", help="The column that holds the text, in a table.")
-    parser.add_argument("--separator", help='The character between cells, or "tab".')
-    parser.add_argument(
-        "--no_quotes", action="store_false", dest="quotes", help="No cell is quoted."
-    )
-    parser.add_argument(
-        "--sample_by",
-        choices=["line", "paragraph", "document"],
-        default="line",
-        help="What a text is, in plain text.",
-    )
     parser.add_argument("--html", type=Path, help="Also write the explanation as a page.")
     parser.add_argument("--plot", type=Path, help="Also draw the audit, as PNG, SVG or PDF.")
     add_masking_flags(parser)
@@ -43,25 +31,20 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> None:
     print_any_text()
-    flags = vars(_parser().parse_args(argv))
+    words = list(sys.argv[1:] if argv is None else argv)
     with one_line_errors():
-        names = ("encoding", "text_column", "separator", "quotes", "sample_by")
-        reading = Reading(*map(flags.pop, names))
-        path, lines = flags.pop("file"), integer("--lines", flags.pop("lines"), 1)
-        texts = list(islice(_texts(path, reading), lines))
-        if not texts:
-            raise ValueError(f"{path} holds no text. Name a file that does.")
-        _inspect(texts, **flags)
-
-
-def _texts(path: Path, reading: Reading) -> Iterator[str]:
-    for found in files.find(path, reading):
-        if found.is_dir():
-            from ..corpus.sources import saved_texts  # `datasets` takes seconds to import
-
-            yield from saved_texts(found, reading)
+        if _is_subcommand(words):
+            SUBCOMMANDS[words[0]](words[1:])
         else:
-            yield from files.read(found, reading)
+            flags = vars(_parser().parse_args(words))
+            _inspect(take_texts(flags), **flags)
+
+
+def _is_subcommand(words: list[str]) -> bool:
+    """A tokenizer's folder may have a subcommand's name. Then only one more path follows it."""
+    if not words or words[0] not in SUBCOMMANDS:
+        return False
+    return not Path(words[0]).is_dir() or bool(_parser().parse_known_args(words)[1])
 
 
 def _inspect(

@@ -1,1 +1,2 @@
-"""Seeing what a collator does: `auditing` measures its rates, `explaining` shows an example."""
+"""Seeing what a collator does (`auditing`, `explaining`) and what a model has learnt (`scoring`,
+`comparing`)."""

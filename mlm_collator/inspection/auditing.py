@@ -15,7 +15,10 @@ from ..checks import integer
 from ..columns import IGNORE_INDEX
 from ..ragged import Array, Ragged
 from ..vocabulary import Vocabulary
-from .report import Audit, Comparison
+from .examples import as_rows
+from .report import Audit, Comparison, Estimate
+
+_LISTED_WEIGHTS = 6
 
 
 class _Outputs(NamedTuple):
@@ -52,38 +55,10 @@ def audit(collator: Any, examples: Any, **arguments: Any) -> Audit | Comparison:
     if arguments.get("tokenizer") is None:
         tokenizers = (getattr(each, "tokenizer", None) for each in collators)
         arguments["tokenizer"] = next((each for each in tokenizers if each is not None), None)
-    rows = _rows(examples, arguments["tokenizer"])
+    rows = as_rows(examples, arguments["tokenizer"])
     if isinstance(collator, Mapping):
         return Comparison({name: _audit(c, rows, **arguments) for name, c in collator.items()})
     return _audit(collator, rows, **arguments)
-
-
-def _rows(examples: Any, tokenizer: Any) -> list[Any]:
-    """The examples as plain Python, less the columns that no collator can pad."""
-    if isinstance(examples, Mapping):
-        examples = [
-            dict(zip(examples, row, strict=True)) for row in zip(*examples.values(), strict=True)
-        ]
-    rows: list[Any] = []
-    for example in [examples] if isinstance(examples, str) else examples:
-        if isinstance(example, str) and tokenizer is not None:
-            example = tokenizer(example, truncation=True)
-        if isinstance(example, Mapping) and "input_ids" in example:
-            rows.append({k: _plain(v) for k, v in example.items() if not isinstance(v, str)})
-        elif isinstance(example, list | tuple) or getattr(example, "ndim", 0) == 1:
-            rows.append(_plain(example))
-        else:
-            raise ValueError(
-                f"Expected examples with input_ids, got {example!r:.60}. Tokenize them, or pass "
-                "texts together with tokenizer=."
-            )
-    if not rows:
-        raise ValueError("There are no examples to audit. Pass at least one.")
-    return rows
-
-
-def _plain(values: Any) -> Any:
-    return values.tolist() if hasattr(values, "tolist") else values
 
 
 def _audit(
@@ -133,7 +108,40 @@ def _audit(
         specials_inserted=int(np.isin(inputs[random], special).sum()),
         run_lengths=_run_lengths(target, positions),
         seconds_per_batch=seconds,
+        by_weight=_by_weight(collator, batches, target, positions),
     )
+
+
+def _by_weight(
+    collator: Any, batches: list[list[Any]], target: Array, rows: Ragged
+) -> dict[str, Estimate]:
+    """The rate at each weight that our collator gives, or in each quarter if there are many."""
+    if not hasattr(collator, "plan"):
+        return {}
+    plan, weights, eligible = collator.plan, [], []
+    for examples in batches:
+        batch = {
+            name: to_numpy(values)
+            for name, values in collator.pad(copy.deepcopy(examples)).items()
+            if hasattr(values, "shape")
+        }
+        if (found := plan.weights(batch)) is None:
+            return {}
+        weights.append(found)
+        eligible.append(plan.eligible(batch).ravel())
+    flat, allowed = np.concatenate(weights), np.concatenate(eligible)
+    if len(flat) != len(target):  # a subclass has made other rows of them
+        return {}
+    tops = np.unique(flat[allowed])
+    if len(tops) > _LISTED_WEIGHTS:
+        tops = np.unique(np.quantile(flat[allowed], [0.25, 0.5, 0.75, 1], method="lower"))
+    bands, rates = tops.searchsorted(flat), {}
+    for band, top in enumerate(tops):
+        members = allowed & (bands == band)
+        low = flat[members].min()
+        counts = (rows.subset(np.flatnonzero(each)).sizes for each in (members & target, members))
+        rates[f"{low:.3g}" + f" to {top:.3g}" * bool(low < top)] = Estimate.of_ratio(*counts)
+    return rates
 
 
 def _collate(collator: Any, batches: list[list[Any]]) -> _Outputs:

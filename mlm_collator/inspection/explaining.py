@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..batches.reading import to_numpy
 from ..masking import Treatment
+from ..vocabulary import spelled
 
 if TYPE_CHECKING:
     from ..collators.mlm import MLMCollator
@@ -50,18 +51,22 @@ def explain(collator: MLMCollator, example: Any) -> Explanation:
     ids, masked = batch["input_ids"], collator.decide(batch)
     treatments = dict(zip(masked.targets.tolist(), masked.treatments.tolist(), strict=True))
     positions = range(ids.size)
-    tokens = [_spell(collator, token) for token in ids[0].tolist()]
+    tokens = [spelled(collator.tokenizer, token) for token in ids[0].tolist()]
     label_pad = str(collator.plan.label_pad)
+    weights = collator.plan.weights(batch)
     return Explanation(
         {
             "tokens": tokens,
             "eligible": masked.eligible.tolist(),
+            **({} if weights is None else {"weight": [f"{each:.3g}" for each in weights]}),
             "selected": [at in treatments for at in positions],
             **{
                 name: [treatments.get(at) == treatment for at in positions]
                 for name, treatment in _TREATMENTS.items()
             },
-            "inputs": [_spell(collator, token) for token in masked.inputs(ids)[0].tolist()],
+            "inputs": [
+                spelled(collator.tokenizer, token) for token in masked.inputs(ids)[0].tolist()
+            ],
             "labels": [tokens[at] if at in treatments else label_pad for at in positions],
         }
     )
@@ -130,16 +135,6 @@ class Explanation:
                 start, used = at, 0
             used += width
         yield range(start, len(self.stages["tokens"]))
-
-
-def _spell(collator: MLMCollator, token_id: int) -> str:
-    """A token as the vocabulary writes it, unless that hides the text, as byte-level BPE can."""
-    tokenizer = collator.tokenizer
-    if tokenizer is None or (token := tokenizer.convert_ids_to_tokens(token_id)) is None:
-        return str(token_id)
-    text = tokenizer.decode([token_id], clean_up_tokenization_spaces=False).strip()
-    shown = token if text in token or "\ufffd" in text else text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
 
 
 def _is_right_to_left(text: str) -> bool:

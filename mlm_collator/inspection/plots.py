@@ -1,8 +1,8 @@
-"""Audits as a picture."""
+"""Audits and comparisons as pictures."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import matplotlib.pyplot as plt
@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from ..masking import Treatment
 
 if TYPE_CHECKING:
+    from .differences import Difference
     from .report import Audit
 
 
@@ -52,4 +53,29 @@ def plot_audits(audits: Mapping[str, Audit]) -> Figure:
     legend = split.legend(rates.patches, [str(name) for name in audits], frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
+    return figure
+
+
+def plot_differences(differences: Sequence[Difference]) -> Figure:
+    """A row for each pair: the change in loss with its interval, and the tokens that moved most."""
+    figure, rows = plt.subplots(
+        len(differences), 2, figsize=(9, 4 * len(differences)), squeeze=False, layout="constrained"
+    )
+    plt.close(figure)
+    for (overall, tokens), difference in zip(rows, differences, strict=True):
+        (first, second), loss = difference.names, difference.loss
+        margin = loss.margin if np.isfinite(loss.margin) else None
+        overall.errorbar(0, loss.value, margin, fmt="o", capsize=8)
+        overall.axhline(0, color="grey", linewidth=0.8)
+        overall.set(xticks=[], ylabel="change in loss (nats), with its 95% interval")
+        overall.set_title(f"{second} less {first}: {loss:+.3f}", parse_math=False, wrap=True)
+
+        changes = [*difference.gained(), *reversed(difference.lost())]
+        colours = ["C0" if change.loss < 0 else "C3" for change in changes]
+        tokens.barh(range(len(changes)), [change.loss for change in changes], color=colours)
+        tokens.set_yticks(range(len(changes)), [c.token for c in changes], parse_math=False)
+        tokens.invert_yaxis()
+        tokens.set(xlabel="change in loss (nats)", title="Tokens that gained and lost most")
+        for axes in (overall, tokens):
+            axes.spines[["top", "right"]].set_visible(False)
     return figure

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import NormalDist
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from ..masking import Treatment
 from ..ragged import Array
+from .tables import table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -56,6 +57,7 @@ class Audit:
     specials_inserted: int
     run_lengths: dict[int, int]  # length of a run of neighbouring targets -> how many
     seconds_per_batch: float
+    by_weight: dict[str, Estimate] = field(default_factory=dict)  # the rate at each weight
 
     @property
     def targets(self) -> Array:
@@ -119,12 +121,12 @@ class Comparison(dict[str, Audit]):
         return plot_audits(self)
 
     def __repr__(self) -> str:
-        table = [["", *map(str, self)]]
-        table += [[title, *(str(cell(a)) for a in self.values())] for title, cell in _ROWS.items()]
-        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-        lines = [
-            "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in table
-        ]
+        rows = [["", *map(str, self)]]
+        rows += [[title, *(str(cell(a)) for a in self.values())] for title, cell in _ROWS.items()]
+        for weight in dict.fromkeys(key for audit in self.values() for key in audit.by_weight):
+            cells = (str(audit.by_weight.get(weight, "-")) for audit in self.values())
+            rows.append([f"rate at weight {weight}", *cells])
+        lines = [table(rows)]
         lines += [f"! {name} {found}." for name, audit in self.items() for found in audit.findings]
         return "\n".join(lines)
 

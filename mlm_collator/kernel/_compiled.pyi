@@ -36,6 +36,7 @@ def decide(
     rates: Array | None,
     word_begins: Array | None,
     span_lengths: Array | None,
+    weights: Array | None,
 ) -> tuple[Array, Array, Array, Array] | None: ...
 def write_out(
     ids: Array, targets: Array, originals: Array, shown: Array, label_pad: int

@@ -5,7 +5,7 @@ from libc.stdlib cimport malloc
 
 def decide(
     bounds, ids, eligible, recipe, replacements, uint64_t salt, numbers, rates, word_begins,
-    span_lengths,
+    span_lengths, weights,
 ):
     """The targets, treatments, originals and shown ids of `masking.decide`."""
     if not (is_plain(bounds, cnp.NPY_INT64) and is_plain(ids, cnp.NPY_INT64)):
@@ -19,12 +19,14 @@ def decide(
         and is_plain_or_none(word_begins, cnp.NPY_BOOL, size)
         and is_plain_or_none(numbers, cnp.NPY_INT64, sequences)
         and is_plain_or_none(rates, cnp.NPY_FLOAT64, sequences)
+        and is_plain_or_none(weights, cnp.NPY_FLOAT64, size)
         and read_recipe(&job.recipe, recipe, None if word_begins is None else span_lengths)
         and read_replacements(&job.replacements, replacements)
     ):
         return None
     job.ids, job.eligible = <int64_t*>data(ids), <uint8_t*>data(eligible)
-    job.word_begins, job.salt = <uint8_t*>data(word_begins), salt
+    job.word_begins, job.weights = <uint8_t*>data(word_begins), <double*>data(weights)
+    job.salt = salt
     job.numbers, job.rates, job.rate = <int64_t*>data(numbers), <double*>data(rates), recipe.rate
 
     own_bounds = cnp.PyArray_Copy(bounds)  # which no other thread can change once it is checked
@@ -32,7 +34,7 @@ def decide(
     cdef Py_ssize_t longest = longest_sequence(starts, sequences, size)
     if not 0 <= longest < INT32_MAX // BUCKETS_PER_ITEM:
         return None
-    cdef Workspace workspace = Workspace.__new__(Workspace, longest)
+    cdef Workspace workspace = Workspace.__new__(Workspace, longest, weights is not None)
 
     targets, treatments = vector(size, cnp.NPY_INT64), vector(size, cnp.NPY_INT8)
     originals, shown = vector(size, cnp.NPY_INT64), vector(size, cnp.NPY_INT64)
@@ -84,6 +86,7 @@ cdef struct Job:  # the arguments of `decide`. One that was None is NULL.
     const uint8_t* word_begins
     const int64_t* numbers
     const double* rates
+    const double* weights
     double rate
     uint64_t salt
     Recipe recipe
@@ -108,18 +111,27 @@ cdef bint mask_sequence(
     cdef Draws draws = draws_for(room.tokens, tokens, number, job.salt)
 
     cdef Selection chosen = Selection(room.chosen, room.ahead, 0, 0)
-    cdef Py_ssize_t units
-    cdef Quota quota
+    cdef Py_ssize_t units = 0
     if job.word_begins:
         if tokens and not job.word_begins[start + room.positions[0]]:
             return False
         units = words(room.positions, tokens, job.word_begins + start, room.units)
         if recipe.span_lengths:
             units = spans(room.units, units, recipe, draws)
-        quota = quota_for(tokens_in(room.units, units), rate, recipe, draws)
+    elif job.weights:
+        units = single_tokens(room.positions, tokens, room.units)
+
+    cdef int64_t available = tokens_in(room.units, units) if job.word_begins else tokens
+    cdef Quota quota = quota_for(available, rate, recipe, draws)
+    if job.weights:
+        if not select_weighted(
+            room.units, units, job.weights + start, quota, recipe, draws, &room.shuffler,
+            &room.scales, &chosen,
+        ):
+            return False
+    elif job.word_begins:
         select_units(room.units, units, quota, recipe, draws, &room.shuffler, &chosen)
     else:
-        quota = quota_for(tokens, rate, recipe, draws)
         select_tokens(room.positions, tokens, quota, recipe, draws, &room.shuffler, &chosen)
 
     treat(&chosen, recipe, draws, room.treatments)
@@ -150,10 +162,11 @@ cdef class Workspace:
     cdef int32_t* ahead
     cdef int32_t* treatments
     cdef Shuffler shuffler
+    cdef Scales scales
     cdef void* blocks[16]  # separate, so that a sanitizer sees one overrun the next
     cdef int used
 
-    def __cinit__(self, Py_ssize_t longest):
+    def __cinit__(self, Py_ssize_t longest, bint weighted):
         self.positions = <int32_t*>self.allot(longest, sizeof(int32_t))
         self.tokens = <uint32_t*>self.allot(longest, sizeof(uint32_t))
         self.units = <Unit*>self.allot(longest + 1, sizeof(Unit))
@@ -164,6 +177,12 @@ cdef class Workspace:
         self.shuffler.listed = <Scored*>self.allot(longest, sizeof(Scored))
         self.shuffler.ordered = <Scored*>self.allot(longest, sizeof(Scored))
         self.shuffler.buckets = <uint32_t*>self.allot(longest, BUCKETS_PER_ITEM * sizeof(uint32_t))
+        if weighted:
+            self.scales.weights = <double*>self.allot(longest, sizeof(double))
+            self.scales.shares = <uint32_t*>self.allot(longest, sizeof(uint32_t))
+            self.scales.wanted = <uint8_t*>self.allot(longest, sizeof(uint8_t))
+            self.scales.order = <uint32_t*>self.allot(longest, sizeof(uint32_t))
+            self.scales.dealt = <uint32_t*>self.allot(longest, sizeof(uint32_t))
 
     cdef void* allot(self, size_t count, size_t itemsize) except NULL:
         cdef void* block = malloc(max(count, <size_t>1) * itemsize)

@@ -73,19 +73,14 @@ cdef void sort_many(
     """Deal the uniform scores into buckets of equal width, then order the few that share one."""
     cdef Py_ssize_t i, j, buckets = BUCKETS_PER_ITEM * count
     cdef uint64_t scale = (<uint64_t>buckets << 32) // (<uint64_t>cutoff + 1)
-    cdef uint32_t* start
-    cdef uint32_t total = 0
     cdef Scored scored
 
     memset(starts, 0, buckets * sizeof(uint32_t))
     for i in range(count):
         starts[score_of(listed[i]) * scale >> 32] += 1
-    for i in range(buckets):
-        starts[i], total = total, total + starts[i]
+    sizes_to_starts(starts, buckets)
     for i in range(count):
-        start = &starts[score_of(listed[i]) * scale >> 32]
-        out[start[0]] = listed[i]
-        start[0] += 1
+        out[take_place(starts + (score_of(listed[i]) * scale >> 32))] = listed[i]
 
     for i in range(1, count):
         scored, j = out[i], i
@@ -93,3 +88,16 @@ cdef void sort_many(
             out[j] = out[j - 1]
             j -= 1
         out[j] = scored
+
+
+cdef inline void sizes_to_starts(uint32_t* buckets, Py_ssize_t count) noexcept nogil:
+    cdef uint32_t total = 0
+    cdef Py_ssize_t i
+    for i in range(count):
+        buckets[i], total = total, total + buckets[i]
+
+
+cdef inline uint32_t take_place(uint32_t* start) noexcept nogil:
+    """The next free place in a bucket."""
+    start[0] += 1
+    return start[0] - 1

@@ -5,6 +5,15 @@ cdef struct Unit:
     int32_t size
 
 
+cdef Py_ssize_t single_tokens(
+    const int32_t* positions, Py_ssize_t tokens, Unit* out
+) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(tokens):
+        out[i] = Unit(positions[i], 1)
+    return tokens
+
+
 cdef Py_ssize_t words(
     const int32_t* positions, Py_ssize_t tokens, const uint8_t* begins, Unit* out
 ) noexcept nogil:

@@ -67,12 +67,12 @@ def decide(
         rates: For each sequence, a rate in place of the recipe's.
         word_begins: For each position, whether a word begins. The units are then words, or spans
             of words if the recipe has span lengths.
-        weights: For each position, how much to favour it.
+        weights: For each position, how much to favour it: a finite float64 of at least 0.
     """
     if word_begins is not None:
         eligible = eligibility.whole_words_only(eligible, word_begins)
 
-    if kernel.enabled and weights is None:  # it does the rest of this function, bit for bit
+    if kernel.enabled:  # it does the rest of this function, bit for bit
         edits = kernel.compiled.decide(
             sequences.bounds,
             sequences.values,
@@ -84,6 +84,7 @@ def decide(
             rates,
             word_begins,
             None if recipe.spans is None else units.quantiles(recipe.spans),
+            weights,
         )
         if edits is not None:
             return Masked(eligible, *edits)
@@ -102,7 +103,7 @@ def decide(
 
     if weights is not None:
         candidates = candidates or units.single_tokens(tokens)
-        selection = select_weighted(candidates, weights, quota, draws, exact=recipe.exact)
+        selection = select_weighted(candidates, weights, quota, recipe, draws)
     elif candidates:
         selection = select_units(candidates, quota, recipe, draws)
     else:

@@ -45,8 +45,10 @@ def select_units(units: Units, quota: Quota, recipe: Recipe, draws: Draws) -> Se
     if recipe.exact and recipe.spans:
         units = _every_other(units, quota.counts, draws)
 
-    units, scores = shuffled(units, draws)
     sequences = units.sequences
+    scores = draws.integers(Purpose.ORDER, sequences)
+    order = sorting_order(scores, sequences)
+    units, scores = Units(units.firsts[order], units.sizes[order], sequences), scores[order]
     if recipe.exact:
         around = _around_a_circle(units, draws)
         wanted = around < sequences.spread(quota.counts)
@@ -59,21 +61,6 @@ def select_units(units: Units, quota: Quota, recipe: Recipe, draws: Draws) -> Se
         wanted &= ahead + units.sizes <= recipe.at_most
     chosen = units.where(wanted)
     return Selection(chosen, ahead[wanted], chosen.tokens_per_sequence())
-
-
-def shuffled(units: Units, draws: Draws) -> tuple[Units, Array]:
-    """The units of each sequence in the order of their random scores, and those scores."""
-    scores = draws.integers(Purpose.ORDER, units.sequences)
-    order = _sort(scores, units.sequences)
-    return Units(units.firsts[order], units.sizes[order], units.sequences), scores[order]
-
-
-def line_up(chosen: Units, quota: Quota) -> Selection:
-    """Chosen units, in the order given -> a selection, less what exceeds the maximum."""
-    ahead = chosen.sequences.sums_before(chosen.sizes)
-    fitting = ahead + chosen.sizes <= chosen.sequences.spread(quota.most)
-    chosen = chosen.where(fitting)
-    return Selection(chosen, ahead[fitting], chosen.tokens_per_sequence())
 
 
 def _coins(scores: Array, sequences: Ragged, quota: Quota) -> Array:
@@ -105,13 +92,13 @@ def _every_other(spans: Units, counts: Array, draws: Draws) -> Units:
     return spans.where((odd == sequences.spread(keep_odd)) | sequences.spread(keep_both))
 
 
-def _sort(scores: Array, sequences: Ragged) -> Array:
-    """The order that sorts each sequence by score. Scores never tie, so it is unique."""
+def sorting_order(scores: Array, sequences: Ragged) -> Array:
+    """The order that sorts each sequence by its 32-bit scores, and leaves ties as they are."""
     keys = sequences.spread(np.arange(0, len(sequences) << 32, 1 << 32))
     keys += scores
     index_bits = len(scores).bit_length()
     if len(sequences) << 32 << index_bits > 2**63:
-        return keys.argsort()
+        return keys.argsort(kind="stable")
     # Where a key has room to carry its index, `sort` does the work of `argsort` in far less time.
     keys <<= index_bits
     keys |= np.arange(len(keys))
@@ -128,4 +115,4 @@ def _lowest(scores: Array, sequences: Ragged, chosen: Ragged) -> Array:
     listed = sequences.subset(shortlist)
     if np.count_nonzero(listed.sizes < chosen.sizes):
         shortlist, listed = np.arange(len(scores)), sequences
-    return shortlist[_sort(scores[shortlist], listed)[chosen.ranges(listed.starts)]]
+    return shortlist[sorting_order(scores[shortlist], listed)[chosen.ranges(listed.starts)]]

@@ -2,65 +2,107 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ..ragged import Array, Ragged
 from .counts import Quota
 from .draws import Draws, Purpose
-from .selection import Selection, line_up, shuffled
+from .recipe import Recipe
+from .selection import Selection, sorting_order
 from .units import Units
 
-_CERTAIN = 2**32  # chances are integers, whose sums cannot depend on the rest of the batch
+# Weights become whole shares, whose sums are exact and so cannot depend on the rest of the batch.
+_HEAVIEST = 2.0**31
+_CERTAIN = 1 - 2.0**-24  # far enough from 1 that no rounding gives a unit two points
+_PILE_BITS = 8  # a shuffle that deals into 256 piles is as good as a full one here, and faster
+
+
+class Chances(NamedTuple):
+    certain: Array  # (units,) whether its chance is 1
+    shares: Array  # (units,) if not, its chance is this integer ...
+    scales: Array  # (sequences,) ... times this
 
 
 def select_weighted(
-    units: Units, token_weights: Array, quota: Quota, draws: Draws, *, exact: bool
+    units: Units, token_weights: Array, quota: Quota, recipe: Recipe, draws: Draws
 ) -> Selection:
     """Choose among `units`, each weighing the mean of the flat `token_weights` of its tokens.
 
-    For exact counts the units lie on a line, each as long as its chance, and evenly spaced points
-    from a random start pick them. Units of one size lie together, which keeps the number of tokens
-    within one unit of the quota.
+    For exact counts the shuffled units lie on a line, each as long as its chance, and evenly spaced
+    points from a random start pick them. Units of one size lie together, which keeps the number of
+    tokens within one unit of what is due.
     """
-    due = np.clip(quota.rates * units.tokens_per_sequence(), quota.least, quota.most)
-    units, scores = shuffled(units, draws)
+    due = np.minimum(np.maximum(quota.rates * units.tokens_per_sequence(), quota.least), quota.most)
+    if recipe.at_most is not None:
+        units = units.where(units.sizes <= recipe.at_most)
     sequences = units.sequences
-    by_size = np.lexsort((units.sizes, sequences.spread(np.arange(len(sequences)))))
-    units, scores = Units(units.firsts[by_size], units.sizes[by_size], sequences), scores[by_size]
+    scores = draws.integers(Purpose.ORDER, sequences)
+    piles = scores >> 32 - _PILE_BITS
+    order = sorting_order(units.sizes << _PILE_BITS | piles if recipe.exact else piles, sequences)
+    units, scores = Units(units.firsts[order], units.sizes[order], sequences), scores[order]
 
-    tokens = Ragged.of_sizes(units.sizes)
-    weights = tokens.reduce(np.add, token_weights[tokens.ranges(units.firsts)]) / units.sizes
-    lengths = _on_grid(chances(weights, units, due), sequences)
-    if exact:
-        start = (draws.fractions(Purpose.ARC) * _CERTAIN).astype(np.int64)
-        edges = sequences.sums_before(lengths) + sequences.spread(start)
-        wanted = edges % _CERTAIN + lengths >= _CERTAIN
-    else:
-        wanted = scores < lengths
-    return line_up(units.where(wanted), quota)
+    weights = _mean_weights(units, token_weights)
+    certain, shares, scales = chances(weights, units, due)
+    if recipe.exact:
+        wanted = _under_points(shares, scales, draws.fractions(Purpose.ARC), sequences)
+    else:  # the piles have used the top bits of the scores, and the coins use the rest
+        wanted = (scores << _PILE_BITS) * 2.0**-32 < shares * sequences.spread(scales)
+    wanted |= certain
+
+    chosen = units.where(wanted)
+    if ((lacking := quota.least - chosen.tokens_per_sequence()) > 0).any():
+        chosen = units.where(wanted | _runners_up(units, weights * ~wanted, scores, lacking))
+    ahead = chosen.sequences.sums_before(chosen.sizes)
+    fitting = ahead + chosen.sizes <= chosen.sequences.spread(quota.most)
+    chosen = chosen.where(fitting)
+    return Selection(chosen, ahead[fitting], chosen.tokens_per_sequence())
 
 
-def chances(weights: Array, units: Units, due: Array) -> Array:
+def chances(weights: Array, units: Units, due: Array) -> Chances:
     """Chances in proportion to `weights`, with which a sequence expects `due` target tokens.
 
     What the cap of 1 cuts off is shared among the rest, which may take more of them to the cap.
     """
-    sequences, capped = units.sequences, np.zeros(len(weights), bool)
+    sequences, certain, left = units.sequences, np.zeros(len(weights), bool), due
     while True:
-        free = np.where(capped, 0, weights)
-        heaviest = sequences.spread(sequences.reduce(np.maximum, free))
-        free = np.divide(free, heaviest, out=np.zeros(len(free)), where=heaviest > 0)
-        left = due - sequences.reduce(np.add, units.sizes * capped)
-        total = np.maximum(sequences.reduce(np.add, units.sizes * free), 1)
-        shares = free * sequences.spread(np.maximum(left, 0) / total)
-        if not (over := shares > 1).any():
-            return np.where(capped, 1, shares)
-        capped |= over
+        heaviest = sequences.reduce(np.maximum, weights)
+        relative = weights / sequences.spread(np.where(heaviest > 0, heaviest, 1))
+        shares = (relative * _HEAVIEST).astype(np.int64)
+        total = sequences.reduce(np.add, units.sizes * shares)
+        scales = np.maximum(left, 0) / np.maximum(total, 1) * (total > 0)
+        if not (scales * _HEAVIEST > _CERTAIN).any():
+            return Chances(certain, shares, scales)
+        certain |= shares * sequences.spread(scales) > _CERTAIN
+        weights, left = weights * ~certain, due - units.where(certain).tokens_per_sequence()
 
 
-def _on_grid(chances: Array, sequences: Ragged) -> Array:
-    """Chances as integers, each carrying its rounding error on to the next so that none adds up."""
-    scaled = chances * _CERTAIN
-    whole = scaled.astype(np.int64)
-    errors = ((scaled - whole) * _CERTAIN).astype(np.int64)
-    return whole + (sequences.sums_before(errors) % _CERTAIN + errors >= _CERTAIN)
+def _mean_weights(units: Units, token_weights: Array) -> Array:
+    if units.sizes.max(initial=1) == 1:
+        return token_weights.take(units.firsts)
+    tokens = Ragged.of_sizes(units.sizes)
+    owners = tokens.spread(np.arange(len(tokens)))
+    # Unlike `reduce`, this adds in plain order, which the kernel can repeat bit for bit.
+    return np.bincount(owners, token_weights.take(tokens.ranges(units.firsts))) / units.sizes
+
+
+def _under_points(shares: Array, scales: Array, starts: Array, sequences: Ragged) -> Array:
+    """Whether a whole number falls within each unit's stretch of the line."""
+    ends = (sequences.sums_before(shares) + shares) * sequences.spread(scales)
+    ends += sequences.spread(starts)
+    passed = ends.astype(np.int64)
+    before = np.roll(passed, 1)
+    before[sequences.starts[sequences.sizes > 0]] = 0
+    return passed > before
+
+
+def _runners_up(units: Units, weights: Array, scores: Array, lacking: Array) -> Array:
+    """What fills a sequence up to its minimum: a lottery in which weight helps."""
+    entered = np.flatnonzero((weights > 0) & units.sequences.spread(lacking > 0))
+    entrants = units.sequences.subset(entered)
+    luck = weights[entered] / (scores[entered] + 1.0)
+    ranked = entered[np.lexsort((-luck, entrants.spread(np.arange(len(entrants)))))]
+    winners = np.zeros(len(weights), bool)
+    winners[ranked] = entrants.sums_before(units.sizes[ranked]) < entrants.spread(lacking)
+    return winners

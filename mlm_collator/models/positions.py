@@ -18,6 +18,12 @@ def first_position(model: nn.Module) -> int:
     return 0 if index is None else index + 1
 
 
+def position_limit(model: nn.Module) -> int | None:
+    """The longest row that the model takes, if it states one."""
+    positions = getattr(getattr(model, "config", None), "max_position_embeddings", None)
+    return positions and positions - first_position(model)
+
+
 def own_positions(ids: Tensor, ranks: Tensor, padding_index: int | None) -> Tensor:
     """`ranks` count from 0 in each sequence. RoBERTa skips its padding id, even amid the text."""
     if padding_index is None:

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from ..columns import IGNORE_INDEX
+from ..inspection.measuring import Ledger, Measurement
 from ..masking import Treatment
 from ..models.cross_entropy import Scores
+from ..models.probing import Inputs
 
 
 class Tally:
@@ -41,20 +43,20 @@ class Evaluation:
     """One rank's part of an evaluation."""
 
     def __init__(self, mask_id: int | None) -> None:
-        self._tally, self._lined_up = Tally(mask_id), True
+        self._tally, self._ledger, self._lined_up = Tally(mask_id), Ledger(), True
         self._loss, self._targets = 0.0, 0
 
-    def add(
-        self, loss: Tensor, targets: Tensor, scores: Scores | None, ids: Tensor, labels: Tensor
-    ) -> None:
+    def add(self, loss: Tensor, targets: Tensor, scores: Scores | None, batch: Inputs) -> None:
         """`targets` counts those of all ranks, and the mean of their `loss` is the batch's."""
         if count := int(targets):
             self._loss, self._targets = self._loss + float(loss) * count, self._targets + count
         if scores is None or scores.guesses is None:
             self._lined_up = False
         else:
+            ids, labels = batch["input_ids"].cpu(), batch["labels"]
             scored = labels != IGNORE_INDEX
             self._tally.add(scores.losses, scores.guesses, labels[scored], ids[scored])
+            self._ledger.add(Measurement.of_batch(batch, scores.losses.float(), scores.guesses))
 
     @staticmethod
     def metrics(ranks: list[Evaluation]) -> dict[str, float]:
@@ -64,6 +66,12 @@ class Evaluation:
         loss = sum(rank._loss for rank in ranks) / len(ranks) / max(targets, 1)
         of_logits = tally.metrics() if all(rank._lined_up for rank in ranks) else {}
         return of_logits | {"loss": loss, "targets": targets}
+
+    @staticmethod
+    def measurement(ranks: list[Evaluation]) -> Measurement | None:
+        if not (ranks[0]._targets and all(rank._lined_up for rank in ranks)):
+            return None
+        return Measurement.joined(part for rank in ranks for part in rank._ledger.parts)
 
 
 def _means(prefix: str, targets: float, loss: float, correct: float) -> dict[str, float]:

@@ -15,14 +15,15 @@ from transformers.trainer_utils import default_compute_objective
 
 from .. import private
 from ..columns import IGNORE_INDEX
+from ..inspection.measuring import Measurement
 from ..models.fast import paths_of
 from ..models.layout import Layout
+from ..models.objective import Objective
 from ..models.outputs import loss_in
 from ..models.paths import Request
 from ..models.probing import Inputs
 from .loading import LoadingTrainer
 from .metrics import Evaluation
-from .objective import Objective
 from .sharding import sharding_by_layer
 
 _CACHES = ("cache", "past_key_values")
@@ -54,6 +55,7 @@ class MLMTrainer(LoadingTrainer):
     """
 
     model_wrapped: nn.Module
+    measurement: Measurement | None = None  # of the latest evaluation, example by example
 
     def __init__(self, *args: Any, fast_model: bool = True, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -238,7 +240,8 @@ class MLMTrainer(LoadingTrainer):
             dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
         )
         output.metrics.pop(f"{metric_key_prefix}_loss", None)  # a mean of the batches' means
-        measured = Evaluation.metrics(gather_object([self._evaluation]))
+        ranks = gather_object([self._evaluation])
+        measured, self.measurement = Evaluation.metrics(ranks), Evaluation.measurement(ranks)
         ours = {f"{metric_key_prefix}_{name}": value for name, value in measured.items()}
         self._added_metrics |= ours.keys() - output.metrics.keys()
         return output._replace(metrics=ours | output.metrics)  # the user's win
@@ -254,14 +257,14 @@ class MLMTrainer(LoadingTrainer):
         labelled = {**inputs, "labels": self._labels(inputs)}
         batch = labelled | {"labels": self._without_repeats(labelled["labels"])}
         targets, prepared = self._count_targets([batch]), self._for_compute_loss(batch)
-        objective, ids, labels = self._objective(batch), prepared["input_ids"], prepared["labels"]
+        objective, labels = self._objective(batch), prepared["labels"]
         with self.compute_loss_context_manager():
             loss, outputs = self._loss_and_outputs(model, prepared, targets, prediction_loss_only)
 
         # Nothing shows how a loss function of the user's reads a decoder's logits.
         unclear = self.compute_loss_func is not None and objective.shift
         scores = None if unclear else objective.scores(outputs, labels)
-        self._evaluation.add(loss, targets, scores, ids, labels)
+        self._evaluation.add(loss, targets, scores, batch | {"labels": labels.cpu()})
         if prediction_loss_only:
             return loss, None, None
         names = [name for name in self.label_names if name in labelled] or ["labels"]

@@ -117,3 +117,12 @@ def same_vocabulary(one: PreTrainedTokenizerBase, other: PreTrainedTokenizerBase
     tokens = tokens_by_id(one)
     facts = (Vocabulary.from_tokenizer(tokenizer, tokens) for tokenizer in (one, other))
     return tokens == tokens_by_id(other) and len(set(facts)) == 1
+
+
+def spelled(tokenizer: PreTrainedTokenizerBase | None, token_id: int) -> str:
+    """A token as the vocabulary writes it, unless that hides the text, as byte-level BPE can."""
+    if tokenizer is None or (token := tokenizer.convert_ids_to_tokens(token_id)) is None:
+        return str(token_id)
+    text = tokenizer.decode([token_id], clean_up_tokenization_spaces=False).strip()
+    shown = token if text in token or "\ufffd" in text else text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)

@@ -57,6 +57,11 @@ def _character_kinds() -> Array:
     return kinds
 
 
+def has_letters_at_both_ends(text: str) -> bool:
+    """Of a script that is written with spaces, so that a neighbouring letter would join it."""
+    return all(_character_kinds()[ord(end)] in (LETTER, MARK) for end in (text[0], text[-1]))
+
+
 def _byte_kinds(text: Array) -> tuple[Array, Array, Array]:
     """For each byte of UTF-8: its character's kind, whether it opens that character, and whether
     it belongs to no valid character."""

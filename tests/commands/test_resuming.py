@@ -12,7 +12,7 @@ from support import ROOT, toy_text, write_lines
 from transformers import PreTrainedTokenizerFast
 
 from mlm_collator import MLMTrainer
-from mlm_collator.commands.train import main, publishing
+from mlm_collator.commands.train import card, main, publishing
 from mlm_collator.commands.train.checkpoints import Checkpoint
 
 JOB = f"{TEXT} {TINY} --max_steps=6 --save_steps=2"
@@ -111,10 +111,10 @@ def test_the_card_of_a_resumed_run_names_no_local_folder(monkeypatch):
     monkeypatch.setattr(publishing, "push", lambda _: None)
     cut_short(f"{JOB} --save_total_limit=2")
     train(f"{JOB} {RESUME} --save_steps=2 --save_total_limit=1 --push_to_hub --hub_strategy=end")
-    card = Path("out/README.md").read_text()
+    text = Path("out/README.md").read_text()
     assert steps_saved() == [6]
-    assert "learning_rate: 0.002" in card
-    assert not [word for word in ("base_model", "datasets:", "checkpoint-") if word in card]
+    assert "learning_rate: 0.002" in text
+    assert not [word for word in ("base_model", "datasets:", "checkpoint-") if word in text]
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_the_card_of_a_resumed_run_names_no_local_folder(monkeypatch):
     [("user/model", True), ("gpt2", True), ("tokenizer", False), ("tokenizer/gone", False)],
 )
 def test_the_card_names_only_what_is_on_the_hub(name, is_on_the_hub):
-    assert publishing._on_the_hub(name) == (name if is_on_the_hub else None)
+    assert card._on_the_hub(name) == (name if is_on_the_hub else None)
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ from mlm_collator.ragged import Ragged
 LENGTHS = (0, 1, 2, 3, 7, 16, 17, 40, 130, 600)
 RATES = (0, 0.01, 0.15, 1 / 3, 0.5, 0.99, 1)
 SPLITS = ((0.8, 0.1), (1, 0), (0, 1), (0, 0), (0.3, 0.7), (0.25, 0.25))
+WEIGHTS = ({5: 3, 6: 0}, {4: 1e300, 5: 1e-300, (6, 7): 40}, {i: 0.5**i for i in range(100)})
 INTEGERS = (pa.int8(), pa.uint8(), pa.int16(), pa.uint16(), pa.int32(), pa.uint32(), pa.int64())
 
 
@@ -107,6 +108,7 @@ def _collator(rng):
         pad_to_multiple_of=rng.choice([None, 8]),
         return_tensors=rng.choice(["pt", "np"]),
         rate_schedule=rng.choice([None, {0: 0.6, 1: 0}]),
+        token_weights=rng.choice([None, None, *WEIGHTS]),
         **rng.choice([{}, {"padding": "max_length", "max_length": max(LENGTHS)}]),
     )
     # What a tokenizer would set.
@@ -137,6 +139,7 @@ def _columns(rng):
         "labels": mostly(lambda n: np.full(n, 5), -100),
         "position_ids": restarting,
         "scores": values.random,
+        "mask_weights": mostly(lambda n: values.random(n) ** rng.choice([1, 30]), 0, 1e30),
     }
     per_row = {
         "example_number": lambda: int(values.integers(-5, 2**40)),

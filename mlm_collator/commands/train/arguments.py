@@ -1,14 +1,13 @@
-"""The command's flags: its own, the collator's and all of `TrainingArguments`."""
+"""A command line -> a job: the flags of `groups`, the collator's and `TrainingArguments`'."""
 
 from __future__ import annotations
 
 import argparse
 import json
-import math
 import os
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +18,10 @@ from transformers import HfArgumentParser, TrainingArguments
 from ... import private
 from ...checks import integer
 from ...collators.options import Options
-from ...columns import MAX_ROW_LENGTH
 from ...corpus.cache import digest
-from ...corpus.formats import Reading
-from ...corpus.layout import Kind
 from ..flags import add_masking_flags, true_or_false
+from .groups import WEIGHT_FLAGS, AdaptationArguments, DataArguments, ModelArguments
 
-# name: layers, width, heads. BERT's miniatures, but with heads enough for `tiny` to look both ways.
-MODEL_SIZES = {
-    "tiny": (2, 128, 4),
-    "mini": (4, 256, 4),
-    "small": (4, 512, 8),
-    "medium": (8, 512, 8),
-    "base": (12, 768, 12),
-}
 BUILTIN_STEPS = 1000
 
 _ESSENTIALS = (
@@ -62,117 +51,11 @@ _PATHS = {"train_file", "validation_file", "dataset_name"}
 _TRAINING_NAMES = {flag.name for flag in fields(TrainingArguments) if flag.init}
 
 
-def _flag(default: Any, help: str, **parsing: Any) -> Any:
-    return field(default=default, metadata={"help": help, **parsing})
-
-
-@dataclass(frozen=True)
-class DataArguments:
-    train_file: list[str] | None = _flag(
-        None,
-        "Text, CSV, TSV, JSON, FASTA or Parquet files, folders or patterns. Default: Python's own "
-        "docs.",
-    )
-    file_weights: list[float] | None = _flag(
-        None, "The share of the training rows for each --train_file. Default: by their sizes."
-    )
-    validation_file: list[str] | None = _flag(None, "The same, to evaluate on.")
-    dataset_name: str | None = _flag(None, "A dataset on the Hub or on disk, in place of files.")
-    dataset_config_name: str | None = _flag(None, "That dataset's configuration.")
-    text_column: str | None = _flag(None, 'The column to read. Default: "text", or the only one.')
-    encoding: str = _flag("utf-8", "The encoding of text, CSV, TSV and JSON Lines files.")
-    separator: str | None = _flag(None, 'The character between cells, or "tab".')
-    quotes: bool = _flag(True, "Read quotation marks in CSV and TSV as quoting, not as text.")
-    sample_by: str = _flag(
-        "line", "What a text is, in plain text.", choices=["line", "paragraph", "document"]
-    )
-    streaming: bool = _flag(False, "Read the data while training. Needs --max_steps.")
-    max_seq_length: int | None = _flag(
-        None, "Tokens in a row. Default: 128, or a pretrained model's limit up to 1,024."
-    )
-    line_by_line: bool = _flag(False, "One truncated line a row, not blocks of running text.")
-    packing: bool = _flag(False, "Several whole lines a row, which cannot attend to each other.")
-    pad_to_max_length: bool = _flag(False, "Pad every batch to --max_seq_length.")
-    validation_split_percentage: float = _flag(5.0, "What to hold out if no validation is given.")
-    max_train_samples: int | None = _flag(None, "Train on only this many rows.")
-    max_eval_samples: int | None = _flag(None, "Evaluate on only this many rows.")
-    preprocessing_num_workers: int | None = _flag(
-        None, "The processes that tokenize. Default: one for each core."
-    )
-    overwrite_cache: bool = _flag(False, "Tokenize again, whatever is cached.")
-
-    def __post_init__(self) -> None:
-        if self.dataset_name and self.train_file:
-            raise ValueError("Pass --dataset_name or --train_file, not both.")
-        if not 0 <= self.validation_split_percentage < 100:
-            raise ValueError("--validation_split_percentage must be at least 0 and under 100.")
-        for name in ("max_train_samples", "max_eval_samples", "preprocessing_num_workers"):
-            if getattr(self, name) is not None:
-                integer(f"--{name}", getattr(self, name), 1)
-        if self.max_seq_length is not None:
-            integer("--max_seq_length", self.max_seq_length, 3, MAX_ROW_LENGTH)
-        if self.file_weights is not None:
-            self._check_weights(self.file_weights)
-        self.reading()
-
-    def _check_weights(self, weights: list[float]) -> None:
-        if len(weights) != len(self.train_file or ()):
-            raise ValueError(
-                f"--file_weights has {len(weights)} number(s) for {len(self.train_file or ())} "
-                "--train_file path(s). Give one for each, and put a pattern in quotes."
-            )
-        if not (all(0 <= weight < math.inf for weight in weights) and any(weights)):
-            raise ValueError("--file_weights must be numbers of at least 0, and not all 0.")
-
-    @property
-    def is_builtin(self) -> bool:
-        return not (self.train_file or self.validation_file or self.dataset_name)
-
-    @property
-    def row_kind(self) -> Kind:
-        return "packed" if self.packing else "lines" if self.line_by_line else "blocks"
-
-    def reading(self) -> Reading:
-        return Reading(self.encoding, self.text_column, self.separator, self.quotes, self.sample_by)
-
-
-@dataclass(frozen=True)
-class ModelArguments:
-    model_name_or_path: str | None = _flag(None, "A pretrained model to adapt or to evaluate.")
-    model_size: str = _flag("tiny", "A new model's size: tiny to base.", choices=[*MODEL_SIZES])
-    model_type: str = _flag("bert", "A new model's architecture, such as roberta or modernbert.")
-    config_name: str | None = _flag(None, "A configuration to use in place of those two.")
-    config_overrides: str | None = _flag(None, "Changes to it, as in hidden_act=relu,a=b.")
-    tokenizer_name: str | None = _flag(None, "A tokenizer. Default: the model's, or a new one.")
-    tokenizer_type: str = _flag(
-        "wordpiece", "A new tokenizer's kind.", choices=["wordpiece", "bpe", "word"]
-    )
-    vocab_size: int | None = _flag(None, "A new tokenizer's most tokens. Default: 8,192.")
-    lowercase: bool = _flag(True, "Whether a new tokenizer folds case.")
-    collator_name_or_path: str | None = _flag(None, "A saved collator; masking flags override it.")
-    fast_model: bool = _flag(True, "Compute nothing at padding, and logits only at the targets.")
-    dtype: str = _flag("float32", "Of the weights.", choices=["float32", "bfloat16", "float16"])
-    use_fast_tokenizer: bool = _flag(True, "Load the tokenizer's Rust form where it has two.")
-    model_revision: str | None = _flag(None, "The pretrained model's branch, tag or commit.")
-    cache_dir: str | None = _flag(None, "Where downloads and prepared data go.")
-    token: str | None = _flag(None, "A Hub token, for private models and datasets.")
-    trust_remote_code: bool = _flag(False, "Run the code that a model's repository holds.")
-
-    def hub_arguments(self, name: str) -> dict[str, Any]:
-        shared = {key: getattr(self, key) for key in ("cache_dir", "token", "trust_remote_code")}
-        return shared | {
-            "revision": self.model_revision if name == self.model_name_or_path else None
-        }
-
-
-DATA_FLAGS = {flag.name for flag in fields(DataArguments)}
-MODEL_FLAGS = {flag.name for flag in fields(ModelArguments)}
-
-
 @dataclass(frozen=True)
 class Job:
     data: DataArguments
     model: ModelArguments
+    adaptation: AdaptationArguments
     masking: dict[str, Any]  # the collator's options that were given
     training: TrainingArguments
     given: dict[str, Any]
@@ -198,14 +81,14 @@ class Job:
         """A flag's value if it is not given, or None if that depends on more than the flags."""
         if name in (own := _training_values({}, self.data)):
             return own[name]
-        kinds = (DataArguments, ModelArguments, TrainingArguments, Options)
+        kinds = (DataArguments, ModelArguments, AdaptationArguments, TrainingArguments, Options)
         found = next((f.default for kind in kinds for f in fields(kind) if f.name == name), None)
         return None if found is MISSING or name == "learning_rate" else found
 
     def inherits(self, name: str) -> bool:
         """Whether a resume that leaves this flag out gets its value from the checkpoint."""
         masking = {option.name for option in fields(Options)} - _TRAINING_NAMES
-        return name in {"learning_rate", "whole_word_mask", *masking}
+        return name in {"learning_rate", "whole_word_mask", *masking, *WEIGHT_FLAGS}
 
 
 def parse(argv: Sequence[str]) -> Job:
@@ -217,7 +100,7 @@ def parse(argv: Sequence[str]) -> Job:
     def of(kind: type) -> Any:
         return kind(**{flag.name: given[flag.name] for flag in fields(kind) if flag.name in given})
 
-    data, model = of(DataArguments), of(ModelArguments)
+    data, model, adaptation = map(of, (DataArguments, ModelArguments, AdaptationArguments))
     masking = {name: given[name] for name in masking_names if name in given}
     if not model.collator_name_or_path:  # refuse bad options now, not after tokenizing
         Options(**{name: value for name, value in masking.items() if name != "whole_word_mask"})
@@ -235,11 +118,12 @@ def parse(argv: Sequence[str]) -> Job:
     job = Job(
         data,
         model,
+        adaptation,
         masking,
         training,
         given,
         do_train,
-        do_eval or given.get("eval_on_start", False) or given.get("eval_strategy", "no") != "no",
+        do_eval or given.get("eval_on_start", False) or values.get("eval_strategy", "no") != "no",
         given.get("overwrite_output_dir", False),
         _resume(given.get("resume_from_checkpoint", "false")),
         prepare_only,
@@ -270,6 +154,12 @@ def _check(job: Job) -> None:
             "Weights in float16 turn to NaN in training. Drop --dtype, and pass --fp16 to compute "
             "in float16."
         )
+    if job.adaptation.lora_rank and not pretrained:
+        raise ValueError("LoRA adapts a pretrained model. Add --model_name_or_path.")
+    if "term_weight" in job.given and not job.adaptation.weight_terms:
+        raise ValueError("--term_weight has no terms to weigh. Add --weight_terms.")
+    if "token_weights" in job.given and (also := sorted(WEIGHT_FLAGS & job.given.keys())):
+        raise ValueError(f"--token_weights and --{also[0]} both set the weights. Drop one of them.")
     for source, settled in _SETTLED_BY.items():
         for name in settled:
             if getattr(job.model, source) and name in job.given:
@@ -297,6 +187,8 @@ def _training_values(given: dict[str, Any], data: DataArguments) -> dict[str, An
     }
     if data.is_builtin and "num_train_epochs" not in given:
         values["max_steps"] = BUILTIN_STEPS
+    if "early_stopping_patience" in given:
+        values |= _keeping_the_best(given)
     if "warmup_steps" not in given:  # transformers 5 takes a ratio in place of the steps
         name = "warmup_ratio" if "warmup_ratio" in _TRAINING_NAMES else "warmup_steps"
         values[name] = given.get("warmup_ratio", 0.05)
@@ -307,6 +199,21 @@ def _training_values(given: dict[str, Any], data: DataArguments) -> dict[str, An
     ):
         values["bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"] = True
     return values | {name: value for name, value in given.items() if name in _TRAINING_NAMES}
+
+
+def _keeping_the_best(given: dict[str, Any]) -> dict[str, Any]:
+    """Any evaluation may turn out the best, so each is saved."""
+    strategy = given.get("eval_strategy", given.get("save_strategy", "steps"))
+    steps = given.get("eval_steps", given.get("save_steps", 0.05))
+    needed = {"eval_strategy": strategy, "save_strategy": strategy, "load_best_model_at_end": True}
+    if strategy == "steps":
+        needed |= {"eval_steps": steps, "save_steps": steps}
+    if strategy not in ("steps", "epoch") or any(given.get(k, v) != v for k, v in needed.items()):
+        raise ValueError(
+            "--early_stopping_patience saves a checkpoint at each evaluation, and loads the best. "
+            "Set only --eval_steps or --eval_strategy epoch, and drop the flags on saving."
+        )
+    return needed
 
 
 class _Parser(argparse.ArgumentParser):
@@ -329,6 +236,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
             _group("data", DataArguments),
             _group("model and tokenizer", ModelArguments),
             masking,
+            _group("adaptation", AdaptationArguments),
             _group("TrainingArguments", TrainingArguments),
         ],
         usage="%(prog)s [ARGUMENTS.json] [flags]",
@@ -389,7 +297,7 @@ def _flags_in(path: Path) -> Iterator[str]:
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path} must hold one JSON object of arguments ({error}).") from None
     for name, value in values.items():
-        if name == "rate_schedule" and isinstance(value, dict):
+        if name in ("rate_schedule", "token_weights") and isinstance(value, dict):
             value = list(value.items())
         if isinstance(value, list):
             yield f"--{name}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,8 +12,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 from transformers.trainer_utils import has_length
 
 from ...collators.mlm import MLMCollator
+from ...collators.weights import TokenWeights
+from ...columns import MASK_WEIGHTS
 from ...corpus.selection import Corpus
+from ...models.loading import adapter_base, own_tokenizer
+from ...models.positions import position_limit
 from ...vocabulary import same_vocabulary
+from . import terms
 from .arguments import Job
 from .data import Data
 from .initialisation import start_locally
@@ -21,7 +27,6 @@ from .model import (
     checkpoint_model,
     new_config,
     new_model,
-    position_limit,
     pretrained_model,
 )
 from .summary import log_frequencies
@@ -33,6 +38,7 @@ class Setup(NamedTuple):
     collator: MLMCollator
     corpus: Corpus
     log_frequencies: torch.Tensor | None  # of the training tokens
+    added_tokens: int
 
 
 def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup:
@@ -41,6 +47,11 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
     length = job.data.max_seq_length or (64 if job.data.is_builtin else 128)
     config = None if checkpoint or pretrained else new_config(job, length)
 
+    new_terms = {} if checkpoint else terms.read_terms(job.adaptation.add_tokens)
+    weighted_terms = terms.read_terms(job.adaptation.weight_terms, job.adaptation.term_weight)
+    if new_terms and data.is_tokenized:
+        raise ValueError("The data is tokenized already, so --add_tokens would never occur in it.")
+
     published = _saved_collator(job, checkpoint)
     tokenizer = _existing_tokenizer(job, checkpoint, published)
     if tokenizer is None:
@@ -48,12 +59,14 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
             raise ValueError("The data is tokenized already. Name its tokenizer: --tokenizer_name.")
         tokenizer = new_tokenizer(job, data.sources.train, data.identities, data.cache, length)
     collator = _collator(job, tokenizer, published)
+    original = copy.deepcopy(tokenizer) if new_terms else tokenizer
+    added = terms.add_tokens(tokenizer, new_terms) if new_terms else 0
 
     set_seed(job.training.seed)
     if checkpoint:
-        model = checkpoint_model(checkpoint, job)
+        model = checkpoint_model(checkpoint, tokenizer, job)
     elif pretrained:
-        model = pretrained_model(pretrained, tokenizer, job)
+        model = pretrained_model(pretrained, tokenizer, original, job)
     else:
         model = new_model(config, tokenizer, job)
     length = _row_length(job, length, model, collator, is_tokenized=data.is_tokenized)
@@ -71,10 +84,25 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
     fixed_width = job.data.pad_to_max_length or job.training.torch_compile
     collator.max_length, collator.padding = length, "max_length" if fixed_width else "longest"
 
+    if weighted_terms or job.adaptation.rare_token_power:
+        _set_weights(job, collator, weighted_terms, corpus, resumed=checkpoint is not None)
+    if corpus.validation is not None and MASK_WEIGHTS in corpus.validation.column_names:
+        corpus = corpus._replace(validation=corpus.validation.remove_columns(MASK_WEIGHTS))
+
     guess = None if corpus.counts is None else log_frequencies(corpus.counts, collator)
     if config is not None and guess is not None:
         start_locally(model, guess)
-    return Setup(model, collator, corpus, guess)
+    return Setup(model, collator, corpus, guess, added)
+
+
+def _set_weights(
+    job: Job, collator: MLMCollator, weighted: dict[str, float], corpus: Corpus, *, resumed: bool
+) -> None:
+    power = job.adaptation.rare_token_power
+    weights = TokenWeights(terms.token_weights(collator.tokenizer, weighted, corpus.counts, power))
+    if resumed and weights != (collator.token_weights or {}):
+        warnings.warn("The token weights are new, and are used from here on.", stacklevel=2)
+    collator.token_weights = weights
 
 
 def _row_length(
@@ -123,11 +151,12 @@ def _saved_collator(job: Job, checkpoint: Path | None) -> MLMCollator | None:
 def _existing_tokenizer(
     job: Job, checkpoint: Path | None, published: MLMCollator | None
 ) -> PreTrainedTokenizerBase | None:
-    name = (
-        str(checkpoint) if checkpoint else job.model.tokenizer_name or job.model.model_name_or_path
-    )
-    if name:
-        return load_tokenizer(name, job)
+    if name := checkpoint or job.model.tokenizer_name:
+        return load_tokenizer(str(name), job)
+    if name := job.model.model_name_or_path:
+        hub = job.model.hub_arguments(name)
+        base = adapter_base(name, **hub)
+        return load_tokenizer(base.name if base and not own_tokenizer(name, **hub) else name, job)
     return published and published.tokenizer
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 RECORD = "mlm_run.json"
+BEFORE = "before.npz"  # what an adaptation began from, example by example
 STATE = "trainer_state.json"
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from logging import LogRecord
 from typing import Any
 
 import datasets
@@ -22,16 +23,28 @@ from transformers.trainer_utils import has_length
 from transformers.utils import logging
 
 from ...corpus.selection import Corpus
+from ...models.loading import quiet_peft
+
+# Trainer's remarks on a checkpoint that call for no action. The run makes its own checks of these.
+_NOISE = (
+    "There were missing keys in the checkpoint",  # tied weights
+    "There seems not to be a single sample",  # a run that is resumed at its end
+    "The best checkpoint",
+    "Warning: The following arguments do not match",
+)
 
 
 @contextmanager
 def tidy(*, is_main: bool) -> Iterator[None]:
     """Only the main process warns, and of the libraries' bars only those of downloads show."""
-    with warnings.catch_warnings(), ExitStack() as undo:
+    with warnings.catch_warnings(), quiet_peft(), ExitStack() as undo:
         if not is_main:
             warnings.simplefilter("ignore", UserWarning)
         undo.callback(setattr, warnings, "formatwarning", warnings.formatwarning)
         warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+        for name in ("transformers.trainer", "transformers.trainer_utils"):
+            logging.get_logger(name).addFilter(_matters)
+            undo.callback(logging.get_logger(name).removeFilter, _matters)
         if datasets.is_progress_bar_enabled():
             datasets.disable_progress_bars()
             undo.callback(datasets.enable_progress_bars)
@@ -42,14 +55,14 @@ def tidy(*, is_main: bool) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
+def _matters(record: LogRecord) -> bool:
+    return not record.getMessage().startswith(_NOISE)
+
+
+def describe_model(model: PreTrainedModel) -> str:
+    total, trainable = model.num_parameters(), model.num_parameters(only_trainable=True)
+    part = f", of which {trainable:,} train" if 0 < trainable < total else ""
+    return f"{model.config.model_type}, {total:,} parameters{part}"
 
 
 def describe_data(corpus: Corpus) -> str:
@@ -66,28 +79,29 @@ def describe_data(corpus: Corpus) -> str:
 def opening(model: PreTrainedModel, corpus: Corpus, trainer: Trainer) -> str:
     """For when training has begun: only then are the steps and a resumed rate known."""
     args, state = trainer.args, trainer.state
-    lines = {
-        "model": f"{model.config.model_type}, {model.num_parameters():,} parameters",
-        "data": describe_data(corpus),
-    }
+    lines = {"model": describe_model(model), "data": describe_data(corpus)}
     if state.max_steps:
         rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         resumed = f", resuming after step {state.global_step:,}" if state.global_step else ""
         rate = f"learning rate {args.learning_rate:.3g}"
         lines["training"] = f"{state.max_steps:,} steps of {rows:,} rows, {rate}{resumed}"
-    lines["device"] = _device(args, trainer.accelerator.mixed_precision, model.dtype)
+    lines["device"] = f"{_device(args)}, {precision(trainer)}"
     return "\n".join(f"{title:<10}{line}" for title, line in lines.items())
 
 
-def _device(args: TrainingArguments, mixed_precision: str, dtype: torch.dtype) -> str:
+def precision(trainer: Trainer) -> str:
+    mixed = trainer.accelerator.mixed_precision
+    return str(trainer.model.dtype).removeprefix("torch.") if mixed == "no" else mixed
+
+
+def _device(args: TrainingArguments) -> str:
     if args.device.type == "cpu":
         device = f"CPU, {torch.get_num_threads()} thread(s)"
     else:
         is_cuda = args.device.type == "cuda"
         device = torch.cuda.get_device_name(args.device) if is_cuda else args.device.type
     processes = f" in each of {args.world_size} processes" if args.world_size > 1 else ""
-    precision = str(dtype).removeprefix("torch.") if mixed_precision == "no" else mixed_precision
-    return f"{device}{processes}, {precision}"
+    return device + processes
 
 
 class Bars(ProgressCallback):

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import (
     AutoConfig,
     AutoModelForMaskedLM,
@@ -18,79 +16,81 @@ from transformers import (
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from ...models.positions import first_position
-from . import console
-from .arguments import MODEL_SIZES, Job
-from .tokenizer import load_tokenizer
+from ...models.growing import grow
+from ...models.loading import Base, adapter_base, own_tokenizer, whole_model
+from . import lora
+from .arguments import Job
+from .groups import MODEL_SIZES
 
 
-def checkpoint_model(checkpoint: Path, job: Job) -> PreTrainedModel:
+def checkpoint_model(checkpoint: Path, tokenizer: PreTrainedTokenizerBase, job: Job) -> Any:
+    name = str(checkpoint)
+    if base := adapter_base(name):
+        return _adapter(name, base, tokenizer, job)
     if any(checkpoint.glob("*.safetensors")):
-        return _from_pretrained(str(checkpoint), job)
-    hub = job.model.hub_arguments(str(checkpoint))
+        return whole_model(name, dtype=job.model.dtype, **job.model.hub_arguments(name))
+    hub = job.model.hub_arguments(name)
     return _from_config(AutoConfig.from_pretrained(checkpoint, **hub), job)  # Trainer loads shards
 
 
-def pretrained_model(name: str, tokenizer: PreTrainedTokenizerBase, job: Job) -> PreTrainedModel:
-    hub = job.model.hub_arguments(name)
+def pretrained_model(
+    name: str, tokenizer: PreTrainedTokenizerBase, original: PreTrainedTokenizerBase, job: Job
+) -> Any:
+    """`original` is the tokenizer as it was before --add_tokens."""
+    hub, rank = job.model.hub_arguments(name), job.adaptation.lora_rank
+    if base := adapter_base(name, **hub):
+        model = _adapter(name, base, tokenizer, job)
+        if rank not in (None, lora.rank_of(model)):
+            raise ValueError(f"{name} has the rank {lora.rank_of(model)}. Drop --lora_rank.")
+        return model
+
+    if rank:
+        lora.check_base(name, job)
     config = AutoConfig.from_pretrained(job.model.config_name or name, **hub)
-    _check_fit(name, config.vocab_size, tokenizer, job)
-    model = _from_pretrained(name, job, config=config)
-    if len(tokenizer) > config.vocab_size:
-        _add_embeddings(model, len(tokenizer))
-    return model
+    own = _own_tokenizer(name, config.vocab_size, original, hub)
+    model = whole_model(name, frozen=bool(rank), config=config, dtype=job.model.dtype, **hub)
+    if added := grow(model, tokenizer, own or original):
+        check_it_runs(model, [tokenizer.mask_token_id, *added[-7:]])
+    if rank and added and own is None:
+        raise ValueError(f"An adapter with new tokens needs a tokenizer in {name}. Save it there.")
+    return lora.with_new_adapter(model, added, job) if rank else model
 
 
-def _from_pretrained(name: str, job: Job, **settings: Any) -> PreTrainedModel:
-    """Of the library's report, only missing weights call for action: a pooler may go unused."""
-    settings |= job.model.hub_arguments(name) | {"dtype": job.model.dtype}
-    with console.quiet_transformers():
-        model, report = AutoModelForMaskedLM.from_pretrained(
-            name, output_loading_info=True, **settings
+def _adapter(name: str, base: Base, tokenizer: PreTrainedTokenizerBase, job: Job) -> Any:
+    lora.check_base(base.name, job)
+    hub = job.model.hub_arguments(name)
+    saved = own_tokenizer(name, **hub)
+    hub["revision"] = base.revision
+    model = whole_model(base.name, frozen=True, dtype=job.model.dtype, **hub)
+    own = _own_tokenizer(base.name, model.config.vocab_size, tokenizer, hub)
+    if (saved or own or tokenizer).get_vocab() != tokenizer.get_vocab():
+        raise ValueError(
+            f"The adapter {name} cannot take other tokens than it was made with. Start from the "
+            "model that it was merged into."
         )
-    # Weights that are mapped from their file lie unaligned, which changes how a CPU rounds.
-    for weight in model.parameters():
-        weight.data = weight.data.clone()
-    if missing := sorted(report["missing_keys"]):
-        warnings.warn(
-            f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}. They start "
-            "at random.",
-            stacklevel=2,
-        )
-    return model
+    grow(model, tokenizer, own)
+    return lora.with_saved_adapter(model, name, job)
 
 
-def _add_embeddings(model: PreTrainedModel, size: int) -> None:
-    added = size - model.config.vocab_size
-    with console.quiet_transformers():
-        model.resize_token_embeddings(size)
-    # ESM keeps its output's bias beside the layer, where that call does not look.
-    for module in model.modules():
-        if model.get_output_embeddings() in module.children():
-            bias = getattr(module, "bias", None)
-            if bias is not None and len(bias) == size - added:
-                module.bias = nn.Parameter(nn.functional.pad(bias.detach(), (0, added)))
-
-
-def _check_fit(name: str, embeddings: int, tokenizer: PreTrainedTokenizerBase, job: Job) -> None:
-    """A tokenizer fits if it is the model's own, perhaps with tokens added."""
+def _own_tokenizer(
+    name: str, embeddings: int, tokenizer: PreTrainedTokenizerBase, hub: dict[str, Any]
+) -> PreTrainedTokenizerBase | None:
+    """The model's, if it came with one. `tokenizer` must be that, perhaps with tokens added."""
 
     def fills(candidate: PreTrainedTokenizerBase) -> bool:
         return 0.9 * embeddings <= len(candidate) <= embeddings
 
-    try:
-        own = load_tokenizer(name, job)
-    except (OSError, ValueError, TypeError, ImportError):  # the model came without one
-        own = None
+    own = own_tokenizer(name, **hub)
     if own is not None and fills(own):
         fits = own.get_vocab().items() <= tokenizer.get_vocab().items()
     else:
-        fits = fills(tokenizer)
+        own, fits = None, fills(tokenizer)
     if not fits:
         raise ValueError(
             f"The tokenizer ({len(tokenizer):,} tokens) does not fit {name}, whose {embeddings:,} "
             "ids stand for other tokens. Pass the model's own as --tokenizer_name."
         )
+    return own
 
 
 def new_config(job: Job, length: int) -> PretrainedConfig:
@@ -160,17 +160,15 @@ def _sized_config(model_type: str, size: str, length: int) -> PretrainedConfig:
 @torch.no_grad()
 def check_it_runs(model: PreTrainedModel, ids: list[int]) -> None:
     """Some architectures take any sizes, and fail only on their first batch."""
+    if is_deepspeed_zero3_enabled():  # whose weights are in pieces until training begins
+        return
     try:
-        model.eval()(input_ids=torch.tensor([ids]))
+        logits = model.eval()(input_ids=torch.tensor([ids])).logits
+        if logits.shape[-1] <= max(ids) or not logits.isfinite().all():
+            raise ValueError("some ids get no finite logit")
     except Exception as error:
         raise ValueError(
             f"A {model.config.model_type} model does not run on token ids with this configuration "
             f"({type(error).__name__}: {error}). Try --config_overrides or --config_name."
         ) from None
     model.train()
-
-
-def position_limit(model: PreTrainedModel) -> int | None:
-    """The longest row that the model takes."""
-    positions = getattr(model.config, "max_position_embeddings", None)
-    return positions and positions - first_position(model)

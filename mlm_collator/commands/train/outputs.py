@@ -17,9 +17,10 @@ from transformers import TrainingArguments
 
 from ... import durable
 from . import launch, ranks
-from .checkpoints import RECORD, Record, checkpoints
+from .checkpoints import RECORD, Checkpoint, Record, checkpoints
 
 _LOCK, _PARTIAL, _READY = ".lock", ".partial", ".ready"
+ADAPTER = "adapter"
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
 # What a reader would take for a part of the model in the same folder.
 _MODEL_FILES = (
@@ -43,9 +44,12 @@ class OutputFolder:
     def holds_model(self) -> bool:
         return any([*self.path.glob("*.safetensors"), *self.path.glob("pytorch_model*.bin")])
 
-    def add_checkpoint(self, written: Path) -> None:
+    def add_folder(self, written: Path) -> None:
         durable.move(written, self.path / f"{_READY}-{written.name}")
         self.settle()
+
+    def holds_foreign_adapter(self) -> bool:
+        return (self.path / ADAPTER).exists() and not (self.path / ADAPTER / RECORD).exists()
 
     def replace_model(self, written: Path) -> None:
         durable.move(written, self.path / _READY)
@@ -74,10 +78,11 @@ class OutputFolder:
             for path in others[max(limit - len(protected), 0) :]:
                 durable.remove(path)
 
-    def remove_checkpoints(self, but_of: str | None) -> None:
-        for checkpoint in checkpoints(self.path):
-            if checkpoint.record.run != but_of:
-                durable.remove(checkpoint.path)
+    def remove_others_work(self, run: str | None) -> None:
+        adapter = [] if self.holds_foreign_adapter() else [Checkpoint.at(self.path / ADAPTER)]
+        for saved in (*checkpoints(self.path), *adapter):
+            if saved.record.run != run:
+                durable.remove(saved.path)
 
 
 @contextmanager

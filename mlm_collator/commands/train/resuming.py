@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from . import ranks
-from .arguments import MODEL_FLAGS, Job
+from .arguments import Job
 from .checkpoints import STATE, Checkpoint, Record, checkpoints
+from .groups import MODEL_FLAGS
 from .outputs import OutputFolder
 
 CORPUS, PROCESSES = "the corpus", "the number of processes"
@@ -18,6 +19,7 @@ CORPUS, PROCESSES = "the corpus", "the number of processes"
 # A checkpoint brings these with it, in its model, its optimizer and its state.
 _FROM_THE_CHECKPOINT = {
     *(MODEL_FLAGS - {"dtype", "use_fast_tokenizer", "fast_model"}),
+    *("add_tokens", "lora_rank"),
     *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
     *("save_steps", "eval_steps", "logging_steps"),
 }

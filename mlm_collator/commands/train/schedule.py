@@ -7,14 +7,18 @@ import warnings
 import torch
 from transformers import PreTrainedModel, Trainer, TrainingArguments, get_scheduler
 
+from . import lora
 from .arguments import Job
 
 PRETRAINED_LEARNING_RATE = 5e-5
+LORA_LEARNING_RATE = 5e-4
 TINY_LEARNING_RATE = 2e-3  # for a new model of width 128. It falls to 1.4e-4 at BERT-base's 768.
 _DECAY = 0.1  # the share of the steps, in warmup_stable_decay
 
 
 def default_learning_rate(job: Job, model: PreTrainedModel) -> float:
+    if lora.is_adapted(model):
+        return LORA_LEARNING_RATE
     if job.model.model_name_or_path:
         return PRETRAINED_LEARNING_RATE
     return TINY_LEARNING_RATE * min(128 / model.config.hidden_size, 1) ** 1.5

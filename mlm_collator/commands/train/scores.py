@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import json
+import math
+import warnings
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from transformers import Trainer
-
 from ...columns import IGNORE_INDEX
+from ...inspection.differences import Difference
+from ...inspection.intervals import Interval
+from ...training.trainer import MLMTrainer
+from ...vocabulary import spelled
 from . import summary
 from .assembly import Setup
 from .summary import Metrics
+from .trainer import RunTrainer
 
 _LISTED = 20  # sources in the printed table
+_WORSE = (
+    "The run ended with a higher loss than it began. Lower --learning_rate, or add "
+    "--early_stopping_patience."
+)
 
 
 @dataclass
@@ -22,6 +32,7 @@ class Scores:
     before: Metrics | None = None
     baseline: Metrics | None = None
     by_source: dict[str, Metrics] = field(default_factory=dict)
+    change: Difference | None = None  # the model less `before`, paired
 
     def table(self, title: str) -> str:
         rows = {"guessing by frequency": self.baseline, "before training": self.before}
@@ -31,9 +42,23 @@ class Scores:
         unlisted = len(self.by_source) - _LISTED
         return table + (f"\n  and {unlisted:,} more, in eval_results.json" if unlisted > 0 else "")
 
+    def verdict(self) -> str | None:
+        if self.change is not None:
+            sentence = self.change.verdict[0].upper() + self.change.verdict[1:]
+            return f"{sentence} {_WORSE}" if self.change.loss.value > 0 else sentence
+        if self.before is not None:
+            return _WORSE if self.model["loss"] > self.before["loss"] else None
+        if self.baseline is not None and self.model["loss"] >= self.baseline["loss"]:
+            return "The model does no better than guessing by frequency."
+        return None
+
     def flat(self) -> dict[str, float]:
         named = {"baseline": self.baseline, "before": self.before, "eval": self.model}
         named |= {f"eval_{name}": scores for name, scores in self.by_source.items()}
+        if self.change is not None:
+            loss, accuracy = self.change.loss, self.change.accuracy
+            margins = _margins(loss=loss, accuracy=accuracy)
+            named["change"] = {"loss": loss.value, "accuracy": accuracy.value} | margins
         return {
             f"{prefix}_{name}": value
             for prefix, scores in named.items()
@@ -41,24 +66,47 @@ class Scores:
         }
 
 
-def evaluate(trainer: Trainer, rows: object = None, prefix: str = "eval") -> dict[str, float]:
+def evaluate(trainer: MLMTrainer, rows: object = None, prefix: str = "eval") -> dict[str, float]:
     metrics = trainer.evaluate(rows, metric_key_prefix=prefix)
-    return {name.removeprefix(f"{prefix}_"): value for name, value in metrics.items()}
+    margins = {} if trainer.measurement is None else _margins(loss=trainer.measurement.loss)
+    return {name.removeprefix(f"{prefix}_"): value for name, value in metrics.items()} | margins
 
 
-def score(trainer: Trainer, setup: Setup, before: Metrics | None) -> Scores:
+def _margins(**intervals: Interval) -> dict[str, float]:
+    """A handful of rows gives none."""
+    return {f"{name}_margin": i.margin for name, i in intervals.items() if math.isfinite(i.margin)}
+
+
+def score(trainer: MLMTrainer, setup: Setup) -> Scores:
     rows, spans = setup.corpus.validation, setup.corpus.by_source
     assert rows is not None
     by_source: dict[str, Metrics] = {
         name: evaluate(trainer, rows.select(span, keep_in_memory=True), f"source_{number}")
         for number, (name, span) in enumerate(spans.items() if len(spans) > 1 else (), 1)
     }
-    scores = Scores(evaluate(trainer), before, by_source=by_source)
+    scores = Scores(evaluate(trainer), by_source=by_source)
     if setup.log_frequencies is not None and trainer.args.should_save:
         collator = setup.collator.fixed(getattr(setup.collator.randomness, "seed", 0))
-        collator.label_pad = IGNORE_INDEX
+        collator.label_pad, collator.token_weights = IGNORE_INDEX, None
         scores.baseline = summary.frequency_baseline(setup.log_frequencies, rows, collator)
+    if isinstance(trainer, RunTrainer):
+        _add_before(scores, trainer)
     return scores
+
+
+def _add_before(scores: Scores, trainer: RunTrainer) -> None:
+    first, last = trainer.before, trainer.measurement
+    if first is not None and last is not None:
+        if not first.pairs_with(last):
+            warnings.warn(
+                "The rows or masks to evaluate on have changed since the run began, so its scores "
+                "are not held against those before training. mlm-collator compare can do that.",
+                stacklevel=2,
+            )
+            return
+        names = "the starting model", "the trained model"
+        scores.change = Difference(names, first, last, partial(spelled, trainer.processing_class))
+    scores.before = trainer.record.before
 
 
 def write_results(folder: Path, **results: Metrics) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from transformers import PreTrainedModel
 
 from ...collators.mlm import MLMCollator
 from ...columns import IGNORE_INDEX
+from ...inspection.tables import table
 from ...ragged import Array
 from ...training.metrics import Tally
 from ...vocabulary import Spellings
@@ -49,17 +49,12 @@ def frequency_baseline(
 
 
 def score_table(scores: Mapping[str, Metrics]) -> str:
-    margin = max(map(len, scores))
-    lines = ["  ".join(["".ljust(margin), *(title.rjust(8) for title in _COLUMNS.values())])]
-    for name, metrics in scores.items():
-        cells = [
-            format(metrics.get(key, np.nan), ".3f" if "loss" in key else ".1%").rjust(
-                max(len(title), 8)
-            )
-            for key, title in _COLUMNS.items()
-        ]
-        lines.append("  ".join([name.ljust(margin), *cells]))
-    return "\n".join(lines)
+    def cell(metrics: Metrics, key: str) -> str:
+        value = format(metrics.get(key, np.nan), ".3f" if "loss" in key else ".1%")
+        return value + (f" ± {metrics[f'{key}_margin']:.3f}" if f"{key}_margin" in metrics else "")
+
+    rows = [[name, *(cell(metrics, key) for key in _COLUMNS)] for name, metrics in scores.items()]
+    return table([["(± 95% interval)", *_COLUMNS.values()], *rows])
 
 
 @torch.no_grad()
@@ -96,16 +91,26 @@ def _is_whole_word(ids: list[int], spellings: Spellings | None) -> Array:
     return begins & np.append(begins[1:], True)
 
 
-def plot_loss(history: list[dict[str, Any]], baseline: float | None, path: Path) -> None:
+def loss_figure(history: list[dict[str, Any]], baseline: float | None, kept: int) -> Figure:
+    """`kept` is the step whose weights were saved."""
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    for key, label, style in (("loss", "training", "-"), ("eval_loss", "validation", "o")):
-        if points := [(entry["step"], entry[key]) for entry in history if key in entry]:
-            axes.plot(*zip(*points, strict=True), style, label=label)
-    if baseline is not None:
+    training = {entry["step"]: entry["loss"] for entry in history if "loss" in entry}
+    # The closing evaluation is logged at the last step, even if it is of an earlier checkpoint.
+    validation = {e["step"]: e["eval_loss"] for e in reversed(history) if "eval_loss" in e}
+    for points, label, style in ((training, "training", "-"), (validation, "validation", "o")):
+        if points:
+            axes.plot(list(points), list(points.values()), style, label=label)
+    if 0 in validation:
+        axes.axhline(validation[0], color="C1", linestyle=":", label="before training")
+    if kept < max(validation, default=0):
+        axes.axvline(kept, color="C2", linewidth=0.8, label=f"kept: step {kept:,}")
+    low, high = axes.get_ylim()
+    # Far above an adapted model's loss, it would flatten the curve.
+    if baseline is not None and (0 not in validation or baseline < 2 * high - low):
         axes.axhline(baseline, color="grey", linestyle="--", label="guessing by frequency")
     axes.set(xlabel="step", ylabel="loss at the targets (nats)")
     axes.spines[["top", "right"]].set_visible(False)
     if axes.lines:
         axes.legend(frameon=False)
-    figure.savefig(path, dpi=120)
+    return figure

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,10 +17,11 @@ from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from ... import private
+from ...inspection.measuring import Measurement
 from ...training.overriding import overriding
 from ...training.trainer import MLMTrainer
-from . import ranks, signals
-from .checkpoints import STATE, Record, checkpoints
+from . import lora, ranks, signals
+from .checkpoints import BEFORE, STATE, Record, checkpoints
 from .divergence import Streak, is_finite, is_sound
 from .outputs import OutputFolder
 from .schedule import scheduler_settings
@@ -28,7 +30,20 @@ from .tokenizer import make_portable
 _PROBE = 64  # tokens on which a model is tried before it is saved
 
 
-class RunTrainer(private.OwnCheckpoints, MLMTrainer):
+class Evaluator(MLMTrainer):
+    """Its evaluation favours no token, so that runs with different weights compare."""
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
+        unweighted = copy.copy(self.data_collator)
+        unweighted.token_weights = None
+        with overriding(self, data_collator=unweighted):
+            return super().get_eval_dataloader(eval_dataset)
+
+
+class RunTrainer(private.OwnCheckpoints, Evaluator):
+    model: Any
+    before: Measurement | None = None  # a pretrained model's evaluation before training
+
     def __init__(self, folder: OutputFolder, record: Record, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.folder, self.record = folder, record
@@ -59,7 +74,8 @@ class RunTrainer(private.OwnCheckpoints, MLMTrainer):
         return _with_steady_workers(super().get_eval_dataloader(eval_dataset))
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Tensor | None]:
-        if self.state.global_step >= self.state.max_steps:  # Trainer would take one step more
+        # Resumed at its end, Trainer would take one step more.
+        if self.state.global_step >= self.state.max_steps or self.control.should_training_stop:
             self.control.should_training_stop = True
             return [], None
         return super().get_batch_samples(*args, **kwargs)
@@ -86,9 +102,11 @@ class RunTrainer(private.OwnCheckpoints, MLMTrainer):
             if state.best_model_checkpoint == str(written):
                 state.best_model_checkpoint = str(folder.path / name)
             ranks.wait()
+            if folder.writes and self.before is not None:
+                self.before.save(written / BEFORE)
             self.complete(written)
             if folder.writes:
-                folder.add_checkpoint(written)
+                folder.add_folder(written)
         ranks.wait()
         self.saved_step = state.global_step
         if folder.writes:
@@ -105,12 +123,15 @@ class RunTrainer(private.OwnCheckpoints, MLMTrainer):
         with overriding(self.args, push_to_hub=False):
             self.save_model(str(folder))
 
+    def merge_adapter(self) -> None:
+        self.model = self.model_wrapped = self.model.merge_and_unload()
+
     def complete(self, written: Path) -> None:
         """Add what Trainer leaves out of a sharded save or got wrong, and the record last."""
         self.record = replace(self.record, serial=self.record.serial + 1)
         if not self.folder.writes:
             return
-        if not (written / "config.json").exists():
+        if not (lora.is_adapted(self.model) or (written / "config.json").exists()):
             self.model.config.save_pretrained(written)
             self.processing_class.save_pretrained(written)
         make_portable(written)

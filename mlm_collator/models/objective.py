@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from ..columns import IGNORE_INDEX, PACKED
-from ..models.cross_entropy import Scores, score_logits
-from ..models.dense import DenseMask
-from ..models.fast import is_fast, paths_of, unwrapped
-from ..models.layout import Layout
-from ..models.losses import OwnLoss, read_loss
-from ..models.outputs import logits_at_targets, loss_in
-from ..models.paths import Request
-from ..models.probing import Inputs, undisturbed
+from .cross_entropy import Scores, score_logits
+from .dense import DenseMask
+from .fast import is_fast, paths_of, unwrapped
+from .layout import Layout
+from .losses import OwnLoss, read_loss
+from .outputs import logits_at_targets, loss_in
+from .paths import Request
+from .probing import Inputs, undisturbed
 
 _SAMPLE_LENGTH = 16
 

@@ -1,0 +1,114 @@
+"""A masked language model by its name: a whole one, or a `peft` adapter on its base."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoModelForMaskedLM, AutoTokenizer, PreTrainedTokenizerBase
+from transformers.utils import find_adapter_config_file, logging
+
+from .growing import grow
+
+_WHERE = ("cache_dir", "token", "revision")
+
+
+class Base(NamedTuple):
+    """The model that an adapter needs."""
+
+    name: str
+    revision: str | None = None
+
+
+def load_masked_lm(name: str) -> Any:
+    """For evaluation: in float32, and on the accelerator if there is one."""
+    base = adapter_base(name)
+    if base is None:
+        model = whole_model(name, frozen=True, dtype="float32")
+    else:
+        model = whole_model(base.name, frozen=True, dtype="float32", revision=base.revision)
+        if (tokenizer := own_tokenizer(name)) is not None:
+            grow(model, tokenizer, own_tokenizer(base.name, revision=base.revision))
+        with quiet_peft():
+            model = import_peft().PeftModel.from_pretrained(model, name, torch_device="cpu")
+    has_accelerator = torch.accelerator.is_available()
+    return model.to(torch.accelerator.current_accelerator()) if has_accelerator else model
+
+
+def whole_model(name: str, *, frozen: bool = False, **settings: Any) -> Any:
+    """Of the library's report, only missing weights call for action: a pooler may go unused.
+
+    They are refused if the model stays `frozen`, as nothing would then mend them.
+    """
+    with quiet_transformers():
+        model, report = AutoModelForMaskedLM.from_pretrained(
+            name, output_loading_info=True, **settings
+        )
+    # Weights that are mapped from their file lie unaligned, which changes how a CPU rounds.
+    for weight in model.parameters():
+        weight.data = weight.data.clone()
+    if missing := sorted(report["missing_keys"]):
+        lack = f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}."
+        if frozen:
+            raise ValueError(f"{lack} Use a model that was saved with its masked-LM head.")
+        warnings.warn(f"{lack} They start at random.", stacklevel=2)
+    return model
+
+
+def adapter_base(name: str, **hub: Any) -> Base | None:
+    """None if `name` is no adapter."""
+    where = {key: hub[key] for key in _WHERE if key in hub}
+    if find_adapter_config_file(name, **where) is None:
+        return None
+    config = import_peft().PeftConfig.from_pretrained(name, **where)
+    return Base(config.base_model_name_or_path, config.revision)
+
+
+def tokenizer_of(name: str) -> PreTrainedTokenizerBase:
+    """A model's own, or that of an adapter's base."""
+    tokenizer = own_tokenizer(name)
+    if tokenizer is None and (base := adapter_base(name)):
+        tokenizer = own_tokenizer(base.name, revision=base.revision)
+    if tokenizer is None:
+        raise ValueError(f"Found no tokenizer in {name}. Check the name, or give --tokenizer.")
+    return tokenizer
+
+
+def own_tokenizer(name: str, **hub: Any) -> PreTrainedTokenizerBase | None:
+    """The tokenizer that was saved with a model, if one was."""
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False} | hub)
+    except (OSError, ValueError, TypeError, ImportError):
+        return None
+    # From a folder with no vocabulary, transformers 5 makes one of the special tokens alone.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
+
+
+def import_peft() -> Any:
+    try:
+        import peft
+    except ImportError:
+        raise ValueError("LoRA and adapters need peft. Install it: pip install peft") from None
+    return peft
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def quiet_peft() -> Iterator[None]:
+    """With added tokens it saves the embeddings, and their rows again for a tied output layer."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Setting `save_embedding_layers` to `True`")
+        warnings.filterwarnings("ignore", r"Found unexpected adapter keys: \['[^']*_delta'\] while")
+        yield
