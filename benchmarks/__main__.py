@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from . import base_size, collation, gpu, scale, scoring, training, words
+from . import base_size, collation, gpu, objectives, scale, scoring, training, words
 from .inputs import Texts
 from .results import Result, Row, draw_speedups, print_table
 
@@ -14,6 +14,7 @@ BENCHMARKS: dict[str, Callable[[Texts], Iterable[Row]]] = {
     "collation": collation.measure,
     "base-size": base_size.measure,
     "training": training.measure,
+    "objectives": objectives.measure,
     "scale": scale.measure,
     "scoring": scoring.measure,
     "words": words.measure,

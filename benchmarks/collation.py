@@ -55,7 +55,7 @@ def side_by_side(*works: Work, turns: int = 30, turn_seconds: float = 0.1) -> li
     return np.median([list(map(turn, works)) for _ in range(turns)], axis=0).tolist()
 
 
-def _ratio(name: str, over: float, under: float, **settings: Any) -> Result:
+def ratio(name: str, over: float, under: float, **settings: Any) -> Result:
     return Result(name, over / under, f"{over * 1e3:.2f} ms / {under * 1e3:.3f} ms", **settings)
 
 
@@ -63,7 +63,7 @@ def _lengths(count: int, longest: int) -> list[int]:
     return np.random.default_rng(0).integers(longest // 2, longest + 1, count).tolist()
 
 
-def _on_batches(collator: Any, rows: list[Any], size: int) -> Work:
+def on_batches(collator: Any, rows: list[Any], size: int) -> Work:
     batches = cycle([rows[at : at + size] for at in range(0, len(rows), size)])
     return lambda: collator(next(batches))
 
@@ -82,14 +82,14 @@ def _in_numpy(work: Work) -> Work:
 def _stock_and_ours(texts: Texts, size: int, length: int) -> list[Work]:
     rows = rows_of_length(texts, _lengths(8 * size, length))
     collators = DataCollatorForLanguageModeling(tokenizer()), MLMCollator(tokenizer())
-    return [_on_batches(collator, rows, size) for collator in collators]
+    return [on_batches(collator, rows, size) for collator in collators]
 
 
 def _lists(texts: Texts, size: int, length: int) -> Iterator[Result]:
     works = _stock_and_ours(texts, size, length)
     stock, ours, numpy = side_by_side(*works, _in_numpy(works[1]))
-    yield _ratio(f"lists to batch, {size}×{length}", stock, ours, is_speedup=True)
-    yield _ratio("the same without the kernel", stock, numpy)
+    yield ratio(f"lists to batch, {size}×{length}", stock, ours, is_speedup=True)
+    yield ratio("the same without the kernel", stock, numpy)
 
 
 def _cold(texts: Texts, size: int, length: int) -> Result:
@@ -104,7 +104,7 @@ def _cold(texts: Texts, size: int, length: int) -> Result:
 
     works = _stock_and_ours(texts, size, length)
     seconds = np.median([list(map(call, works)) for _ in range(100)], axis=0)
-    return _ratio(f"lists to batch, {size}×{length}, cold caches", *seconds, is_speedup=True)
+    return ratio(f"lists to batch, {size}×{length}, cold caches", *seconds, is_speedup=True)
 
 
 def _arrow(texts: Texts) -> Iterator[Result]:
@@ -123,8 +123,8 @@ def _arrow(texts: Texts) -> Iterator[Result]:
             through_loader(fast_dataset(dataset), MLMCollator(tokenizer())),
             fill,
         )
-    yield _ratio("dataset to batch, 64×512", stock, ours, is_speedup=True)
-    yield _ratio("that time, over just filling the arrays", ours, floor)
+    yield ratio("dataset to batch, 64×512", stock, ours, is_speedup=True)
+    yield ratio("that time, over just filling the arrays", ours, floor)
 
 
 def _words_and_spans(texts: Texts) -> Iterator[Result]:
@@ -141,11 +141,11 @@ def _words_and_spans(texts: Texts) -> Iterator[Result]:
         )
     ours = [MLMCollator(tokenizer(), unit=unit) for unit in ("token", "word", "span")]
     stock, tokens, *units = side_by_side(
-        _on_batches(theirs, padded, 64), *(_on_batches(collator, rows, 64) for collator in ours)
+        on_batches(theirs, padded, 64), *(on_batches(collator, rows, 64) for collator in ours)
     )
     for name, seconds in zip(("whole words", "spans"), units, strict=True):
-        yield _ratio(f"{name}, 64×512", stock, seconds, is_speedup=True)
-        yield _ratio("that time, over our own for tokens", seconds, tokens)
+        yield ratio(f"{name}, 64×512", stock, seconds, is_speedup=True)
+        yield ratio("that time, over our own for tokens", seconds, tokens)
 
 
 def _weights(texts: Texts) -> Iterator[Result]:
@@ -167,8 +167,8 @@ def _weights(texts: Texts) -> Iterator[Result]:
         ("tokens, by a column", "token", None, unread, column),
     ):
         weighted = MLMCollator(tokenizer(), unit=unit, token_weights=weights)
-        works = [_on_batches(weighted, weighted_rows, 64)]
-        works.append(_on_batches(MLMCollator(tokenizer(), unit=unit), plain_rows, 64))
+        works = [on_batches(weighted, weighted_rows, 64)]
+        works.append(on_batches(MLMCollator(tokenizer(), unit=unit), plain_rows, 64))
         seconds = side_by_side(*works, *map(_in_numpy, works), turns=10)
         detail = f"{seconds[2] / seconds[3]:.1f}× without the kernel"
         yield Result(f"time of weighted {name}, over unweighted", seconds[0] / seconds[1], detail)
@@ -190,12 +190,12 @@ def _padded_tensor(texts: Texts) -> Result:
     ids = ours.pad(rows_of_length(texts, _lengths(64, 512)))["input_ids"]
     # labml's class overwrites its argument, so a caller who keeps the ids has to copy them.
     seconds = side_by_side(lambda: theirs(torch.clone(ids)), lambda: ours.torch_mask_tokens(ids))
-    return _ratio("padded tensor, 64×512, against labml", *seconds)
+    return ratio("padded tensor, 64×512, against labml", *seconds)
 
 
 def _long_rows(texts: Texts) -> Result:
     collator, lengths = MLMCollator(tokenizer()), (512, 2048, 8192)
-    works = [_on_batches(collator, rows_of_length(texts, [n] * 32), 16) for n in lengths]
+    works = [on_batches(collator, rows_of_length(texts, [n] * 32), 16) for n in lengths]
     each = [1e9 * time / (16 * n) for time, n in zip(side_by_side(*works), lengths, strict=True)]
     detail = ", ".join(f"{ns:.0f} ns at {n:,}" for ns, n in zip(each, lengths, strict=True))
     return Result("time a token, 16×8,192 over 16×512", each[-1] / each[0], detail, "{:.2f}×")

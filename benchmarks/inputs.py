@@ -17,6 +17,7 @@ TOKENIZERS = {
     "mBERT": "google-bert/bert-base-multilingual-cased",
     "RoBERTa": "FacebookAI/roberta-base",
     "ModernBERT": "answerdotai/ModernBERT-base",
+    "T5": "google-t5/t5-small",
     "XLM-R": "FacebookAI/xlm-roberta-base",
 }
 ENGLISH = "en_train.txt"

@@ -53,6 +53,7 @@ def _minicons() -> Callable[[list[str]], list[float]]:
     except ImportError:
         raise SystemExit("This needs minicons: pip install minicons") from None
     scorer = MaskedLMScorer(MODEL, "cpu")
+    scorer.tokenizer.batch_encode_plus = scorer.tokenizer.__call__  # gone in transformers 5
 
     def scores(sentences: list[str]) -> list[float]:
         batches = (sentences[at : at + PEER_BATCH] for at in range(0, len(sentences), PEER_BATCH))

@@ -15,6 +15,7 @@ METHODS = {
         "__call__", "pad", "mask", "torch_mask_tokens", "from_ids", "fixed", "per_epoch",
         "set_epoch", "save_pretrained", "push_to_hub", "from_pretrained",
     ),
+    "SpanCorruptionCollator": ("raw_length",),
 }  # fmt: skip
 OPENING = "# API reference\n\nMade from the docstrings by `python docs/write_reference.py`.\n"
 

@@ -9,13 +9,17 @@ from .moved import MovedModules
 if TYPE_CHECKING:
     from .batches.arrow import fast_dataset as fast_dataset
     from .batches.packing import pack_dataset as pack_dataset
+    from .collators.diffusion import DiffusionCollator as DiffusionCollator
     from .collators.labml import MLM as MLM
     from .collators.mlm import MLMCollator as MLMCollator
+    from .collators.span_corruption import SpanCorruptionCollator as SpanCorruptionCollator
     from .inspection.auditing import audit as audit
     from .inspection.comparing import compare as compare
     from .inspection.explaining import explain as explain
     from .inspection.scoring import score as score
     from .models.fast import fast_model as fast_model
+    from .scratch.optimizer import muon_optimizer as muon_optimizer
+    from .scratch.start import start_from_counts as start_from_counts
     from .training.callback import MaskingCallback as MaskingCallback
     from .training.trainer import MLMTrainer as MLMTrainer
 
@@ -25,6 +29,8 @@ __version__ = "0.2.0"
 _HOMES = {
     "MLM": "collators.labml",
     "MLMCollator": "collators.mlm",
+    "DiffusionCollator": "collators.diffusion",
+    "SpanCorruptionCollator": "collators.span_corruption",
     "MLMTrainer": "training.trainer",
     "MaskingCallback": "training.callback",
     "audit": "inspection.auditing",
@@ -34,6 +40,8 @@ _HOMES = {
     "fast_dataset": "batches.arrow",
     "pack_dataset": "batches.packing",
     "score": "inspection.scoring",
+    "start_from_counts": "scratch.start",
+    "muon_optimizer": "scratch.optimizer",
 }
 __all__ = list(_HOMES)
 

@@ -18,6 +18,7 @@ MAX_ROW_LENGTH = 2**20
 EXAMPLE_NUMBER = "example_number"  # for each row; tells copies of an example apart in training
 PACKED = "packed"  # for each row; whether every position 0 in it starts a sequence of its own
 MASK_WEIGHTS = "mask_weights"  # for each token; how much to favour it as a target
+LOSS_WEIGHTS = "loss_weights"  # for each token; how much its loss counts, if it is a target
 
 # Columns that only guide the masking. A model never sees them.
 GUIDE_COLUMNS = ("special_tokens_mask", "word_ids", "offset_mapping", MASK_WEIGHTS, EXAMPLE_NUMBER)

@@ -18,7 +18,7 @@ _NEW_PATHS = {
         "options": "collators.options",
         "packing": "batches.packing",
         "pretrain.builtin": "corpus.builtin",
-        "pretrain.initialisation": "commands.train.initialisation",
+        "pretrain.initialisation": "scratch.locality",
     }.items()
 }
 

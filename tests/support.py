@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mlm_collator import MLMCollator
+from mlm_collator import MLMCollator, SpanCorruptionCollator
 
 ROOT = Path(__file__).parent.parent
 HUB_NAMES = {
@@ -22,6 +22,7 @@ HUB_NAMES = {
     "xlm-r": "FacebookAI/xlm-roberta-base",
     "modernbert": "answerdotai/ModernBERT-base",
     "esm": "facebook/esm2_t6_8M_UR50D",
+    "t5": "google-t5/t5-small",
     "gpt2": "openai-community/gpt2",
     "distilgpt2": "distilbert/distilgpt2",
 }
@@ -58,6 +59,12 @@ def corpus_lines(name, count=None):
 def toy_collator(vocab_size=VOCAB, cls=MLMCollator, **options):
     ids = {"pad_token_id": PAD, "mask_token_id": MASK, "special_token_ids": [CLS, SEP]}
     return cls.from_ids(vocab_size=vocab_size, **ids, **options)
+
+
+def toy_spans(**options):
+    """Its sentinels count down from 199."""
+    marks = {"sentinel_ids": range(199, 99, -1), "closing_token_id": SEP}
+    return toy_collator(200, SpanCorruptionCollator, **marks | options)
 
 
 def toy_rows(count, shortest=5, longest=30, seed=0, vocab_size=VOCAB):

@@ -55,9 +55,7 @@ def pad(columns: dict[str, Column], vocabulary: Vocabulary, padding: Padding) ->
             "The rows need padding, but the tokenizer has no padding token. Set one, as in "
             "tokenizer.pad_token = tokenizer.eos_token."
         )
-    places = np.arange(width, dtype=np.int32)
-    filled = (places[::-1] if padding.left else places) < rows.sizes.astype(np.int32)[:, None]
-    fillers = padding.fillers(vocabulary)
+    filled, fillers = _filled(rows, width, padding), padding.fillers(vocabulary)
     batch: dict[str, Any] = {}
     for name, values in per_token.items():
         batch[name] = np.empty(filled.shape + values.shape[1:], _widened(values))
@@ -68,6 +66,19 @@ def pad(columns: dict[str, Column], vocabulary: Vocabulary, padding: Padding) ->
             per_row, len(rows), padding.tokenizers_own, padding.multiple
         )
     return batch | {name: stack(name, column) for name, column in per_row.items()}
+
+
+def spread_out(rows: Ragged, padding: Padding, filler: int | None) -> tuple[Array, Array]:
+    """One column that needs no cutting, padded, and where its values lie."""
+    filled = _filled(rows, padding.width(max(rows.sizes.max(), 1)), padding)
+    padded = np.full(filled.shape, filler, np.int64)
+    padded[filled] = rows.values
+    return padded, filled
+
+
+def _filled(rows: Ragged, width: int, padding: Padding) -> Array:
+    places = np.arange(width, dtype=np.int32)
+    return (places[::-1] if padding.left else places) < rows.sizes.astype(np.int32)[:, None]
 
 
 def check_length(length: int) -> None:

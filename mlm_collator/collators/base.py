@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import asdict, fields
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -21,12 +22,28 @@ from ..columns import GUIDE_COLUMNS, PACKED, Batch
 from ..masking import Masked
 from ..ragged import Array
 from ..vocabulary import Snapshot, Spellings, Vocabulary
-from .options import OPTION_NAMES, Options
+from .options import Options
 from .plan import Plan
 from .steps import Fixed, Fresh, PerEpoch, Randomness, Step, hashed
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+_Class = TypeVar("_Class", bound=type)
+_FAMILIES: list[type] = []
+_OWN_METHODS: set[object] = set()
+
+
+def family(cls: _Class) -> _Class:
+    """Marks a collator of this package. Its methods are noted now, so that a later assignment to
+    the class counts as an override too."""
+    _FAMILIES.append(cls)
+    _OWN_METHODS.update(method for _, method in inspect.getmembers(cls, inspect.isfunction))
+    return cls
+
+
+def family_of(cls: type) -> type:
+    return next((each for each in cls.__mro__ if each in _FAMILIES), cls)
 
 
 class Collator:
@@ -39,7 +56,13 @@ class Collator:
         tokenizer: PreTrainedTokenizerBase | None
         randomness: Randomness
         seed: int | None
+        max_length: int | None
+        padding: str
         _ids: Vocabulary  # where there is no tokenizer
+    # A subclass's fields are some of these options. The others keep their defaults.
+    options_type: ClassVar[type[Options]] = Options
+    plan_type: ClassVar[type[Plan]] = Plan
+    keeps_positions: ClassVar[bool] = True  # a label stands where its token stood
     _snapshot: ClassVar[Snapshot | None] = None
     _plan: ClassVar[Plan | None] = None
 
@@ -121,11 +144,22 @@ class Collator:
         """
         kind = "pt" if torch.is_tensor(batch["input_ids"]) else "np"
         arrays = {name: to_numpy(v) if torch.is_tensor(v) else v for name, v in batch.items()}
-        kept = {name: values for name, values in batch.items() if name not in GUIDE_COLUMNS}
-        return exported(kept | self._masked_columns(arrays, kind), self.options.return_tensors)
+        columns = self._passed_on(batch) | self._masked_columns(arrays, kind)
+        return exported(columns, self.options.return_tensors)
+
+    def _passed_on(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: values for name, values in batch.items() if name not in GUIDE_COLUMNS}
 
     def _masked_columns(self, batch: Batch, kind: str) -> dict[str, Any]:
         raise NotImplementedError
+
+    def overrides(self, *methods: str) -> bool:
+        """Whether a subclass or an assignment has replaced any of these methods."""
+        for name in methods:
+            function = getattr(getattr(self, name, None), "__func__", None)
+            if function not in _OWN_METHODS and hasattr(self, name):
+                return True
+        return False
 
     def decide(self, batch: Batch) -> Masked:
         """Every decision that masking makes for a padded NumPy batch. `explain` shows these."""
@@ -205,9 +239,23 @@ class Collator:
     # Settings. They are plain attributes, checked at the next use, so that two which depend on each
     # other can be changed one after the other.
 
+    def __post_init__(self) -> None:
+        if self.tokenizer is None and getattr(self, "_ids", None) is None:
+            name = type(self).__name__
+            raise TypeError(f"Expected a tokenizer, got None. {name}.from_ids does without.")
+        vars(self).setdefault("randomness", Fresh())
+        options = self.plan.options  # built now, so that errors come early and workers inherit it
+        vars(self).update({name: getattr(options, name) for name in self.option_names()})
+
+    @classmethod
+    @cache
+    def option_names(cls) -> tuple[str, ...]:
+        own = getattr(family_of(cls), "__dataclass_fields__", ())
+        return tuple(option.name for option in fields(cls.options_type) if option.name in own)
+
     @cached_property
     def options(self) -> Options:
-        return Options(**{name: getattr(self, name) for name in OPTION_NAMES})
+        return self.options_type(**{name: getattr(self, name) for name in self.option_names()})
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -222,9 +270,12 @@ class Collator:
         """The frozen options and tables. A new one is made whenever either has changed."""
         plan, options, vocabulary = self._plan, self.options, self.vocabulary
         if plan is None or plan.options is not options or plan.vocabulary is not vocabulary:
-            spellings = None if options.unit == "token" else self.spellings
-            plan = vars(self)["_plan"] = Plan.of(options, vocabulary, spellings)
+            plan = vars(self)["_plan"] = self._new_plan(options, vocabulary)
         return plan
+
+    def _new_plan(self, options: Options, vocabulary: Vocabulary) -> Plan:
+        spellings = None if options.unit == "token" else self.spellings
+        return self.plan_type.of(options, vocabulary, spellings)
 
     masker = plan  # its name in version 0.1
 
@@ -236,7 +287,7 @@ class Collator:
         return snapshot
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in OPTION_NAMES:
+        if name in self.option_names():
             vars(self).pop("options", None)
         elif name == "tokenizer" and isinstance(value, Vocabulary):
             vars(self)["_ids"], value = value, None
@@ -245,7 +296,7 @@ class Collator:
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        defaults = asdict(Options())
+        defaults = asdict(self.options_type())
         changed = {k: v for k, v in asdict(self.options).items() if v != defaults[k]}
         settings = "".join(f", {name}={value!r}" for name, value in changed.items())
         return f"{type(self).__name__}(vocab_size={self.vocabulary.size}{settings})"

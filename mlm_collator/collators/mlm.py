@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
@@ -18,8 +17,7 @@ from ..batches.padding import check_length
 from ..batches.reading import to_numpy
 from ..columns import GUIDE_COLUMNS, PACKED, Batch
 from ..ragged import Array
-from .base import exported
-from .options import OPTION_NAMES
+from .base import exported, family
 from .sharing import SharableCollator
 from .steps import Fresh, hashed
 
@@ -61,6 +59,7 @@ class _Lineage:
             collator.unit = collator.unit
 
 
+@family
 @dataclass(eq=False, repr=False)
 class MLMCollator(SharableCollator, DataCollatorForLanguageModeling):
     """Pads tokenized examples into a batch and masks it, at rates that hold in every sequence.
@@ -147,12 +146,6 @@ class MLMCollator(SharableCollator, DataCollatorForLanguageModeling):
     # Two collators with equal options still give different masks.
     __eq__, __hash__ = object.__eq__, object.__hash__
 
-    def __post_init__(self) -> None:
-        if self.tokenizer is None and getattr(self, "_ids", None) is None:
-            raise TypeError("Expected a tokenizer, got None. MLMCollator.from_ids does without.")
-        options = self.plan.options  # built now, so that errors come early and workers inherit it
-        self.__dict__.update({name: getattr(options, name) for name in OPTION_NAMES})
-
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         if "randomness" not in self.__dict__:  # the constructor is still setting the fields
@@ -186,13 +179,6 @@ class MLMCollator(SharableCollator, DataCollatorForLanguageModeling):
     ) -> tuple[Array, Array]:
         """`torch_mask_tokens` for NumPy."""
         return self._mask_ids(inputs, special_tokens_mask, offset_mapping)
-
-    def overrides(self, *methods: str) -> bool:
-        """Whether a subclass or an assignment has replaced any of these methods."""
-        for name in methods:
-            if getattr(getattr(self, name), "__func__", None) is not _OWN_METHODS[name]:
-                return True
-        return False
 
     def _call(self, examples: Any, kind: str) -> BatchEncoding:
         if not self.options.mlm or self.overrides("pad", "mask", "decide", _HOOKS[kind]):
@@ -252,7 +238,3 @@ class MLMCollator(SharableCollator, DataCollatorForLanguageModeling):
             return getattr(self, hook)(arguments.pop("inputs"), **arguments)
         finally:
             _CURRENT_BATCH.reset(token)
-
-
-# Noted now, so that a later assignment to the class counts as an override too.
-_OWN_METHODS = dict(inspect.getmembers(MLMCollator, inspect.isfunction))

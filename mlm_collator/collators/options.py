@@ -15,57 +15,57 @@ from ..masking import Recipe, SpanLengths
 from .weights import TokenWeights
 
 
-def _option(default: Any, help: str, *choices: str) -> Any:
+def option(default: Any, help: str, *choices: str) -> Any:
     return field(default=default, metadata={"help": help, "choices": choices})
 
 
 @dataclass(frozen=True)
 class Options:
-    mlm: bool = _option(True, "Mask. If false, the labels are the inputs, for causal models.")
-    mlm_probability: float = _option(0.15, "The share of eligible tokens that become targets.")
-    mask_replace_prob: float = _option(0.8, "The share of targets shown as the mask token.")
-    random_replace_prob: float = _option(0.1, "The share of targets shown as a random token.")
-    pad_to_multiple_of: int | None = _option(None, "Round a batch's width up to this multiple.")
-    return_tensors: str = _option("pt", "Return torch tensors or NumPy arrays.", "pt", "np")
-    seed: int | None = _option(None, "The seed of the masks; torch's if unset.")
-    strategy: str = _option(
+    mlm: bool = option(True, "Mask. If false, the labels are the inputs, for causal models.")
+    mlm_probability: float = option(0.15, "The share of eligible tokens that become targets.")
+    mask_replace_prob: float = option(0.8, "The share of targets shown as the mask token.")
+    random_replace_prob: float = option(0.1, "The share of targets shown as a random token.")
+    pad_to_multiple_of: int | None = option(None, "Round a batch's width up to this multiple.")
+    return_tensors: str = option("pt", "Return torch tensors or NumPy arrays.", "pt", "np")
+    seed: int | None = option(None, "The seed of the masks; torch's if unset.")
+    strategy: str = option(
         "exact", "Counts that hold in each sequence, or coins.", "exact", "labml", "independent"
     )
-    label_pad: int | str = _option(
+    label_pad: int | str = option(
         IGNORE_INDEX, 'The label of other positions: an integer, or "pad" for the padding id.'
     )
-    unit: str = _option("token", "What is chosen as a whole.", "token", "word", "span")
-    min_predictions: int | None = _option(
+    unit: str = option("token", "What is chosen as a whole.", "token", "word", "span")
+    min_predictions: int | None = option(
         None, 'The fewest targets in a sequence; if unset, 1 for "exact" tokens or words, else 0.'
     )
-    max_predictions: int | None = _option(None, "The most targets in a sequence.")
-    max_length: int | None = _option(None, "Truncate longer rows, keeping the closing token.")
-    padding: str = _option("longest", "The width to pad to.", "longest", "max_length")
-    no_mask_tokens: tuple[int, ...] = _option((), "More ids that are never targets.")
-    random_tokens: tuple[int, ...] | None = _option(None, "The ids to draw replacements from.")
-    span_p: float = _option(0.2, "The parameter of the geometric distribution of span lengths.")
-    min_span_length: int = _option(1, "The fewest words in a span.")
-    max_span_length: int = _option(10, "The most words drawn for a span.")
-    rate_schedule: tuple[tuple[float, float], ...] | None = _option(
+    max_predictions: int | None = option(None, "The most targets in a sequence.")
+    max_length: int | None = option(None, "Truncate longer rows, keeping the closing token.")
+    padding: str = option("longest", "The width to pad to.", "longest", "max_length")
+    no_mask_tokens: tuple[int, ...] = option((), "More ids that are never targets.")
+    random_tokens: tuple[int, ...] | None = option(None, "The ids to draw replacements from.")
+    span_p: float = option(0.2, "The parameter of the geometric distribution of span lengths.")
+    min_span_length: int = option(1, "The fewest words in a span.")
+    max_span_length: int = option(10, "The most words drawn for a span.")
+    rate_schedule: tuple[tuple[float, float], ...] | None = option(
         None, "The training rate, as points of progress (0 to 1) and rate."
     )
-    rate_schedule_type: str = _option(
+    rate_schedule_type: str = option(
         "linear", "Move evenly from point to point, or jump at each.", "linear", "phases"
     )
-    packed: bool | None = _option(
+    packed: bool | None = option(
         None, "Whether position_ids that restart mark packed sequences; if unset, the data decides."
     )
-    token_weights: TokenWeights | None = _option(
+    token_weights: TokenWeights | None = option(
         None, "How much to favour an id as a target, or ids in a row (ID,ID). Others weigh 1."
     )
 
     def __post_init__(self) -> None:
         for name, value in self._normalised().items():
             object.__setattr__(self, name, value)
-        for option in fields(self):
-            choices, value = option.metadata["choices"], getattr(self, option.name)
+        for each in fields(self):
+            choices, value = each.metadata["choices"], getattr(self, each.name)
             if choices and value not in choices:
-                raise ValueError(f"{option.name} must be one of {choices}, got {value!r}.")
+                raise ValueError(f"{each.name} must be one of {choices}, got {value!r}.")
         self._check_combinations()
 
     def _normalised(self) -> dict[str, Any]:
@@ -155,9 +155,6 @@ class Options:
         rate = max([self.mlm_probability, *dict(self.rate_schedule or ()).values()])
         most = max(math.ceil(rate * length), self.recipe().at_least)
         return min(most, self.max_predictions or length, length)
-
-
-OPTION_NAMES = tuple(option.name for option in fields(Options))
 
 
 def labml_shares(random: float, keep: float) -> tuple[float, float]:

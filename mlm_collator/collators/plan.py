@@ -33,7 +33,11 @@ class Plan:
 
     @classmethod
     def of(cls, options: Options, vocabulary: Vocabulary, spellings: Spellings | None) -> Plan:
-        maskable, recipe, replacements = _maskable(vocabulary, options.no_mask_tokens), None, None
+        maskable, recipe, replacements = (
+            maskable_ids(vocabulary, options.no_mask_tokens),
+            None,
+            None,
+        )
         label_pad = _label_pad(options.label_pad, vocabulary, maskable)
         if options.mlm:
             recipe, any_id = options.recipe(), options.strategy == "labml"
@@ -52,13 +56,7 @@ class Plan:
         """What masking does to a padded batch at a step. It depends on nothing else."""
         if self.recipe is None or self.replacements is None:
             raise ValueError("This collator has mlm=False, so it masks nothing.")
-        rows, packed = Ragged.of_array(batch["input_ids"]), packed_sequences(batch)
-        sequences = rows if packed is None else Ragged(packed.bounds, rows.values)
-
-        numbers = batch.get(EXAMPLE_NUMBER, step.examples) if step.training else None
-        if numbers is not None and packed is not None:
-            by_row = rows.subset(packed.starts)
-            numbers = by_row.spread(numbers) + by_row.ranks * _STRIDE
+        sequences, numbers = numbered_sequences(batch, step)
         rate = None if step.progress is None else self.options.rate_at(step.progress)
         return masking.decide(
             sequences,
@@ -74,9 +72,11 @@ class Plan:
 
     def weights(self, batch: Batch) -> Array | None:
         """How much each flat position of a padded batch is favoured. None if all are alike."""
-        rows, packed = Ragged.of_array(batch["input_ids"]), packed_sequences(batch)
-        sequences = rows if packed is None else Ragged(packed.bounds, rows.values)
-        return position_weights(batch, sequences, self.weight_tables)
+        return position_weights(batch, numbered_sequences(batch, Step(0))[0], self.weight_tables)
+
+    def expected_rate(self, sizes: Array) -> float:
+        """The share of targets among the eligible tokens of sequences that have so many."""
+        return self.options.mlm_probability
 
     def eligible(self, batch: Batch) -> Array:
         return masking.eligible(batch, self.maskable)
@@ -106,6 +106,18 @@ class Plan:
         return np.ones(len(sequences.values), bool)
 
 
+def numbered_sequences(batch: Batch, step: Step) -> tuple[Ragged, Array | None]:
+    """A padded batch's sequences of ids, and in training what tells each from its copies."""
+    rows, packed = Ragged.of_array(batch["input_ids"]), packed_sequences(batch)
+    numbers = batch.get(EXAMPLE_NUMBER, step.examples) if step.training else None
+    if packed is None:
+        return rows, numbers
+    if numbers is not None:
+        by_row = rows.subset(packed.starts)
+        numbers = by_row.spread(numbers) + by_row.ranks * _STRIDE
+    return Ragged(packed.bounds, rows.values), numbers
+
+
 def _label_pad(label: int | str, vocabulary: Vocabulary, maskable: Array) -> int:
     if isinstance(label, str):
         if vocabulary.pad_id is None:
@@ -123,7 +135,7 @@ def _label_pad(label: int | str, vocabulary: Vocabulary, maskable: Array) -> int
 
 
 @lru_cache(maxsize=8)
-def _maskable(vocabulary: Vocabulary, no_mask_tokens: tuple[int, ...]) -> Array:
+def maskable_ids(vocabulary: Vocabulary, no_mask_tokens: tuple[int, ...]) -> Array:
     """id -> whether it may be a target."""
     vocabulary.check("no_mask_tokens", no_mask_tokens)
     return ~vocabulary.table(vocabulary.special_ids + no_mask_tokens)

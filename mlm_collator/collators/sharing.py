@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .. import hub
-from .base import Collator
-from .options import Options
+from .base import Collator, family_of
 from .steps import Fixed
 
 if TYPE_CHECKING:
@@ -23,12 +21,20 @@ _ROWS, _LENGTH = 2000, 128  # of the sample on which a card's rates are measured
 class SharableCollator(Collator):
     def settings(self) -> hub.Settings:
         """What `mlm_collator.json` holds."""
-        weights = self.options.token_weights  # as pairs, since JSON's keys are all text
+        options = {name: getattr(self.options, name) for name in self.option_names()}
+        if (weights := options.get("token_weights")) is not None:
+            options["token_weights"] = [*weights.items()]  # as pairs: JSON's keys are all text
         return hub.Settings.of(
-            asdict(self.options) | {"token_weights": [*weights.items()] if weights else None},
+            self._lineage_names(),
+            options,
             self.vocabulary if self.tokenizer is None else self.tokenizer,
             fixed_seed=self.randomness.seed if type(self.randomness) is Fixed else None,
         )
+
+    @classmethod
+    def _lineage_names(cls) -> list[str]:
+        """From this class up to the one of this package that it derives from."""
+        return [each.__name__ for each in cls.__mro__ if issubclass(each, family_of(cls))]
 
     def save_pretrained(
         self, save_directory: str | os.PathLike[str], *, include_code: bool = False
@@ -49,7 +55,9 @@ class SharableCollator(Collator):
             arguments: `private`, `token`, `revision`, `subfolder`, `commit_message`, `create_pr`
                 and `include_code`.
         """
-        facts = hub.Facts(self.vocabulary.size, self._delivered_rates())
+        facts = hub.Facts(
+            family_of(type(self)).__name__, self.vocabulary.size, self._delivered_rates()
+        )
         return hub.push(self.settings(), self.tokenizer, facts, repo_id, **arguments)
 
     @classmethod
@@ -65,7 +73,7 @@ class SharableCollator(Collator):
         """
         where = {key: arguments.pop(key) for key in hub.PLACE_ARGUMENTS if key in arguments}
         place = hub.Place.named(pretrained_model_name_or_path, **where)
-        settings = hub.load_settings(place, Options)
+        settings = hub.load_settings(place, cls.options_type, cls._lineage_names())
         tokenizer = arguments.pop("tokenizer", None)
         if tokenizer is None:
             tokenizer = settings.vocabulary or hub.load_tokenizer(place, settings)

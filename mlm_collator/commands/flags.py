@@ -53,10 +53,10 @@ _PARSING: dict[str, dict[str, Any]] = {
 }
 
 
-def add_masking_flags(parser: argparse.ArgumentParser) -> list[str]:
+def add_masking_flags(parser: argparse.ArgumentParser, kind: type = Options) -> list[str]:
     """Add a flag for each option, and return their names. Only flags that are given get parsed."""
     group = parser.add_argument_group("masking", argument_default=argparse.SUPPRESS)
-    options = [option for option in fields(Options) if option.name not in _NOT_FLAGS]
+    options = [option for option in fields(kind) if option.name not in _NOT_FLAGS]
     for option in options:
         default = "" if option.default in (None, ()) else f" Default: {option.default}."
         group.add_argument(

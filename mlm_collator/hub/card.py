@@ -16,6 +16,7 @@ _END = "<!-- end of the part that push_to_hub rewrites -->"
 class Facts(NamedTuple):
     """What a card tells beyond the options."""
 
+    class_name: str
     vocabulary_size: int
     rates: tuple[str, str] | None  # how they were measured, and their table
 
@@ -38,7 +39,7 @@ def updated(
     if not found:
         return existing
     settings = {"vocabulary size": facts.vocabulary_size, **options}
-    sections = [_usage(repo_id, subfolder, include_code), _settings(settings)]
+    sections = [_usage(facts.class_name, repo_id, subfolder, include_code), _settings(settings)]
     if facts.rates is not None:
         method, table = facts.rates
         sections += ["## Delivered rates", method, _code(table)]
@@ -49,7 +50,7 @@ def _code(text: str) -> str:
     return indent(text, "    ")  # no text can break out of an indented block, as it can a fence
 
 
-def _usage(repo_id: str, subfolder: str, include_code: bool) -> str:
+def _usage(name: str, repo_id: str, subfolder: str, include_code: bool) -> str:
     if include_code:
         where = "This repository holds the source of the `mlm_collator` package. Install it:"
         install = f"hf download {repo_id} --local-dir collator\npip install ./collator"
@@ -57,8 +58,7 @@ def _usage(repo_id: str, subfolder: str, include_code: bool) -> str:
         where = f"Install the `mlm_collator` package, {__version__} or later, in a clone of it:"
         install = "pip install ."
     arguments = repr(repo_id) + (f", subfolder={subfolder!r}" if subfolder else "")
-    load = "from mlm_collator import MLMCollator\n\n"
-    load += f"collator = MLMCollator.from_pretrained({arguments})"
+    load = f"from mlm_collator import {name}\n\ncollator = {name}.from_pretrained({arguments})"
     then = "Then pass the collator to a Trainer or a DataLoader. Loading runs no code from here."
     return "\n\n".join(["## Use", where, _code(install), then, _code(load)])
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -28,20 +29,21 @@ class Settings:
     ids: dict[str, Any] | None  # the arguments of `from_ids`; None if a tokenizer lies beside
     padding_side: str
     fixed_seed: int | None  # set if the collator was a `fixed()` copy
+    classes: list[str]  # the collator's own, then its parents up to one of this package
 
     @classmethod
     def of(
         cls,
+        classes: list[str],
         options: dict[str, Any],
         tokens: PreTrainedTokenizerBase | Vocabulary,
         fixed_seed: int | None,
     ) -> Settings:
         if not isinstance(tokens, Vocabulary):
-            return cls(FORMAT_VERSION, options, None, tokens.padding_side, fixed_seed)
+            return cls(FORMAT_VERSION, options, None, tokens.padding_side, fixed_seed, classes)
         ids = (tokens.size, tokens.pad_id, tokens.mask_id, tokens.special_ids)
-        return cls(
-            FORMAT_VERSION, options, dict(zip(_ID_KEYS, ids, strict=True)), "right", fixed_seed
-        )
+        by_name = dict(zip(_ID_KEYS, ids, strict=True))
+        return cls(FORMAT_VERSION, options, by_name, "right", fixed_seed, classes)
 
     def arguments(self, overrides: dict[str, Any]) -> dict[str, Any]:
         """The constructor's arguments that give the masks which this file gave when written."""
@@ -70,17 +72,17 @@ def save_settings(settings: Settings, folder: str | os.PathLike[str]) -> None:
     draft.replace(Path(folder, FILE_NAME))
 
 
-def read_settings(path: Path, schema: type) -> Settings:
-    """`schema` is the dataclass that names and checks the options."""
+def read_settings(path: Path, schema: type, classes: list[str]) -> Settings:
+    """For a collator of these `classes`, whose options the dataclass `schema` names and checks."""
     try:
-        return _parse(json.loads(path.read_bytes()), schema)
+        return _parse(json.loads(path.read_bytes()), schema, classes)
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"{path} is damaged: it is not valid JSON ({error}).") from None
     except ValueError as error:
         raise ValueError(f"Cannot load {path}: {error}") from None
 
 
-def _parse(content: object, schema: type) -> Settings:
+def _parse(content: object, schema: type, classes: list[str]) -> Settings:
     if not isinstance(content, dict):
         raise ValueError("it is damaged, as it holds no JSON object.")
     version = integer("format_version", content.get("format_version"), least=1)
@@ -89,8 +91,11 @@ def _parse(content: object, schema: type) -> Settings:
             f"it has format version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade mlm_collator."
         )
+    if version == 1:
+        content = {"classes": ["MLMCollator"]} | content
     _check_keys(content, [field.name for field in fields(Settings)])
     settings = Settings(**content)
+    _check_class(settings.classes, classes)
     known = [field.name for field in fields(schema)]
     _check_keys(settings.options, (), optional=known)  # later options take their defaults
     schema(**settings.options)
@@ -99,6 +104,19 @@ def _parse(content: object, schema: type) -> Settings:
     if settings.fixed_seed is not None:
         integer("fixed_seed", settings.fixed_seed)
     return settings
+
+
+def _check_class(saved: object, loading: list[str]) -> None:
+    if not (isinstance(saved, list) and saved):
+        raise ValueError(f"it is damaged, with {saved!r:.40} in place of the collator's classes.")
+    if saved[-1] != loading[-1]:
+        raise ValueError(f"it holds a {saved[-1]}. Load it as that, and not as a {loading[-1]}.")
+    if saved[0] not in loading:
+        warnings.warn(
+            f"This collator was saved as a {saved[0]}. As a {loading[0]} it lacks whatever that "
+            f"class adds, and may mask differently. Load it with {saved[0]}.from_pretrained.",
+            stacklevel=2,
+        )
 
 
 def _check_keys(content: object, required: Iterable[str], optional: Iterable[str] = ()) -> None:

@@ -155,14 +155,14 @@ def _stage(
         source.copy_to(stage, existing_project=replace(place, subfolder="").text("pyproject.toml"))
 
 
-def load_settings(place: Place, schema: type) -> Settings:
+def load_settings(place: Place, schema: type, classes: list[str]) -> Settings:
     path = place.file(FILE_NAME)
     if path is None:
         raise FileNotFoundError(
             f"There is no {FILE_NAME} in {Path(place.name, place.subfolder)}. Name a folder or "
             "repository that save_pretrained, push_to_hub or MLMTrainer wrote."
         )
-    return read_settings(path, schema)
+    return read_settings(path, schema, classes)
 
 
 def load_tokenizer(place: Place, settings: Settings) -> Tokenizer:

@@ -13,6 +13,7 @@ import torch
 from ..batches.reading import to_numpy
 from ..checks import integer
 from ..columns import IGNORE_INDEX
+from ..masking import GONE
 from ..ragged import Array, Ragged
 from ..vocabulary import Vocabulary
 from .examples import as_rows
@@ -83,6 +84,7 @@ def _audit(
     originals = np.where(target, labels, inputs)
     changed = target & (inputs != labels)
     mask_id = getattr(collator, "mask_token", vocabulary.mask_id if vocabulary else None)
+    mask_id = mask_id if getattr(collator, "keeps_positions", True) else GONE
     mask_id = _commonest(inputs[changed]) if mask_id is None else mask_id
     special = [*(vocabulary.special_ids if vocabulary else _unnamed_specials(examples, originals))]
     special += [token for token in (pad, mask_id) if token is not None]
@@ -96,13 +98,16 @@ def _audit(
     def per_row(flags: Array) -> Array:
         return positions.subset(np.flatnonzero(flags)).sizes
 
-    if expected_rate is None:
+    eligible = np.minimum(allowed, per_row(~np.isin(originals, spared)))
+    if expected_rate is None and hasattr(collator, "plan"):
+        expected_rate = collator.plan.expected_rate(eligible)
+    elif expected_rate is None:
         stated = getattr(collator, "mlm_probability", getattr(collator, "masking_prob", 0.15))
         expected_rate = float(stated)
     return Audit(
         name=getattr(collator, "__name__", type(collator).__name__),
         expected_rate=expected_rate,
-        eligible=np.minimum(allowed, per_row(~np.isin(originals, spared))),
+        eligible=eligible,
         treated=np.stack([per_row(masked), per_row(random), per_row(target & ~changed)], axis=1),
         specials_chosen=int(np.isin(labels[target], special).sum()),
         specials_inserted=int(np.isin(inputs[random], special).sum()),
@@ -154,7 +159,9 @@ def _collate(collator: Any, batches: list[list[Any]]) -> _Outputs:
             given = torch.nn.utils.rnn.pad_sequence(ids, True, collator.padding_token)
         output = collator(given)
         seconds.append(time.perf_counter() - start)
-        if isinstance(output, Mapping):
+        if not getattr(collator, "keeps_positions", True):
+            output = _in_place(collator, batch)
+        elif isinstance(output, Mapping):
             output = [output[name] for name in ("input_ids", "labels") if name in output]
         pair = [to_numpy(part) for part in output] if isinstance(output, list | tuple) else []
         shapes = [part.shape for part in pair]
@@ -167,6 +174,15 @@ def _collate(collator: Any, batches: list[list[Any]]) -> _Outputs:
     inputs, labels = (np.concatenate(parts, axis=None) for parts in zip(*pairs, strict=True))
     widths = np.array([len(row) for ids, _ in pairs for row in ids])
     return _Outputs(inputs, labels, Ragged.of_sizes(widths), float(np.median(seconds)))
+
+
+def _in_place(collator: Any, examples: list[Any]) -> tuple[Array, Array]:
+    """Inputs and labels that line up, for a collator that takes its targets out of the row."""
+    if collator.overrides("__call__", "torch_call", "numpy_call", "mask"):
+        raise TypeError(f"audit cannot line up the labels that {type(collator).__name__} makes.")
+    batch = {k: to_numpy(v) for k, v in collator.pad(copy.deepcopy(examples)).items()}
+    labels = collator.decide(batch).labels(batch["input_ids"].shape, IGNORE_INDEX)
+    return np.where(labels == IGNORE_INDEX, batch["input_ids"], GONE), labels
 
 
 def _vocabulary(collator: Any, tokenizer: Any) -> Vocabulary | None:

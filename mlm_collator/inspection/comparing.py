@@ -45,7 +45,7 @@ def compare(
     Args:
         models: Two or more, by name. Each is a model, or a folder or Hub name to load when its turn
             comes. The first is the one that the others are held against.
-        collator: An `MLMCollator` with the tokenizer that all the models share.
+        collator: An `MLMCollator` or `DiffusionCollator` with the tokenizer that they all share.
         examples: Rows, lists of ids, a dataset, a dict of columns, or texts, which are truncated.
         seeds: How many fixed masks each example gets.
         batch_size: The examples in a batch. It has no effect on the result.
@@ -66,8 +66,8 @@ def compare(
     """
     if not isinstance(models, Mapping) or len(models) < 2:
         raise ValueError('compare takes two or more models by name: {"before": a, "after": b}.')
-    if not hasattr(collator, "fixed") or not collator.options.mlm:
-        raise TypeError("compare needs an MLMCollator that masks, as its masks can be fixed.")
+    if not (getattr(collator, "keeps_positions", False) and collator.options.mlm):
+        raise TypeError("compare needs an MLMCollator that masks, or a DiffusionCollator.")
     seeds, batch_size = integer("seeds", seeds, 1), integer("batch_size", batch_size, 1)
     _check_tokenizers(models, collator)
     rows = as_rows(examples, collator.tokenizer)

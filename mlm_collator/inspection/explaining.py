@@ -9,23 +9,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ..batches.reading import to_numpy
-from ..masking import Treatment
+from ..masking import GONE, Masked, Treatment
 from ..vocabulary import spelled
 
 if TYPE_CHECKING:
-    from ..collators.mlm import MLMCollator
+    from ..collators.base import Collator
 
 _TREATMENTS = {"mask": Treatment.MASKED, "random": Treatment.RANDOM, "keep": Treatment.KEPT}
 _COLOURS = {"mask": "#ffd591", "random": "#f7b2c4", "keep": "#b5e3c0"}
 _HTML_WIDTH = 100  # characters to a line of the table
 
 
-def explain(collator: MLMCollator, example: Any) -> Explanation:
+def explain(collator: Collator, example: Any) -> Explanation:
     """Mask one example, and show every stage.
 
     Args:
-        collator: An `MLMCollator` whose masking is not overridden.
+        collator: A collator of this package whose masking is not overridden.
         example: A text, a list of ids or a row.
 
     Returns:
@@ -40,7 +42,7 @@ def explain(collator: MLMCollator, example: Any) -> Explanation:
         "__call__", "mask", "torch_call", "numpy_call", "torch_mask_tokens", "numpy_mask_tokens"
     ):
         raise TypeError(
-            "explain shows the stages of MLMCollator's own masking, which "
+            "explain shows the stages of this package's own masking, which "
             f"{type(collator).__name__} does not use as it is. audit measures any collator."
         )
     if isinstance(example, str):
@@ -65,11 +67,22 @@ def explain(collator: MLMCollator, example: Any) -> Explanation:
                 for name, treatment in _TREATMENTS.items()
             },
             "inputs": [
-                spelled(collator.tokenizer, token) for token in masked.inputs(ids)[0].tolist()
+                "" if token == GONE else spelled(collator.tokenizer, token)
+                for token in masked.inputs(ids)[0].tolist()
             ],
             "labels": [tokens[at] if at in treatments else label_pad for at in positions],
+            **(
+                {}
+                if masked.loss_weights is None
+                else {"loss weight": _loss_weights(masked, ids.size)}
+            ),
         }
     )
+
+
+def _loss_weights(masked: Masked, size: int) -> list[str]:
+    weights = dict(zip(masked.targets.tolist(), np.asarray(masked.loss_weights), strict=True))
+    return [f"{weights.get(at, 0):.3g}" for at in range(size)]
 
 
 @dataclass(frozen=True, repr=False)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..batches.reading import to_numpy
-from ..columns import IGNORE_INDEX
+from ..columns import IGNORE_INDEX, LOSS_WEIGHTS
 from ..ragged import Array
 from .intervals import Interval, mean_per_token
 
@@ -22,7 +22,7 @@ class Sums:
     """For each of the ascending `keys`, sums over its targets."""
 
     keys: Array
-    targets: Array
+    targets: Array  # or the sum of their loss weights
     losses: Array
     correct: Array
 
@@ -49,16 +49,22 @@ class Measurement:
     tokens: Sums
 
     @classmethod
-    def of_batch(cls, batch: Mapping[str, Any], losses: Any, guesses: Any) -> Measurement:
-        """`losses` and `guesses` have a value for each target of the masked batch."""
+    def of_batch(
+        cls, batch: Mapping[str, Any], losses: Any, guesses: Any, *, in_place: bool = True
+    ) -> Measurement:
+        """`losses` and `guesses` have a value for each target of the masked batch.
+
+        If its labels are not `in_place`, an example is known by its masked inputs.
+        """
         shown, labels = to_numpy(batch["input_ids"]), to_numpy(batch["labels"])
         scored = labels != IGNORE_INDEX
-        originals = np.where(scored, labels, shown).astype(np.int64)
+        originals = (np.where(scored, labels, shown) if in_place else shown).astype(np.int64)
         mask = batch.get("attention_mask", ())
-        real = to_numpy(mask) != 0 if np.shape(mask) == shown.shape else np.ones_like(scored)
+        real = to_numpy(mask) != 0 if np.shape(mask) == shown.shape else np.ones(shown.shape, bool)
         keys = np.array([_key(row[kept]) for row, kept in zip(originals, real, strict=True)])
         wanted = labels[scored]
-        columns = np.ones(len(wanted)), to_numpy(losses), to_numpy(guesses) == wanted
+        weights = to_numpy(batch.get(LOSS_WEIGHTS, scored))[scored].astype(float)
+        columns = weights, weights * to_numpy(losses), weights * (to_numpy(guesses) == wanted)
         return cls(Sums.by_key(keys[scored.nonzero()[0]], *columns), Sums.by_key(wanted, *columns))
 
     @classmethod

@@ -4,8 +4,22 @@ Start reading at `pipeline.decide`, which calls each stage in turn.
 """
 
 from .corruption import Replacements, Treatment
+from .diffusion import diffuse
 from .eligibility import eligible
-from .pipeline import Masked, decide
+from .infilling import hide_spans, span_counts
+from .pipeline import GONE, Masked, decide
 from .recipe import Recipe, SpanLengths
 
-__all__ = ["Masked", "Recipe", "Replacements", "SpanLengths", "Treatment", "decide", "eligible"]
+__all__ = [
+    "GONE",
+    "Masked",
+    "Recipe",
+    "Replacements",
+    "SpanLengths",
+    "Treatment",
+    "decide",
+    "diffuse",
+    "eligible",
+    "hide_spans",
+    "span_counts",
+]

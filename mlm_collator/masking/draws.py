@@ -25,6 +25,7 @@ class Purpose(IntEnum):
     REPLACEMENT = 4
     SPAN_LENGTH = 5
     PARITY = 6
+    LEVEL = 7
 
 
 # 0-d arrays, because NumPy converts a scalar operand again on every call.
@@ -80,6 +81,10 @@ class Draws:
         digests ^= np.uint64(salt)
         self._keys = _mix(digests + _STREAMS).astype(np.uint32)  # (purpose, sequence)
         self._fractions = (self._keys >> 7 | 1) * 2.0**-25
+
+    def keys(self, purpose: Purpose) -> Array:
+        """One number per sequence, with which a further draw can follow these."""
+        return self._keys[purpose].astype(np.int64)
 
     def fractions(self, purpose: Purpose) -> Array:
         """One uniform number per sequence, at least 2**-25 away from both 0 and 1.

@@ -18,30 +18,38 @@ _FEWEST_ROWS = 128  # with fewer, the time goes to reading the weights
 
 
 class Scores(NamedTuple):
-    total: Tensor  # the summed loss, with smoothing; the one to differentiate
+    total: Tensor  # the summed loss, with smoothing and weights; the one to differentiate
     losses: Tensor  # (targets,) without
     guesses: Tensor | None  # (targets,)
 
 
-def score_logits(logits: Tensor, labels: Tensor, smoothing: float, *, guess: bool) -> Scores:
-    """For logits that exist already."""
+def score_logits(
+    logits: Tensor, labels: Tensor, smoothing: float, *, guess: bool, weights: Tensor | None = None
+) -> Scores:
+    """For logits that exist already. `weights` has a value for each target."""
     log_probabilities = logits.float().log_softmax(1)
     losses = F.nll_loss(log_probabilities, labels, reduction="none")
-    total = losses.sum()
-    if smoothing:
-        total = total.lerp(-log_probabilities.mean(1).sum(), smoothing)
+    terms = losses.lerp(-log_probabilities.mean(1), smoothing) if smoothing else losses
+    total = terms.sum() if weights is None else (terms * weights).sum()
     return Scores(total, losses.detach(), logits.argmax(1) if guess else None)
 
 
 def score_in_chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, smoothing: float, *, guess: bool
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    labels: Tensor,
+    smoothing: float,
+    *,
+    guess: bool,
+    weights: Tensor | None = None,
 ) -> Scores:
     """`score_logits` of `hidden @ weight.T + bias`, multiplied in the type of `hidden`."""
     guesses = torch.empty_like(labels) if guess else None
     if not torch.is_grad_enabled():
         hidden, weight, bias = hidden.detach(), weight.detach(), bias.detach()
     with torch.autocast(hidden.device.type, enabled=False):
-        total, losses = _Chunked.apply(hidden, weight, bias, labels, smoothing, guesses)
+        total, losses = _Chunked.apply(hidden, weight, bias, labels, smoothing, guesses, weights)
     return Scores(total, losses, guesses)
 
 
@@ -55,6 +63,7 @@ class _Chunked(torch.autograd.Function):
         labels: Tensor,
         smoothing: float,
         guesses: Tensor | None,
+        shares: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         exact = torch.promote_types(hidden.dtype, torch.float32)
         gradients = of_hidden, of_weight, of_bias = [
@@ -62,10 +71,8 @@ class _Chunked(torch.autograd.Function):
             for each, needed in zip((hidden, weight, bias), context.needs_input_grad, strict=False)
         ]
         weight, bias = weight.to(hidden.dtype), bias.to(hidden.dtype)
-        losses, total = (
-            hidden.new_empty(len(labels), dtype=exact),
-            hidden.new_zeros((), dtype=exact),
-        )
+        losses = hidden.new_empty(len(labels), dtype=exact)
+        uniform = torch.zeros_like(losses)  # the losses against a uniform label
         rows = max(CHUNK.get(hidden.device.type, LARGE_CHUNK) // len(weight), _FEWEST_ROWS)
         room = hidden.new_empty(min(rows, len(labels)), len(weight))
 
@@ -77,7 +84,7 @@ class _Chunked(torch.autograd.Function):
             torch.log_softmax(scores, 1, out=scores)
             losses[chunk] = -scores.gather(1, wanted)[:, 0]
             if smoothing:
-                total -= smoothing * scores.mean(1).sum()
+                uniform[chunk] = -scores.mean(1)
             if not any(context.needs_input_grad):
                 continue
 
@@ -85,6 +92,8 @@ class _Chunked(torch.autograd.Function):
             errors.scatter_add_(1, wanted, errors.new_full(wanted.shape, smoothing - 1))
             if smoothing:
                 errors -= smoothing / len(weight)
+            if shares is not None:
+                errors *= shares[chunk, None]
             if of_bias is not None:
                 of_bias += errors.sum(0)
             errors = errors.to(hidden.dtype)
@@ -97,10 +106,11 @@ class _Chunked(torch.autograd.Function):
 
         context.save_for_backward(*gradients)
         context.mark_non_differentiable(losses)
-        return total + (1 - smoothing) * losses.sum(), losses
+        terms = losses.lerp(uniform, smoothing) if smoothing else losses
+        return (terms if shares is None else terms * shares).sum(), losses
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         scaled = (None if each is None else each * scale for each in context.saved_tensors)
-        return *scaled, None, None, None
+        return *scaled, None, None, None, None

@@ -24,8 +24,9 @@ def fast_model(model: Model) -> Model:
 
     Given `labels` in training mode, it then computes nothing at padding and no logits away from
     the targets, and returns the ordinary loss with `logits=None`. Without labels, or in evaluation
-    mode, it returns the ordinary outputs. Packed rows are kept apart in every mode. Each saving is
-    first tried on this model, and the logger `mlm_collator` says which are on.
+    mode, it returns the ordinary outputs. In every mode, packed rows are kept apart and
+    `loss_weights` make the loss a weighted mean. Each saving is first tried on this model, and the
+    logger `mlm_collator` says which are on.
 
     Args:
         model: A transformers model, by itself or inside `peft`, DDP or `torch.compile`.

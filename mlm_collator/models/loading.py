@@ -38,15 +38,15 @@ def load_masked_lm(name: str) -> Any:
     return model.to(torch.accelerator.current_accelerator()) if has_accelerator else model
 
 
-def whole_model(name: str, *, frozen: bool = False, **settings: Any) -> Any:
+def whole_model(
+    name: str, *, frozen: bool = False, kind: Any = AutoModelForMaskedLM, **settings: Any
+) -> Any:
     """Of the library's report, only missing weights call for action: a pooler may go unused.
 
     They are refused if the model stays `frozen`, as nothing would then mend them.
     """
     with quiet_transformers():
-        model, report = AutoModelForMaskedLM.from_pretrained(
-            name, output_loading_info=True, **settings
-        )
+        model, report = kind.from_pretrained(name, output_loading_info=True, **settings)
     # Weights that are mapped from their file lie unaligned, which changes how a CPU rounds.
     for weight in model.parameters():
         weight.data = weight.data.clone()

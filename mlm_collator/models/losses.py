@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +13,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ..columns import IGNORE_INDEX
+from ..columns import IGNORE_INDEX, LOSS_WEIGHTS, PACKED
 from .outputs import logits_at_targets, logits_in, loss_in, relative_error
 from .probing import Forward, Inputs
+
+_SAMPLE_LENGTH = 16
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,22 @@ class OwnLoss:
     plain: bool = False  # it is the mean cross-entropy of those logits, and nothing more
     sparse: bool = False  # given labels, the model returns logits at the targets only
     binary: bool = False  # it takes the labels for yes or no, so token ids make nonsense of it
+
+
+def loss_like(forward: Forward, batch: Inputs) -> OwnLoss:
+    """From a short sample of a real batch."""
+    for length in (_SAMPLE_LENGTH, None):  # some models take no other length than their own
+        with suppress(Exception):
+            return read_loss(forward, _sample_of(batch, length))
+    return OwnLoss()  # the first real call will raise what the model has to say
+
+
+def check_weighable(own: OwnLoss, name: str) -> None:
+    if own.exists and not own.plain:
+        raise ValueError(
+            f"The loss of {name} is not just the cross-entropy of its logits, so {LOSS_WEIGHTS} "
+            f"cannot be applied to it. Give its forward a {LOSS_WEIGHTS} argument, and use that."
+        )
 
 
 def read_loss(forward: Forward, sample: Inputs) -> OwnLoss:
@@ -74,3 +93,25 @@ class _Watcher(TorchFunctionMode):
             labels.equal(wanted) and relative_error(centred(scores), centred(logits)) < 1e-3
             for scores, labels in self.scored
         )
+
+
+def _sample_of(batch: Inputs, length: int | None) -> dict[str, Any]:
+    """One short row like the batch's first, with a target at every other position."""
+    ids = batch["input_ids"]
+    mask = batch.get("attention_mask")
+    real = mask[0] != 0 if isinstance(mask, Tensor) and mask.shape == ids.shape else ids[0] >= 0
+    places = real.nonzero()[:, 0] if real.any() else real.long()
+    places = places[torch.arange(length or ids.shape[1]) % len(places)]
+
+    sample = {}
+    for name, values in batch.items():
+        if isinstance(values, Tensor) and values.shape[:2] == ids.shape:
+            sample[name] = values[:1, places]
+        elif name != "attention_mask":
+            by_row = isinstance(values, Tensor) and values.shape[:1] == ids.shape[:1]
+            sample[name] = values[:1] if by_row else values
+    sample["labels"] = sample["input_ids"].long().clone()
+    sample["labels"][:, ::2] = IGNORE_INDEX
+    return {
+        name: sample[name] for name in sample if name not in (PACKED, "position_ids", LOSS_WEIGHTS)
+    }

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .. import private
-from ..columns import PACKED, warn_of_unmarked_packing
+from ..columns import IGNORE_INDEX, LOSS_WEIGHTS, PACKED, warn_of_unmarked_packing
 from .attention import offers_variable_length
 from .cross_entropy import score_in_chunks, score_logits
 from .evidence import (
@@ -26,9 +26,10 @@ from .evidence import (
     is_transformers_own,
 )
 from .layout import Layout, sent
-from .outputs import TargetOutput, logits_in
+from .losses import OwnLoss, check_weighable, loss_like
+from .outputs import TargetOutput, logits_at_targets, logits_in, loss_in
 from .positions import padding_index
-from .probing import Forward, Inputs
+from .probing import Forward, Inputs, undisturbed
 from .samples import PER_TOKEN
 from .shortcuts import Route, Shortcuts
 from .unpadding import FlatRow
@@ -36,6 +37,7 @@ from .unpadding import FlatRow
 logger = logging.getLogger("mlm_collator")
 
 _LEAST_PADDING = 0.05  # below this share, one ordinary attention call beats several
+_TINY = 1e-30
 _COUNT = "num_items_in_batch"
 # What transformers' models take through **kwargs and act on. They ignore any other tensor there.
 _HEEDED = ("shift_labels", "cu_seq_lens_q", "seq_idx")
@@ -61,13 +63,18 @@ class Paths:
         has_head = isinstance(model, PreTrainedModel) and model.base_model is not model
         self._shortcuts = Shortcuts(model.base_model) if has_head else None
         self._output_layer: nn.Module | None = None
+        self._own_loss: OwnLoss | None = None
 
     def ordinary(self, model: nn.Module) -> Forward:
         return self._wrapped or type(model).forward.__get__(model)
 
     def __call__(self, model: nn.Module, *args: Any, **kwargs: Any) -> object:
         request, marker = kwargs.pop("request", None), kwargs.pop(PACKED, None)
+        weighs = LOSS_WEIGHTS not in self._parameters and (self.automatic or request is not None)
+        weights = kwargs.pop(LOSS_WEIGHTS, None) if weighs else None
         inputs = dict(zip(self._parameters, args, strict=False)) | kwargs
+        if weights is not None and inputs.get("labels") is not None:
+            return self._weighted_call(model, inputs, marker, request, weights)
         trains = self.automatic and model.training and inputs.get("labels") is not None
         may_be_packed = inputs.get("position_ids") is not None and (
             self.automatic or marker is not None
@@ -76,16 +83,59 @@ class Paths:
             return self.ordinary(model)(*args, **kwargs)
         return self._call(model, inputs, marker, request, torch.compiler.is_compiling())
 
+    def _weighted_call(
+        self, model: Any, inputs: Inputs, marker: object, request: Request | None, weights: Tensor
+    ) -> object:
+        if weights.shape != inputs["labels"].shape:
+            raise ValueError(f"{LOSS_WEIGHTS} must have one number for each label.")
+        outputs = self._call(model, inputs, marker, request, torch.compiler.is_compiling(), weights)
+        if isinstance(outputs, TargetOutput) or request is not None:  # whose caller sees to it
+            return outputs
+        return self._reweighed(model, inputs, outputs, weights)
+
+    @torch.compiler.disable
+    def _reweighed(self, model: Any, inputs: Inputs, outputs: Any, weights: Tensor) -> object:
+        """The ordinary outputs, with the weighted mean in place of the loss."""
+        device = next(model.parameters()).device
+        if self._own_loss is None:
+            like = _moved({name: inputs[name] for name in inputs if name != _COUNT}, device)
+            with undisturbed(model, device):
+                self._own_loss = loss_like(self.ordinary(model), like)
+        check_weighable(self._own_loss, type(model).__name__)
+        labels, shift, own = (
+            inputs["labels"].to(device).clone(),
+            self._own_loss.shift,
+            loss_in(outputs),
+        )
+        labels[:, : shift or 0] = IGNORE_INDEX
+        logits, scored = logits_at_targets(outputs, labels, shift or 0), labels != IGNORE_INDEX
+        if own is None or logits is None or not scored.any():
+            return outputs
+        weights = weights.to(device)[scored]
+        scores = score_logits(logits, labels[scored], 0, guess=False, weights=weights)
+        # A model that divides by `num_items_in_batch` keeps its share of the step.
+        share = own.detach() / scores.losses.mean() if inputs.get(_COUNT) is not None else 1
+        loss = share * scores.total / weights.sum().clamp(min=_TINY)
+        if isinstance(outputs, Mapping):
+            return type(outputs)(**{**outputs, "loss": loss})
+        return (loss, *outputs[1:])
+
     @torch.compiler.disable(recursive=False)  # a compiler starts its graphs within the model
     def _call(
-        self, model: Any, inputs: Inputs, marker: object, request: Request | None, compiling: bool
+        self,
+        model: Any,
+        inputs: Inputs,
+        marker: object,
+        request: Request | None,
+        compiling: bool,
+        weights: Tensor | None = None,
     ) -> object:
         forward = self.ordinary(model)
         inputs, route, finish = self._prepare(model, inputs, marker, request, compiling)
         if route is None or self._shortcuts is None:
             return forward(**inputs)
         outputs = self._shortcuts.run(forward, inputs, route)
-        return outputs if finish is None else finish(outputs, route)
+        return outputs if finish is None else finish(outputs, route, weights)
 
     @torch.compiler.disable
     def _prepare(
@@ -121,9 +171,11 @@ class Paths:
 
         route = Route.to_targets(layout, row, savings.shift, device, bucketed=compiling)
         route.stops_early, route.narrows = CHUNKS in savings, LAST_LAYER in savings
-        labels = inputs["labels"].flatten()[sent(layout.scored(savings.shift), device)]
+        places = sent(layout.scored(savings.shift), device)
         count = inputs.get(_COUNT) if savings.takes_count else None
-        ending = _Ending(model, labels, count, request.smoothing)
+        ending = _Ending(
+            model, places, inputs["labels"].flatten()[places], count, request.smoothing
+        )
         return {name: inputs[name] for name in inputs if name != "labels"}, route, ending
 
     def _inferred(self, model: nn.Module, inputs: Inputs) -> Request:
@@ -219,19 +271,30 @@ class _Ending:
     """Turns what the head returned for the targets into the loss."""
 
     model: Any
-    labels: Tensor  # (targets,)
+    places: Tensor  # (targets,) flat
+    labels: Tensor
     count: Tensor | int | None  # what to divide by, if not their number
     smoothing: float
 
     @torch.compiler.disable
-    def __call__(self, outputs: Mapping[str, Any], route: Route) -> TargetOutput:
+    def __call__(
+        self, outputs: Mapping[str, Any], route: Route, weights: Tensor | None
+    ) -> TargetOutput:
         labels, guess = self.labels, not self.model.training
+        if weights is not None:
+            weights = weights.to(labels.device, non_blocking=True).flatten()[self.places]
         logits: Any = logits_in(outputs)
         if route.hidden is None:
-            scores = score_logits(logits[0, : len(labels)], labels, self.smoothing, guess=guess)
+            scores = score_logits(
+                logits[0, : len(labels)], labels, self.smoothing, guess=guess, weights=weights
+            )
         else:
             hidden = route.hidden[0, : len(labels)].to(route.dtype)
             weight, bias = self.model.get_output_embeddings().weight, logits.flatten()
-            scores = score_in_chunks(hidden, weight, bias, labels, self.smoothing, guess=guess)
+            scores = score_in_chunks(
+                hidden, weight, bias, labels, self.smoothing, guess=guess, weights=weights
+            )
         count = max(len(labels), 1) if self.count is None else self.count
+        if weights is not None:  # the weighted mean, at the same share of the step
+            count = count / max(len(labels), 1) * weights.sum().clamp(min=_TINY)
         return TargetOutput(scores.total / count, None, scores.losses, scores.guesses)

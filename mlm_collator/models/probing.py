@@ -80,6 +80,12 @@ def _keeper(module: nn.Module) -> Callable[[], None]:
     return restore
 
 
+def logits_for(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    """Of a transformers model. If it has a decoder, that gets the same ids."""
+    decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    return model(input_ids=ids, **decoder).logits
+
+
 def tolerance(model: nn.Module, run: Callable[[], object]) -> float:
     """How far two right paths may differ, by the precision that the model shows during `run`."""
     dtypes = set()

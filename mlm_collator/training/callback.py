@@ -12,7 +12,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.trainer_utils import has_length
 
 from .. import private
-from ..collators.mlm import MLMCollator
+from ..collators.base import Collator
 from ..collators.steps import Evaluating, Fixed, hashed
 from ..columns import IGNORE_INDEX
 from .dealing import STREAM_STATE, DealtLoader
@@ -22,7 +22,7 @@ from .feeding import TrainingFeed, feed_training
 class EpochCallback(TrainerCallback):
     """Has the training loader mask by seed, epoch and example, and tells it the epoch."""
 
-    collator: MLMCollator | None = None
+    collator: Collator | None = None
     feed: TrainingFeed | None = None
     dealt: DealtLoader | None = None
     checkpoint: Path | None = None  # that a dealt stream carries on from
@@ -103,6 +103,7 @@ class MaskingCallback(EpochCallback):
     Args:
         collator: The same object that the Trainer gets as `data_collator`.
 
+    >>> from mlm_collator import MLMCollator
     >>> collator = MLMCollator.from_ids(vocab_size=100, pad_token_id=0, mask_token_id=1)
     >>> callbacks = [MaskingCallback(collator)]  # for Trainer(..., callbacks=callbacks)
     >>> rows = [list(range(10, 50))]
@@ -110,10 +111,10 @@ class MaskingCallback(EpochCallback):
     True
     """
 
-    collator: MLMCollator
+    collator: Collator
 
-    def __init__(self, collator: MLMCollator) -> None:
-        if not isinstance(collator, MLMCollator):
+    def __init__(self, collator: Collator) -> None:
+        if not isinstance(collator, Collator):
             raise TypeError(f"MaskingCallback takes an MLMCollator, got {type(collator).__name__}.")
         self.collator = collator
         if not isinstance(collator.randomness, Fixed):
@@ -123,7 +124,7 @@ class MaskingCallback(EpochCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._check_labels()
-        if self.collator.rate_schedule:
+        if self.collator.options.rate_schedule:
             raise ValueError("Only MLMTrainer follows rate_schedule. Use it, or drop the schedule.")
         super().on_train_begin(args, state, control, **kwargs)
         if self.feed is None:
@@ -138,6 +139,6 @@ class MaskingCallback(EpochCallback):
     def _check_labels(self) -> None:
         if self.collator.plan.label_pad != IGNORE_INDEX:
             raise ValueError(
-                f"With label_pad={self.collator.label_pad!r}, this Trainer would train on the "
-                "padding in the labels. Use label_pad=-100, or MLMTrainer, which takes either."
+                f"With label_pad={self.collator.options.label_pad!r}, this Trainer would train on "
+                "the padding in the labels. Use label_pad=-100, or MLMTrainer, which takes either."
             )

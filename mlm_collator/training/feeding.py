@@ -11,7 +11,7 @@ from transformers import TrainingArguments
 
 from .. import private
 from ..batches.arrow import FastDataset, is_plain
-from ..collators.mlm import MLMCollator
+from ..collators.base import Collator
 from ..collators.steps import Fixed, PerEpoch, Step
 from ..columns import EXAMPLE_NUMBER
 from ..ragged import Array
@@ -22,7 +22,7 @@ from .numbering import numbered, separate
 class _Feed:
     """A loader's `collate_fn`. It holds the user's own collator, so it follows any change to it."""
 
-    collator: MLMCollator
+    collator: Collator
     columns: list[str] | None  # those that Trainer lets through
 
     def _filtered(self, rows: Any) -> Any:
@@ -64,7 +64,7 @@ class TrainingFeed(_Feed):
     def finish(self, batch: Mapping[str, Any], progress: float) -> Mapping[str, Any]:
         if self.pads_only:
             return self.collator.at(self._step(None)._replace(progress=progress)).mask(batch)
-        if self.collator.rate_schedule:
+        if self.collator.options.rate_schedule:
             raise ValueError("A rate schedule cannot start during training. Use its phases.")
         return batch
 
@@ -72,15 +72,13 @@ class TrainingFeed(_Feed):
         return self.epochs.step(self.collator.options.seed, 0)._replace(examples=numbers)
 
 
-def feed_training(
-    loader: Any, collator: MLMCollator, args: TrainingArguments
-) -> TrainingFeed | None:
+def feed_training(loader: Any, collator: Collator, args: TrainingArguments) -> TrainingFeed | None:
     """Give the loader numbered rows and a feed, once. None if `collator` is not what it calls."""
     inner = private.torch_loader(loader)
     collate, columns = private.split_column_filter(inner.collate_fn)
     if collate is not collator:
         return collate if isinstance(collate, TrainingFeed) else None
-    scheduled = bool(collator.rate_schedule)
+    scheduled = bool(collator.options.rate_schedule)
     if scheduled and collator.overrides("__call__", "torch_call"):
         raise ValueError(
             "A rate schedule calls the collator's pad and mask, which would skip this "
@@ -92,13 +90,13 @@ def feed_training(
     return feed
 
 
-def feed_evaluation(loader: Any, collator: MLMCollator) -> None:
+def feed_evaluation(loader: Any, collator: Collator) -> None:
     inner = private.torch_loader(loader)
     inner.collate_fn = EvaluationFeed(collator, private.split_column_filter(inner.collate_fn)[1])
     inner.generator = torch.Generator()  # starting a loader draws a seed; this spares dropout's
 
 
-def read_arrow(loader: Any, collator: MLMCollator) -> None:
+def read_arrow(loader: Any, collator: Collator) -> None:
     """Hand the collator Arrow slices, unless a subclass expects to see lists of rows."""
     inner = private.torch_loader(loader)
     if is_plain(inner.dataset) and not collator.overrides("__call__", "torch_call", "pad"):

@@ -13,7 +13,7 @@ from transformers.trainer_utils import get_last_checkpoint, has_length
 
 from .. import hub, private
 from ..batches.arrow import FastDataset
-from ..collators.mlm import MLMCollator
+from ..collators.sharing import SharableCollator
 from ..columns import GUIDE_COLUMNS, PACKED
 from . import dealing, feeding, streams
 from .callback import EpochCallback, MaskingCallback
@@ -34,8 +34,8 @@ class LoadingTrainer(Trainer):
         self.add_callback(self._epochs)
 
     @property
-    def _collator(self) -> MLMCollator | None:
-        return self.data_collator if isinstance(self.data_collator, MLMCollator) else None
+    def _collator(self) -> SharableCollator | None:
+        return self.data_collator if isinstance(self.data_collator, SharableCollator) else None
 
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
@@ -99,7 +99,7 @@ class LoadingTrainer(Trainer):
         return loader
 
     def _loader(
-        self, build: Callable[[], DataLoader[Any]], collator: MLMCollator
+        self, build: Callable[[], DataLoader[Any]], collator: SharableCollator
     ) -> DataLoader[Any]:
         private.keep_columns(self, _NEEDED)
         loader = build()

@@ -14,16 +14,16 @@ from transformers.trainer_pt_utils import nested_detach
 from transformers.trainer_utils import default_compute_objective
 
 from .. import private
-from ..columns import IGNORE_INDEX
+from ..columns import IGNORE_INDEX, LOSS_WEIGHTS
 from ..inspection.measuring import Measurement
 from ..models.fast import paths_of
 from ..models.layout import Layout
-from ..models.objective import Objective
+from ..models.objective import Objective, target_weights
 from ..models.outputs import loss_in
 from ..models.paths import Request
 from ..models.probing import Inputs
 from .loading import LoadingTrainer
-from .metrics import Evaluation
+from .metrics import Evaluation, Tally, tally_for
 from .sharding import sharding_by_layer
 
 _CACHES = ("cache", "past_key_values")
@@ -66,7 +66,7 @@ class MLMTrainer(LoadingTrainer):
         if fast_model:
             paths_of(self.model)  # now, so that its trials run outside Accelerate's autocast
         self._known: Objective | None = None
-        self._evaluation = Evaluation(mask_id=None)
+        self._evaluation = Evaluation(Tally(mask_id=None))
         self._added_metrics: set[str] = set()
 
     # The loss
@@ -88,16 +88,21 @@ class MLMTrainer(LoadingTrainer):
         inputs = dict(inputs if _LAYOUT in inputs else self._with_layout(inputs))
         layout, objective = inputs.pop(_LAYOUT), self._objective(inputs)
         ranks = 1 if targets is None else self.accelerator.num_processes  # DDP will average them
-        targets = (inputs["labels"] != IGNORE_INDEX).sum() if targets is None else targets
+        targets = target_weights(inputs).sum() if targets is None else targets
 
         if self.compute_loss_func is not None:
+            if LOSS_WEIGHTS in inputs:
+                raise ValueError(
+                    f"compute_loss_func never sees the batch's {LOSS_WEIGHTS}. Override "
+                    "compute_loss, whose inputs hold them."
+                )
             labels = inputs.pop("labels")
             outputs = objective.outputs(model, inputs, Request(layout, loss_only=False))
             loss = self.compute_loss_func(outputs, labels, num_items_in_batch=targets)
             return loss * ranks, outputs
         smoothing = self.args.label_smoothing_factor if model.training else 0.0
         total, outputs = objective.total(model, inputs, Request(layout, loss_only, smoothing))
-        return total * ranks / torch.as_tensor(targets).clamp(min=1), outputs
+        return total * ranks / torch.as_tensor(targets).clamp(min=1e-30), outputs
 
     @property
     def _has_own_compute_loss(self) -> bool:
@@ -162,8 +167,9 @@ class MLMTrainer(LoadingTrainer):
         return send_to_device(dict(batch), self.args.device, non_blocking=True)
 
     def _count_targets(self, batches: list[Inputs]) -> Tensor:
-        """On all ranks."""
-        counts = [(self._scored_labels(batch) != IGNORE_INDEX).sum() for batch in batches]
+        """On all ranks, each with its loss weight."""
+        scored = ({**batch, "labels": self._scored_labels(batch)} for batch in batches)
+        counts = [target_weights(batch).sum() for batch in scored]
         return self.accelerator.reduce(torch.stack(counts).sum().to(self.args.device), "sum")
 
     def _special_id(self, name: str) -> int | None:
@@ -235,7 +241,7 @@ class MLMTrainer(LoadingTrainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        self._evaluation = Evaluation(self._special_id("mask"))
+        self._evaluation = self._new_evaluation()
         output = super().evaluation_loop(
             dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
         )
@@ -245,6 +251,12 @@ class MLMTrainer(LoadingTrainer):
         ours = {f"{metric_key_prefix}_{name}": value for name, value in measured.items()}
         self._added_metrics |= ours.keys() - output.metrics.keys()
         return output._replace(metrics=ours | output.metrics)  # the user's win
+
+    def _new_evaluation(self) -> Evaluation:
+        if self._collator is not None:
+            return Evaluation(tally_for(self._collator))
+        in_place = not getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)
+        return Evaluation(Tally(self._special_id("mask") if in_place else None, in_place=in_place))
 
     @torch.no_grad()
     def prediction_step(

@@ -7,7 +7,17 @@ from pathlib import Path
 import datasets
 import pytest
 import torch
-from jobs import TEXT, finish, model_bytes, prepared, saved, steps_saved, train, workplace  # noqa: F401
+from jobs import (  # noqa: F401
+    TEXT,
+    arguments,
+    finish,
+    model_bytes,
+    prepared,
+    saved,
+    steps_saved,
+    train,
+    workplace,
+)
 from support import load_tokenizer, tiny_model, toy_text, toy_tokenizer, write_lines
 from transformers import AutoModelForMaskedLM, pipeline
 

@@ -9,7 +9,7 @@ from support import ROOT
 # Each may import only those before it.
 LAYERS = """
     moved private durable checks ragged columns kernel masking vocabulary batches models inspection
-    hub collators training corpus commands pretrain
+    hub collators scratch training corpus commands pretrain
 """.split()  # noqa: SIM905
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

@@ -17,10 +17,11 @@ from transformers import HfArgumentParser, TrainingArguments
 
 from ... import private
 from ...checks import integer
-from ...collators.options import Options
+from ...collators.sentinels import SpanOptions
 from ...corpus.cache import digest
 from ..flags import add_masking_flags, true_or_false
 from .groups import WEIGHT_FLAGS, AdaptationArguments, DataArguments, ModelArguments
+from .objectives import OBJECTIVES, Task
 
 BUILTIN_STEPS = 1000
 
@@ -37,7 +38,7 @@ _ESSENTIALS = (
 )
 _NEW_TOKENIZER = ("tokenizer_type", "vocab_size", "lowercase")
 _SETTLED_BY = {
-    "model_name_or_path": ("model_size", "config_overrides", *_NEW_TOKENIZER),
+    "model_name_or_path": ("model_size", "recipe", "config_overrides", *_NEW_TOKENIZER),
     "config_name": ("model_size",),
     "tokenizer_name": _NEW_TOKENIZER,
 }
@@ -66,6 +67,10 @@ class Job:
     prepare_only: bool
 
     @property
+    def task(self) -> Task:
+        return OBJECTIVES[self.model.objective]
+
+    @property
     def settings(self) -> dict[str, Any]:
         """The flags that were given and that bear on the result, as JSON gives them back."""
         names = sorted(self.given.keys() - _INCIDENTAL - _PATHS)
@@ -81,13 +86,13 @@ class Job:
         """A flag's value if it is not given, or None if that depends on more than the flags."""
         if name in (own := _training_values({}, self.data)):
             return own[name]
-        kinds = (DataArguments, ModelArguments, AdaptationArguments, TrainingArguments, Options)
+        kinds = (DataArguments, ModelArguments, AdaptationArguments, TrainingArguments, SpanOptions)
         found = next((f.default for kind in kinds for f in fields(kind) if f.name == name), None)
         return None if found is MISSING or name == "learning_rate" else found
 
     def inherits(self, name: str) -> bool:
         """Whether a resume that leaves this flag out gets its value from the checkpoint."""
-        masking = {option.name for option in fields(Options)} - _TRAINING_NAMES
+        masking = {option.name for option in fields(SpanOptions)} - _TRAINING_NAMES
         return name in {"learning_rate", "whole_word_mask", *masking, *WEIGHT_FLAGS}
 
 
@@ -102,8 +107,7 @@ def parse(argv: Sequence[str]) -> Job:
 
     data, model, adaptation = map(of, (DataArguments, ModelArguments, AdaptationArguments))
     masking = {name: given[name] for name in masking_names if name in given}
-    if not model.collator_name_or_path:  # refuse bad options now, not after tokenizing
-        Options(**{name: value for name, value in masking.items() if name != "whole_word_mask"})
+    _check_masking(model.objective, masking, given)
     do_train = given.get("do_train", not given.get("do_eval"))
     can_evaluate = data.validation_split_percentage > 0 or bool(data.validation_file)
     do_eval = given.get("do_eval", can_evaluate and not given.get("do_train"))
@@ -130,6 +134,17 @@ def parse(argv: Sequence[str]) -> Job:
     )
     _check(job)
     return job
+
+
+def _check_masking(objective: str, masking: dict[str, Any], given: dict[str, Any]) -> None:
+    collator = OBJECTIVES[objective].collator
+    known = {option.name for option in fields(collator)}
+    strangers = masking.keys() - known
+    strangers |= set() if "token_weights" in known else WEIGHT_FLAGS & given.keys()
+    if strangers:
+        raise ValueError(f"--{min(strangers)} has no meaning for --objective {objective}. Drop it.")
+    if "collator_name_or_path" not in given:  # refuse bad values now, not after tokenizing
+        collator.options_type(**{k: v for k, v in masking.items() if k != "whole_word_mask"})
 
 
 def _resume(text: str) -> str | None:
@@ -230,7 +245,7 @@ def _group(title: str, flags: type) -> argparse.ArgumentParser:
 
 def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     masking = argparse.ArgumentParser(add_help=False)
-    masking_names = add_masking_flags(masking)
+    masking_names = add_masking_flags(masking, SpanOptions)
     parser = _Parser(
         parents=[
             _group("data", DataArguments),

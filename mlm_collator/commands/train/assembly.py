@@ -11,17 +11,18 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 from transformers.trainer_utils import has_length
 
-from ...collators.mlm import MLMCollator
+from ...collators.base import Collator
+from ...collators.span_corruption import SpanCorruptionCollator
 from ...collators.weights import TokenWeights
 from ...columns import MASK_WEIGHTS
 from ...corpus.selection import Corpus
 from ...models.loading import adapter_base, own_tokenizer
 from ...models.positions import position_limit
+from ...scratch.start import log_frequencies
 from ...vocabulary import same_vocabulary
-from . import terms
+from . import recipe, terms
 from .arguments import Job
 from .data import Data
-from .initialisation import start_locally
 from .model import (
     check_it_runs,
     checkpoint_model,
@@ -29,13 +30,12 @@ from .model import (
     new_model,
     pretrained_model,
 )
-from .summary import log_frequencies
-from .tokenizer import load_tokenizer, new_tokenizer
+from .tokenizer import add_sentinels, load_tokenizer, new_tokenizer
 
 
 class Setup(NamedTuple):
     model: PreTrainedModel
-    collator: MLMCollator
+    collator: Collator
     corpus: Corpus
     log_frequencies: torch.Tensor | None  # of the training tokens
     added_tokens: int
@@ -58,6 +58,8 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
         if data.is_tokenized:
             raise ValueError("The data is tokenized already. Name its tokenizer: --tokenizer_name.")
         tokenizer = new_tokenizer(job, data.sources.train, data.identities, data.cache, length)
+    if config is not None and published is None and _needs_sentinels(job):
+        add_sentinels(tokenizer)
     collator = _collator(job, tokenizer, published)
     original = copy.deepcopy(tokenizer) if new_terms else tokenizer
     added = terms.add_tokens(tokenizer, new_terms) if new_terms else 0
@@ -71,7 +73,12 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
         model = new_model(config, tokenizer, job)
     length = _row_length(job, length, model, collator, is_tokenized=data.is_tokenized)
     if config is not None and job.training.device.type == "cpu":  # others may need their kernels
-        check_it_runs(model, [tokenizer.mask_token_id] * min(length, 64))
+        check_it_runs(model, [len(tokenizer) - 1] * min(length, 64))
+
+    if isinstance(collator, SpanCorruptionCollator):
+        if job.data.packing:
+            raise ValueError("Span corruption takes no packed rows. Drop --packing.")
+        collator.check_length(length)
 
     corpus = data.rows(tokenizer, collator.vocabulary, length)
     _check_one_batch_is_left(corpus.train, job)
@@ -90,23 +97,28 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
         corpus = corpus._replace(validation=corpus.validation.remove_columns(MASK_WEIGHTS))
 
     guess = None if corpus.counts is None else log_frequencies(corpus.counts, collator)
-    if config is not None and guess is not None:
-        start_locally(model, guess)
+    if config is not None and guess is not None and not job.prepare_only:
+        recipe.start(model, collator, corpus.train, guess, job)
     return Setup(model, collator, corpus, guess, added)
 
 
+def _needs_sentinels(job: Job) -> bool:
+    has_others = job.masking.get("infilling") or job.masking.get("sentinel_ids")
+    return job.model.objective == "span_corruption" and not has_others
+
+
 def _set_weights(
-    job: Job, collator: MLMCollator, weighted: dict[str, float], corpus: Corpus, *, resumed: bool
+    job: Job, collator: Any, weighted: dict[str, float], corpus: Corpus, *, resumed: bool
 ) -> None:
     power = job.adaptation.rare_token_power
     weights = TokenWeights(terms.token_weights(collator.tokenizer, weighted, corpus.counts, power))
-    if resumed and weights != (collator.token_weights or {}):
+    if resumed and weights != (collator.options.token_weights or {}):
         warnings.warn("The token weights are new, and are used from here on.", stacklevel=2)
     collator.token_weights = weights
 
 
 def _row_length(
-    job: Job, length: int, model: PreTrainedModel, collator: MLMCollator, *, is_tokenized: bool
+    job: Job, length: int, model: PreTrainedModel, collator: Collator, *, is_tokenized: bool
 ) -> int:
     limit, tokenizer = position_limit(model), collator.tokenizer
     assert tokenizer is not None
@@ -121,7 +133,7 @@ def _row_length(
         raise ValueError(
             f"--max_seq_length {length} is beyond the model's {limit} positions. Use at most that."
         )
-    multiple = collator.pad_to_multiple_of or 1
+    multiple = collator.options.pad_to_multiple_of or 1
     if limit is not None and -(-length // multiple) * multiple > limit:
         raise ValueError(
             f"--pad_to_multiple_of {multiple} pads rows beyond the model's {limit} positions. "
@@ -140,16 +152,16 @@ def _check_one_batch_is_left(train: Any, job: Job) -> None:
         )
 
 
-def _saved_collator(job: Job, checkpoint: Path | None) -> MLMCollator | None:
+def _saved_collator(job: Job, checkpoint: Path | None) -> Collator | None:
     name = checkpoint or job.model.collator_name_or_path
     if name is None:
         return None
     download = {"cache_dir": job.model.cache_dir, "token": job.model.token}
-    return MLMCollator.from_pretrained(name, return_tensors="pt", **download, **job.masking)
+    return job.task.collator.from_pretrained(name, return_tensors="pt", **download, **job.masking)
 
 
 def _existing_tokenizer(
-    job: Job, checkpoint: Path | None, published: MLMCollator | None
+    job: Job, checkpoint: Path | None, published: Collator | None
 ) -> PreTrainedTokenizerBase | None:
     if name := checkpoint or job.model.tokenizer_name:
         return load_tokenizer(str(name), job)
@@ -160,11 +172,9 @@ def _existing_tokenizer(
     return published and published.tokenizer
 
 
-def _collator(
-    job: Job, tokenizer: PreTrainedTokenizerBase, published: MLMCollator | None
-) -> MLMCollator:
+def _collator(job: Job, tokenizer: PreTrainedTokenizerBase, published: Collator | None) -> Collator:
     if published is None:
-        return MLMCollator(tokenizer, **job.masking)
+        return job.task.collator(tokenizer, **job.masking)
     if published.tokenizer is None:
         fits = published.vocabulary.size == len(tokenizer)
     else:

@@ -13,7 +13,6 @@ import transformers
 from huggingface_hub import ModelCardData
 
 from ... import __version__
-from ...collators.options import Options
 from . import console, lora, stopping
 from .arguments import Job
 from .assembly import Setup
@@ -38,7 +37,7 @@ def model_card(job: Job, setup: Setup, trainer: RunTrainer, scores: Scores | Non
     base = trainer.model.peft_config["default"].base_model_name_or_path if is_adapted else base
     metadata = ModelCardData(
         library_name="transformers",
-        pipeline_tag="fill-mask",
+        pipeline_tag=job.task.pipeline,
         base_model=_on_the_hub(base),
         datasets=[*filter(None, [_on_the_hub(job.data.dataset_name)])] or None,
         tags=["masked-lm", "mlm_collator"],
@@ -47,11 +46,11 @@ def model_card(job: Job, setup: Setup, trainer: RunTrainer, scores: Scores | Non
     sections = {
         "Model": _listed({"model": console.describe_model(setup.model)} | start),
         "Data": _listed(_data(job, setup)),
-        "Masking": _listed(_masking(setup, trainer)),
+        "Masking": _listed({"objective": job.model.objective} | _masking(setup, trainer)),
         "Recipe": _listed(_recipe(setup, trainer)),
         "Scores": "The model was not evaluated." if scores is None else _scores(scores),
     }
-    parts = [f"---\n{metadata.to_yaml()}\n---", _SIGN, "# A masked language model"]
+    parts = [f"---\n{metadata.to_yaml()}\n---", _SIGN, f"# {job.task.kind.capitalize()}"]
     parts += [f"## {title}\n\n{text}" for title, text in sections.items()]
     return "\n\n".join(parts) + "\n"
 
@@ -72,11 +71,12 @@ def _data(job: Job, setup: Setup) -> dict[str, Any]:
 
 def _masking(setup: Setup, trainer: RunTrainer) -> dict[str, Any]:
     told = {}
-    for option in fields(Options):
-        value = getattr(setup.collator.options, option.name)
+    options, own = setup.collator.options, setup.collator.option_names()
+    for option in (each for each in fields(options) if each.name in own):
+        value = getattr(options, option.name)
         if option.name in _ALWAYS_TOLD or value != option.default:
             told[option.name] = value if isinstance(value, str) else reprlib.repr(value)
-    if weights := setup.collator.token_weights:
+    if weights := options.token_weights:
         told["token_weights"] = f"{len(weights):,}, in mlm_collator.json"
     given = trainer.record.settings  # which a resumed run inherits
     return told | {flag: _name(str(given[flag])) for flag in sorted(WEIGHT_FLAGS & given.keys())}
@@ -89,7 +89,8 @@ def _recipe(setup: Setup, trainer: RunTrainer) -> dict[str, Any]:
         "steps": state.global_step,
         "best step, which was kept": kept if args.load_best_model_at_end else None,
         "rows a step": args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
-        "optimizer": args.optim.value,
+        "start": "from the corpus's co-occurrence counts" if trainer.record.counts else None,
+        "optimizer": "Muon, and AdamW for the rest" if trainer.record.muon else args.optim.value,
         "learning_rate": f"{args.learning_rate:.3g}",
         "schedule": args.lr_scheduler_type.value,
         "warm-up steps": args.get_warmup_steps(state.max_steps),

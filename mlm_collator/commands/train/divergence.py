@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ...models.probing import logits_for
+
 # Steps. Under fp16 the loss scale halves at each overflow, from 2**16, which takes fewer than this.
 PATIENCE = 25
 
@@ -23,7 +25,7 @@ def is_finite(tensors: Iterable[Tensor | None]) -> bool:
 def is_sound(model: nn.Module, ids: Tensor) -> bool:
     """Whether the weights are finite, and so is what they compute for `ids`."""
     finite_weights, was_training = is_finite(model.parameters()), model.training
-    finite_logits = bool(model.eval()(input_ids=ids).logits.isfinite().all())
+    finite_logits = bool(logits_for(model.eval(), ids).isfinite().all())
     model.train(was_training)
     return finite_weights and finite_logits
 

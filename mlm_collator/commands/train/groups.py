@@ -99,7 +99,17 @@ class DataArguments:
 class ModelArguments:
     model_name_or_path: str | None = _flag(None, "A pretrained model to adapt or to evaluate.")
     model_size: str = _flag("tiny", "A new model's size: tiny to base.", choices=[*MODEL_SIZES])
-    model_type: str = _flag("bert", "A new model's architecture, such as roberta or modernbert.")
+    objective: str = _flag(
+        "mlm", "What the model learns.", choices=["mlm", "diffusion", "span_corruption"]
+    )
+    model_type: str | None = _flag(
+        None, "A new model's architecture, such as modernbert. Default: bert, or t5 for spans."
+    )
+    recipe: str = _flag(
+        "counts",
+        "How a new model starts and learns. classic: random embeddings, and AdamW.",
+        choices=["counts", "classic"],
+    )
     config_name: str | None = _flag(None, "A configuration to use in place of those two.")
     config_overrides: str | None = _flag(None, "Changes to it, as in hidden_act=relu,a=b.")
     tokenizer_name: str | None = _flag(None, "A tokenizer. Default: the model's, or a new one.")

@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from ...models.loading import import_peft
+from ...models.probing import logits_for
 from . import launch
 from .arguments import Job
 
@@ -75,4 +76,4 @@ def _ready(adapted: Any, job: Job) -> Any:
 
 @torch.no_grad()
 def _logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
-    return model.eval()(input_ids=ids).logits
+    return logits_for(model.eval(), ids)

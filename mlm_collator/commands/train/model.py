@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from transformers import (
     AutoConfig,
-    AutoModelForMaskedLM,
     PretrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 from transformers.integrations import is_deepspeed_zero3_enabled
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from ...models.growing import grow
 from ...models.loading import Base, adapter_base, own_tokenizer, whole_model
+from ...models.probing import logits_for
 from . import lora
 from .arguments import Job
 from .groups import MODEL_SIZES
@@ -28,7 +27,7 @@ def checkpoint_model(checkpoint: Path, tokenizer: PreTrainedTokenizerBase, job: 
     if base := adapter_base(name):
         return _adapter(name, base, tokenizer, job)
     if any(checkpoint.glob("*.safetensors")):
-        return whole_model(name, dtype=job.model.dtype, **job.model.hub_arguments(name))
+        return _load(name, job, **job.model.hub_arguments(name))
     hub = job.model.hub_arguments(name)
     return _from_config(AutoConfig.from_pretrained(checkpoint, **hub), job)  # Trainer loads shards
 
@@ -47,13 +46,19 @@ def pretrained_model(
     if rank:
         lora.check_base(name, job)
     config = AutoConfig.from_pretrained(job.model.config_name or name, **hub)
+    if not job.model.trust_remote_code:
+        _check_type(config.model_type, job)
     own = _own_tokenizer(name, config.vocab_size, original, hub)
-    model = whole_model(name, frozen=bool(rank), config=config, dtype=job.model.dtype, **hub)
+    model = _load(name, job, frozen=bool(rank), config=config, **hub)
     if added := grow(model, tokenizer, own or original):
-        check_it_runs(model, [tokenizer.mask_token_id, *added[-7:]])
+        check_it_runs(model, [0, *added[-7:]])
     if rank and added and own is None:
         raise ValueError(f"An adapter with new tokens needs a tokenizer in {name}. Save it there.")
     return lora.with_new_adapter(model, added, job) if rank else model
+
+
+def _load(name: str, job: Job, **settings: Any) -> PreTrainedModel:
+    return whole_model(name, kind=job.task.auto_model, dtype=job.model.dtype, **settings)
 
 
 def _adapter(name: str, base: Base, tokenizer: PreTrainedTokenizerBase, job: Job) -> Any:
@@ -61,7 +66,7 @@ def _adapter(name: str, base: Base, tokenizer: PreTrainedTokenizerBase, job: Job
     hub = job.model.hub_arguments(name)
     saved = own_tokenizer(name, **hub)
     hub["revision"] = base.revision
-    model = whole_model(base.name, frozen=True, dtype=job.model.dtype, **hub)
+    model = _load(base.name, job, frozen=True, **hub)
     own = _own_tokenizer(base.name, model.config.vocab_size, tokenizer, hub)
     if (saved or own or tokenizer).get_vocab() != tokenizer.get_vocab():
         raise ValueError(
@@ -103,7 +108,17 @@ def new_config(job: Job, length: int) -> PretrainedConfig:
     if arguments.config_name:
         hub = arguments.hub_arguments(arguments.config_name)
         return AutoConfig.from_pretrained(arguments.config_name, **hub)
-    return _sized_config(arguments.model_type, arguments.model_size, length)
+    model_type = arguments.model_type or job.task.model_types[0]
+    _check_type(model_type, job)
+    return _sized_config(model_type, arguments.model_size, length)
+
+
+def _check_type(model_type: str, job: Job) -> None:
+    if model_type not in job.task.model_types:
+        raise ValueError(
+            f"The model type {model_type} is unknown as {job.task.kind}. Try "
+            f"{job.task.model_types[0]}, or another --objective."
+        )
 
 
 def new_model(
@@ -114,6 +129,11 @@ def new_model(
     for token in ("pad", "bos", "eos", "cls", "sep", "mask"):
         if hasattr(config, name := f"{token}_token_id"):
             setattr(config, name, getattr(tokenizer, name))
+    if config.is_encoder_decoder and job.model.objective == "span_corruption":
+        config.decoder_start_token_id = tokenizer.pad_token_id
+        config.eos_token_id = tokenizer.eos_token_id or tokenizer.sep_token_id
+        if hasattr(config, "forced_eos_token_id"):
+            config.forced_eos_token_id = config.eos_token_id
     if arguments.config_overrides:
         try:
             config.update_from_string(arguments.config_overrides)
@@ -126,7 +146,7 @@ def new_model(
 
 
 def _from_config(config: PretrainedConfig, job: Job) -> PreTrainedModel:
-    return AutoModelForMaskedLM.from_config(
+    return job.task.auto_model.from_config(
         config, dtype=getattr(torch, job.model.dtype), trust_remote_code=job.model.trust_remote_code
     )
 
@@ -135,21 +155,20 @@ def _sized_config(model_type: str, size: str, length: int) -> PretrainedConfig:
     layers, width, heads = MODEL_SIZES[size]
     # A tiny model underfits, and on a CPU dropout would take a fifth of its time.
     dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    if model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
-        raise ValueError(
-            f"--model_type {model_type} is unknown as a masked language model. Try bert or "
-            "modernbert."
-        )
+    sizes: dict[str, Any] = {"num_hidden_layers": layers, "num_attention_heads": heads}
+    sizes["max_position_embeddings"] = max(512, length) + (0 if model_type == "bert" else 2)
+    if model_type in ("t5", "mt5"):
+        sizes = {"num_layers": layers, "num_heads": heads, "d_model": width, "d_ff": 4 * width}
+        sizes, dropout = sizes | {"d_kv": width // heads}, {"dropout_rate": 0.0}
+    elif model_type in ("bart", "mbart"):
+        each = {"layers": layers, "attention_heads": heads, "ffn_dim": 4 * width}
+        sizes = {f"{half}_{name}": each[name] for half in ("encoder", "decoder") for name in each}
+        sizes |= {"d_model": width, "max_position_embeddings": max(512, length)}
+        dropout = {"dropout": 0.0}
+    else:
+        sizes |= {"hidden_size": width, "intermediate_size": 4 * width}
     try:
-        return AutoConfig.for_model(
-            model_type,
-            num_hidden_layers=layers,
-            hidden_size=width,
-            num_attention_heads=heads,
-            intermediate_size=4 * width,
-            max_position_embeddings=max(512, length) + (0 if model_type == "bert" else 2),
-            **(dropout if size == "tiny" else {}),
-        )
+        return AutoConfig.for_model(model_type, **sizes, **dropout if size == "tiny" else {})
     except Exception as error:  # each architecture has checks, and kinds of error, of its own
         raise ValueError(
             f"--model_type {model_type} cannot be sized by layers, width and heads ({error}). "
@@ -163,7 +182,7 @@ def check_it_runs(model: PreTrainedModel, ids: list[int]) -> None:
     if is_deepspeed_zero3_enabled():  # whose weights are in pieces until training begins
         return
     try:
-        logits = model.eval()(input_ids=torch.tensor([ids])).logits
+        logits = logits_for(model.eval(), torch.tensor([ids]))
         if logits.shape[-1] <= max(ids) or not logits.isfinite().all():
             raise ValueError("some ids get no finite logit")
     except Exception as error:

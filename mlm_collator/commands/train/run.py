@@ -21,6 +21,7 @@ from . import (
     outputs,
     publishing,
     ranks,
+    recipe,
     resuming,
     schedule,
     scores,
@@ -34,6 +35,7 @@ from .data import Data
 from .groups import DATA_FLAGS
 from .outputs import ADAPTER, OutputFolder
 from .resuming import Start
+from .samples import samples
 from .scores import Scores
 from .trainer import Evaluator, RunTrainer
 
@@ -77,11 +79,16 @@ def _train(job: Job, folder: OutputFolder, start: Start) -> None:
     record, changed = resuming.compare(job, start, data.identity)
     if job.data.streaming and changed & {*DATA_FLAGS, resuming.CORPUS, "seed", "data_seed"}:
         args.ignore_data_skip = True  # the saved place is one in another stream
+    if start.checkpoint:  # whose objective stays, whether or not the flag is given again
+        job = replace(
+            job, model=replace(job.model, objective=record.settings.get("objective", "mlm"))
+        )
     setup = set_up(job, start.checkpoint, data)
+    if not start.checkpoint:
+        record = recipe.chosen(record, job, setup.model)
     if lora.is_adapted(setup.model) and any(ranks.on_any(folder.holds_foreign_adapter())):
         raise ValueError(f"{folder.path / ADAPTER} is in the way of the new adapter. Move it.")
-    if "learning_rate" not in job.given:
-        args.learning_rate = schedule.default_learning_rate(job, setup.model)
+    recipe.set_defaults(job, record, setup.model)
     if args.ddp_find_unused_parameters is None and setup.model.config.model_type == "bert":
         # Looking for them costs time, and BERT has one only if its output layer is untied.
         args.ddp_find_unused_parameters = not setup.model.config.tie_word_embeddings
@@ -198,11 +205,10 @@ def _open(job: Job, setup: Setup, trainer: Evaluator) -> None:
 
 def _report(job: Job, setup: Setup, trainer: Evaluator) -> Scores:
     result = scores.score(trainer, setup)
-    # Every rank fills in the samples, since a sharded model cannot run on one alone.
-    samples = list(summary.filled_in(trainer.model, setup.collator, setup.corpus.validation))
+    shown = samples(job.model.objective, trainer.model, setup.collator, setup.corpus.validation)
     parts = [
         result.table("after training" if job.do_train else "the model"),
-        "\n".join(samples),
+        "\n".join(shown),
         result.change and result.change.token_table(5),
         job.do_train and stopping.outcome(job.training, trainer.state),
         job.do_train and result.verdict(),

@@ -1,27 +1,13 @@
-"""The learning rate: its default, its schedule, and a new one for a resumed run."""
+"""The learning rate: its schedule, and a new one for a resumed run."""
 
 from __future__ import annotations
 
 import warnings
 
 import torch
-from transformers import PreTrainedModel, Trainer, TrainingArguments, get_scheduler
+from transformers import Trainer, TrainingArguments, get_scheduler
 
-from . import lora
-from .arguments import Job
-
-PRETRAINED_LEARNING_RATE = 5e-5
-LORA_LEARNING_RATE = 5e-4
-TINY_LEARNING_RATE = 2e-3  # for a new model of width 128. It falls to 1.4e-4 at BERT-base's 768.
 _DECAY = 0.1  # the share of the steps, in warmup_stable_decay
-
-
-def default_learning_rate(job: Job, model: PreTrainedModel) -> float:
-    if lora.is_adapted(model):
-        return LORA_LEARNING_RATE
-    if job.model.model_name_or_path:
-        return PRETRAINED_LEARNING_RATE
-    return TINY_LEARNING_RATE * min(128 / model.config.hidden_size, 1) ** 1.5
 
 
 def scheduler_settings(args: TrainingArguments, steps: int) -> dict[str, object]:
@@ -55,7 +41,9 @@ def rescale(trainer: Trainer, *, rate_was_given: bool) -> None:
     if not rate_was_given:
         args.learning_rate = float(saved)
     elif saved != args.learning_rate:
-        scheduler.base_lrs = [args.learning_rate] * len(scheduler.base_lrs)
+        scheduler.base_lrs = [
+            args.learning_rate * (r / saved if saved else 1) for r in scheduler.base_lrs
+        ]
         scheduler.last_epoch -= 1
         scheduler.step()  # to the same step again, at the new rate
         warnings.warn(

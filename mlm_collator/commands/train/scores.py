@@ -17,7 +17,7 @@ from ...vocabulary import spelled
 from . import summary
 from .assembly import Setup
 from .summary import Metrics
-from .trainer import RunTrainer
+from .trainer import RunTrainer, unweighted
 
 _LISTED = 20  # sources in the printed table
 _WORSE = (
@@ -86,8 +86,8 @@ def score(trainer: MLMTrainer, setup: Setup) -> Scores:
     }
     scores = Scores(evaluate(trainer), by_source=by_source)
     if setup.log_frequencies is not None and trainer.args.should_save:
-        collator = setup.collator.fixed(getattr(setup.collator.randomness, "seed", 0))
-        collator.label_pad, collator.token_weights = IGNORE_INDEX, None
+        collator = unweighted(setup.collator.fixed(getattr(setup.collator.randomness, "seed", 0)))
+        collator.label_pad = IGNORE_INDEX
         scores.baseline = summary.frequency_baseline(setup.log_frequencies, rows, collator)
     if isinstance(trainer, RunTrainer):
         _add_before(scores, trainer)

@@ -22,6 +22,7 @@ from tqdm.auto import tqdm
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ...checks import integer
+from ...collators.sentinels import SENTINEL, sentinels_of
 from ...corpus.cache import Cache
 from ...corpus.layout import cut
 from ...corpus.sources import Source, sample
@@ -76,6 +77,15 @@ def wrap(tokenizer: Tokenizer, max_length: int) -> PreTrainedTokenizerBase:
         model_input_names=["input_ids", "attention_mask"],
         **_SPECIAL,
     )
+
+
+def add_sentinels(tokenizer: PreTrainedTokenizerBase) -> None:
+    """T5's hundred, unless it has some."""
+    if not sentinels_of(tokenizer):
+        names = map(SENTINEL.format, range(100))
+        tokenizer.add_tokens(
+            [AddedToken(name, special=True) for name in names], special_tokens=True
+        )
 
 
 def make_portable(folder: Path) -> None:

@@ -20,7 +20,7 @@ from ... import private
 from ...inspection.measuring import Measurement
 from ...training.overriding import overriding
 from ...training.trainer import MLMTrainer
-from . import lora, ranks, signals
+from . import lora, ranks, recipe, signals
 from .checkpoints import BEFORE, STATE, Record, checkpoints
 from .divergence import Streak, is_finite, is_sound
 from .outputs import OutputFolder
@@ -30,18 +30,24 @@ from .tokenizer import make_portable
 _PROBE = 64  # tokens on which a model is tried before it is saved
 
 
+def unweighted(collator: Any) -> Any:
+    twin = copy.copy(collator)
+    if twin.options.token_weights:
+        twin.token_weights = None
+    return twin
+
+
 class Evaluator(MLMTrainer):
     """Its evaluation favours no token, so that runs with different weights compare."""
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
-        unweighted = copy.copy(self.data_collator)
-        unweighted.token_weights = None
-        with overriding(self, data_collator=unweighted):
+        with overriding(self, data_collator=unweighted(self.data_collator)):
             return super().get_eval_dataloader(eval_dataset)
 
 
 class RunTrainer(private.OwnCheckpoints, Evaluator):
     model: Any
+    optimizer: Any
     before: Measurement | None = None  # a pretrained model's evaluation before training
 
     def __init__(self, folder: OutputFolder, record: Record, **arguments: Any) -> None:
@@ -60,6 +66,11 @@ class RunTrainer(private.OwnCheckpoints, Evaluator):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         with signals.deferring_termination(self.guard.request):
             return super().train(*args, **kwargs)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        if self.optimizer is None and self.record.muon:
+            self.optimizer = recipe.optimizer(self.model, self.args)
+        return super().create_optimizer(*args, **kwargs)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         with overriding(

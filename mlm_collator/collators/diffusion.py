@@ -1,0 +1,78 @@
+"""The collator of masked diffusion."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from .. import masking
+from ..columns import LOSS_WEIGHTS, MASK_WEIGHTS, Batch
+from ..masking import Masked
+from ..ragged import Array
+from .base import family
+from .plan import Plan, numbered_sequences
+from .sharing import SharableCollator
+from .steps import Step
+
+
+class DiffusionPlan(Plan):
+    def decide(self, batch: Batch, step: Step) -> Masked:
+        if MASK_WEIGHTS in batch:
+            raise ValueError(f"With {MASK_WEIGHTS} the loss would be no bound. Remove the column.")
+        assert self.replacements is not None
+        sequences, numbers = numbered_sequences(batch, step)
+        eligible, mask_id = self.eligible(batch).ravel(), self.replacements.mask_id
+        return masking.diffuse(sequences, eligible, mask_id, salt=step.salt, numbers=numbers)
+
+    def expected_rate(self, sizes: Array) -> float:
+        return float(((sizes + 1) / 2)[sizes > 0].sum() / max(sizes.sum(), 1))
+
+
+@family
+@dataclass(eq=False, repr=False)
+class DiffusionCollator(SharableCollator):
+    """Masks each sequence to a random level, and adds the `loss_weights` of masked diffusion.
+
+    A model by itself ignores those weights: train with `MLMTrainer` or `fast_model`. A sequence
+    with n eligible tokens gets k targets, with k uniform on 1..n, and each weighs n/k. The weighted
+    mean loss estimates the diffusion bound on the negative log-likelihood per token, without bias.
+    It has the methods of `MLMCollator`, but for the stock collator's `torch_mask_tokens`.
+
+    Args:
+        tokenizer: The transformers tokenizer that made the ids. `from_ids` does without one.
+        pad_to_multiple_of: Rounds the batch's width up.
+        return_tensors: "pt" or "np".
+        seed: The seed of the masks. By default `torch.initial_seed()`.
+        max_length: Truncates longer rows, and keeps their closing special token.
+        padding: "longest", or "max_length" to pad every batch to that.
+        no_mask_tokens: More ids that are never targets.
+        packed: As for `MLMCollator`. Each packed sequence gets its own level.
+
+    >>> collator = DiffusionCollator.from_ids(vocab_size=50, pad_token_id=0, mask_token_id=1)
+    >>> batch = collator([[11, 12, 13, 14], [15]])
+    >>> batch["loss_weights"].sum(1).round().tolist()
+    [4.0, 1.0]
+    """
+
+    tokenizer: PreTrainedTokenizerBase
+    _: KW_ONLY
+    pad_to_multiple_of: int | None = None
+    return_tensors: str = "pt"
+    seed: int | None = None
+    max_length: int | None = None
+    padding: str = "longest"
+    no_mask_tokens: Iterable[int] = ()
+    packed: bool | None = None
+
+    plan_type = DiffusionPlan
+
+    def _masked_columns(self, batch: Batch, kind: str) -> dict[str, Any]:
+        masked, inputs = self.decide(batch), batch["input_ids"].copy()
+        labels = masked.overwrite(inputs, self.plan.label_pad)
+        weights = np.zeros(inputs.shape, np.float32)
+        weights.reshape(-1)[masked.targets] = masked.loss_weights
+        return {"input_ids": inputs, "labels": labels, LOSS_WEIGHTS: weights}

@@ -1,0 +1,70 @@
+"""How a run starts and learns, where the flags leave that open."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import TrainingArguments
+
+from ...collators.base import Collator
+from ...scratch.locality import start_locally
+from ...scratch.optimizer import default_rate, has_muon, muon_optimizer
+from ...scratch.parts import is_known
+from ...scratch.sampling import sample
+from ...scratch.start import SAMPLE_TOKENS, start_from_sample
+from . import launch, lora, ranks
+from .arguments import Job
+from .checkpoints import Record
+
+PRETRAINED_LEARNING_RATE = 5e-5
+LORA_LEARNING_RATE = 5e-4
+TINY_LEARNING_RATE = 2e-3  # for a new model of width 128. It falls to 1.4e-4 at BERT-base's 768.
+
+
+def _counts(job: Job, model: Any) -> bool:
+    return job.model.recipe == "counts" and not job.model.model_name_or_path and is_known(model)
+
+
+def start(model: Any, collator: Collator, rows: Any, log_frequencies: Tensor, job: Job) -> None:
+    """Set a new model's weights. One rank takes the sample, so that all count the same."""
+    if not _counts(job, model):
+        start_locally(model, log_frequencies)
+        return
+    is_first = job.training.process_index == 0
+    (sequences,) = ranks.run_on(is_first, lambda: sample(rows, collator, SAMPLE_TOKENS))
+    start_from_sample(model, sequences, log_frequencies)
+
+
+def chosen(record: Record, job: Job, model: Any) -> Record:
+    """The record of a new run. Muon needs whole matrices, and torch 2.9."""
+    counts = _counts(job, model)
+    own_optimizer = "optim" in job.given or launch.sharding(job.training)
+    return replace(record, counts=counts, muon=counts and has_muon() and not own_optimizer)
+
+
+def set_defaults(job: Job, record: Record, model: Any) -> None:
+    """By the record and not the flags, so that a resumed run carries on as it began."""
+    if record.muon and "optim" in job.given:
+        warnings.warn("--optim is new, but the checkpoint's Muon stays.", stacklevel=2)
+    defaults: dict[str, Any] = {"learning_rate": _learning_rate(job, record, model)}
+    for name in defaults.keys() - job.given.keys():
+        setattr(job.training, name, defaults[name])
+
+
+def _learning_rate(job: Job, record: Record, model: Any) -> float:
+    if lora.is_adapted(model):
+        return LORA_LEARNING_RATE
+    if job.model.model_name_or_path:
+        return PRETRAINED_LEARNING_RATE
+    if record.muon:
+        return default_rate(model)
+    return TINY_LEARNING_RATE * min(128 / model.config.hidden_size, 1) ** 1.5
+
+
+def optimizer(model: Any, args: TrainingArguments) -> torch.optim.Optimizer:
+    adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    return muon_optimizer(model, args.learning_rate, weight_decay=args.weight_decay, **adam)

@@ -1,0 +1,1 @@
+"""What makes a new model learn fast: its starting weights and its optimizer. Knows no Trainer."""

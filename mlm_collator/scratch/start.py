@@ -1,0 +1,99 @@
+"""A new model that begins where counting ends: as a model of each token's neighbours."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..collators.base import Collator
+from ..models.probing import forked_generators
+from ..ragged import Array, Ragged
+from . import locality, parts
+from .cooccurrence import Counts
+from .sampling import sample
+
+SAMPLE_TOKENS = 2**22
+_SCALE = 0.14  # the standard deviation of the embeddings, at a width of 128
+_NOISE = 0.1  # tells apart the tokens that keep the very same company
+_PREDICTION = 3.0  # how loudly the first layer passes on what the neighbours predict
+
+
+def start_from_counts(model: Any, collator: Collator, examples: Any) -> Any:
+    """Set a new model's weights from its training text, as `train.py` does.
+
+    The embeddings start from which tokens keep the same company. Each attention head starts at one
+    neighbour, and in the first layer passes on what that neighbour predicts. The output starts at
+    the tokens' frequencies. It stays a plain transformers model. Whatever it had learnt is lost.
+
+    Args:
+        model: A new BERT, RoBERTa, XLM-R or ModernBERT with its masked-LM head.
+        collator: The one that it will train with.
+        examples: The training rows: a dataset, a stream, a list or a dict of columns. About four
+            million tokens are counted, from all over a dataset or from the start of a stream.
+
+    Returns:
+        The same object.
+
+    >>> from transformers import BertConfig, BertForMaskedLM
+    >>> from mlm_collator import MLMCollator
+    >>> model = BertForMaskedLM(BertConfig(vocab_size=9, hidden_size=48, num_hidden_layers=1))
+    >>> collator = MLMCollator.from_ids(vocab_size=9, pad_token_id=0, mask_token_id=1)
+    >>> model = start_from_counts(model, collator, [[2, 3, 5], [2, 4, 5], [6, 7, 8]])
+    >>> three, four, seven = model.get_input_embeddings().weight[[3, 4, 7]]
+    >>> bool(three.dist(four) < three.dist(seven) / 2)
+    True
+    """
+    if not parts.is_known(model):
+        raise ValueError(
+            "start_from_counts knows transformers' BERT, RoBERTa, XLM-R and ModernBERT, and not "
+            f"{type(model).__name__}. Call it before wrapping the model."
+        )
+    vocabulary, embeddings = collator.vocabulary, model.config.vocab_size
+    if vocabulary.size > embeddings:
+        raise ValueError(f"The collator has {vocabulary.size:,} ids, and the model {embeddings:,}.")
+    sequences = sample(examples, collator, SAMPLE_TOKENS)
+    if not len(sequences.values):
+        raise ValueError("The examples hold no tokens to count.")
+    counts = np.bincount(sequences.values, minlength=vocabulary.size)
+    start_from_sample(model, sequences, log_frequencies(counts, collator))
+    return model
+
+
+def log_frequencies(counts: Array, collator: Collator) -> Tensor:
+    """The log probability of each id as a target, with one added to every count."""
+    smoothed = counts * collator.plan.maskable + 1.0
+    return torch.from_numpy(np.log(smoothed / smoothed.sum())).float()
+
+
+@torch.no_grad()
+def start_from_sample(model: Any, sequences: Ragged, frequencies: Tensor) -> None:
+    head, width = parts.head_matrix(model), model.config.hidden_size
+    free = slice(locality.reserved_dimensions(model), width)
+    size, scale = width - free.start, _SCALE * min(128 / width, 1) ** 0.5
+    if not size:  # one narrow head, whose positions take every dimension
+        locality.start_locally(model, frequencies)
+        return
+    counts = Counts(sequences)
+    vectors = counts.vectors(size) * size**0.5
+    with forked_generators(model.device):
+        table = model.get_input_embeddings().weight.normal_(std=scale)
+        known = torch.from_numpy(counts.ids).to(table.device)
+        table[:, : free.start] = 0
+        table[known, free] = _NOISE * table[known, free] + (scale * vectors).to(table)
+        locality.look_at_neighbours(model, scale)
+    model.get_output_embeddings().weight.copy_(table)  # if it is not that very table
+    locality.start_at_frequencies(model, frequencies)
+    head += torch.eye(width).to(head)  # so that what the layers pass on reaches the output
+
+    first = parts.attentions(model)[0]
+    for number, (value, output) in enumerate(zip(first.value, first.output, strict=True)):
+        reads, strengths, writes = torch.linalg.svd(
+            counts.predictor(vectors, parts.offset_of(number))
+        )
+        rank = min(len(value), size)
+        value[:rank] = F.pad(reads.T[:rank], (free.start, 0))
+        output[:rank] = F.pad(_PREDICTION * (strengths[:, None] * writes)[:rank], (free.start, 0))

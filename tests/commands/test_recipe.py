@@ -1,0 +1,71 @@
+"""What a new model gets by default, and what the flags and a checkpoint change about that."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from jobs import TEXT, model_bytes, prepared, saved, train, workplace  # noqa: F401
+from support import toy_text, weights, write_lines
+
+pytestmark = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
+
+
+def groups(checkpoint="out/checkpoint-3"):
+    return torch.load(f"{checkpoint}/optimizer.pt")["param_groups"]
+
+
+@pytest.mark.parametrize("model_type", ["bert", "roberta", "modernbert"])
+def test_the_default_learns_more_than_the_classic_recipe(model_type):
+    flags = f"{TEXT} --model_type={model_type} --max_steps=20 --validation_file=text.txt"
+    new, classic = train(flags), train(f"{flags} --recipe=classic", "classic")
+    assert new["eval_masked_loss"] < classic["eval_masked_loss"] - 0.5
+
+
+def test_flags_win():
+    train(TEXT)
+    assert [group["algorithm"] for group in groups()] == ["Muon", "AdamW", "AdamW"]
+    train(f"{TEXT} --overwrite_output_dir --learning_rate=1e-4 --weight_decay=0.2 --adam_beta1=0.5")
+    assert (groups()[0]["initial_lr"], groups()[0]["weight_decay"]) == (1e-4, 0.2)
+    assert groups()[1]["betas"][0] == 0.5
+    train(f"{TEXT} --overwrite_output_dir --optim=sgd")
+    assert "dampening" in groups()[0]
+    assert saved("mlm_run")["counts"]
+    train(f"{TEXT} --overwrite_output_dir --recipe=classic")
+    assert (groups()[0]["initial_lr"], groups()[0]["betas"]) == (2e-3, (0.9, 0.98))
+
+
+@pytest.mark.parametrize(("first", "then"), [("--recipe=classic", ""), ("", "--optim=sgd")])
+def test_a_checkpoint_keeps_its_optimizer(first, then):
+    flags = f"{TEXT} --max_steps=4 --save_steps=2"
+    train(f"{flags} {first}")
+    shutil.copytree("out/checkpoint-2", "again/checkpoint-2")
+    train(f"{flags} {then} --resume_from_checkpoint", "again")
+    assert model_bytes("again") == model_bytes()
+
+
+def test_a_new_rate_keeps_the_embeddings_multiple():
+    train(f"{TEXT} --max_steps=4 --save_steps=2")
+    shutil.copytree("out/checkpoint-2", "again/checkpoint-2")
+    with pytest.warns(UserWarning, match="--learning_rate is 0.0001"):
+        train(
+            f"{TEXT} --max_steps=4 --save_steps=1 --learning_rate=1e-4 --resume_from_checkpoint",
+            "again",
+        )
+    old, new = (
+        torch.load(f"{name}/checkpoint-4/scheduler.pt")["base_lrs"] for name in ("out", "again")
+    )
+    assert new == pytest.approx([1e-4 * rate / old[0] for rate in old])
+    assert len(set(new)) > 1
+
+
+@pytest.mark.parametrize("rows", ["", "--streaming"])
+def test_only_training_text_is_counted(rows):
+    started = []
+    for name, text in (("text.txt", 0), ("text.txt", 1), ("held.txt", 1)):
+        write_lines(Path("held.txt"), toy_text(seed=text + 1))
+        started.append(
+            weights(prepared(f"--train_file={name} --validation_file=held.txt {rows}").model)
+        )
+    assert started[0].equal(started[1])
+    assert not started[0].equal(started[2])
