@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count, takewhile
 from numbers import Real
 
@@ -90,17 +91,18 @@ class SpanPlan(Plan):
         self._check_for_sentinels(rows.values[~eligible])
         length = self.options.mean_span_length
         hidden = masking.hide_spans(
-            rows, eligible, self.recipe, length, salt=step.salt, numbers=numbers
+            rows, eligible, self.recipe.rate, length, salt=step.salt, numbers=numbers
         )
 
         targets = hidden.values
-        opens = (np.diff(targets, prepend=-2) > 1) | (hidden.ranks == 0)
-        spans, shown = hidden.subset(opens.nonzero()[0]), np.full(len(targets), GONE)
+        opens = np.empty(len(targets) + 1, bool)
+        opens[1:-1], opens[hidden.bounds] = targets[1:] - targets[:-1] > 1, True
+        spans, shown = hidden.subset(opens[:-1].nonzero()[0]), np.full(len(targets), GONE)
         if self.options.infilling:
-            shown[opens] = self.vocabulary.mask_id
+            shown[spans.values] = self.vocabulary.mask_id
         else:
             self.check_enough_sentinels(spans.sizes.max())
-            shown[opens] = self.sentinels[spans.ranks]
+            shown[spans.values] = self.sentinels[spans.ranks]
         treatments = np.full(len(targets), Treatment.MASKED, np.int8)
         return Masked(eligible, targets, treatments, rows.values.take(targets), shown)
 
@@ -118,8 +120,12 @@ class SpanPlan(Plan):
                 "shorter rows, a lower mlm_probability or a larger mean_span_length."
             )
 
+    @cached_property
+    def _is_sentinel(self) -> Array:
+        return self.vocabulary.table(self.sentinels)
+
     def _check_for_sentinels(self, ids: Array) -> None:
-        if (found := self.vocabulary.table(self.sentinels).take(ids)).any():
+        if (found := self._is_sentinel.take(ids)).any():
             raise ValueError(
                 f"An example holds the sentinel {ids[found][0]}, so its labels would be ambiguous. "
                 "Tokenize with split_special_tokens=True, or remove that text."

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from ..batches.padding import Padding, spread_out
 from ..checks import integer
 from ..columns import IGNORE_INDEX, MAX_ROW_LENGTH, PACKED, Batch
-from ..masking import GONE, Masked
+from ..masking import GONE, Masked, splice
 from ..ragged import Array, Ragged
 from ..vocabulary import Vocabulary
 from .base import family
@@ -51,7 +51,7 @@ class SpanCorruptionCollator(SharableCollator):
     ... ).fixed()
     >>> batch = collator([[11, 12, 13, 14, 15, 16, 17, 18, 1]])
     >>> batch["input_ids"].tolist(), batch["labels"].tolist()
-    ([[11, 12, 99, 14, 15, 98, 1]], [[99, 13, 98, 16, 17, 18, 1]])
+    ([[99, 12, 13, 98, 17, 18, 1]], [[99, 11, 98, 14, 15, 16, 1]])
     """
 
     tokenizer: PreTrainedTokenizerBase
@@ -108,9 +108,8 @@ class SpanCorruptionCollator(SharableCollator):
     def _masked_columns(self, batch: Batch, kind: str) -> dict[str, Any]:
         ids, masked = batch["input_ids"], self.decide(batch)
         real = batch["attention_mask"] != 0
-        shown = masked.inputs(ids)
-        inputs = _rows(shown, real & (shown != GONE))
-        labels = _rows(ids, real) if self.infilling else self._spans(masked, ids)
+        inputs, none = splice(ids, real, masked.targets, masked.shown), masked.targets[:0]
+        labels = splice(ids, real, none, none) if self.infilling else self._spans(masked, ids)
 
         padding, (for_inputs, for_labels) = self._padding(), self._fixed_widths()
         input_ids, filled = spread_out(
@@ -126,11 +125,14 @@ class SpanCorruptionCollator(SharableCollator):
     def _spans(self, masked: Masked, ids: Array) -> Ragged:
         """Each row's sentinels, each before its span, and then the closing token."""
         hidden = Ragged.of_array(ids).subset(masked.targets)
-        opens = masked.shown != GONE
-        labels = Ragged.of_sizes(hidden.sizes + hidden.subset(opens.nonzero()[0]).sizes + 1)
-        places = np.arange(len(opens)) + opens.cumsum() + hidden.spread(np.arange(len(hidden)))
-        values = np.full(labels.bounds[-1], self._span_plan.closing_id)
-        values[places], values[places[opens] - 1] = masked.originals, masked.shown[opens]
+        spans = hidden.subset((masked.shown != GONE).nonzero()[0])
+        labels = Ragged.of_sizes(hidden.sizes + spans.sizes + 1)
+        marks = spans.values + np.arange(len(spans.values)) + spans.spread(np.arange(len(spans)))
+        closings = labels.bounds[1:] - 1
+        values, is_text = np.empty(labels.bounds[-1], np.int64), np.ones(labels.bounds[-1], bool)
+        is_text[marks] = is_text[closings] = False
+        values[is_text], values[marks] = masked.originals, masked.shown[spans.values]
+        values[closings] = self._span_plan.closing_id
         return Ragged(labels.bounds, values)
 
     def _fixed_widths(self) -> tuple[int | None, int | None]:
@@ -141,7 +143,3 @@ class SpanCorruptionCollator(SharableCollator):
         assert length is not None
         hidden = int(np.ceil(self.mlm_probability * length))
         return length, length if self.infilling else 2 * hidden + 1
-
-
-def _rows(values: Array, kept: Array) -> Ragged:
-    return Ragged.of_sizes(np.count_nonzero(kept, axis=1), values[kept])

@@ -41,3 +41,15 @@ def decide(
 def write_out(
     ids: Array, targets: Array, originals: Array, shown: Array, label_pad: int
 ) -> Array | None: ...
+def hide_spans(
+    bounds: Array,
+    ids: Array,
+    eligible: Array,
+    rate: float,
+    mean_length: float,
+    salt: int,
+    numbers: Array | None,
+) -> tuple[Array, Array] | None: ...
+def splice(
+    ids: Array, real: Array, targets: Array, shown: Array, gone: int
+) -> tuple[Array, Array] | None: ...

@@ -6,7 +6,7 @@ Start reading at `pipeline.decide`, which calls each stage in turn.
 from .corruption import Replacements, Treatment
 from .diffusion import diffuse
 from .eligibility import eligible
-from .infilling import hide_spans, span_counts
+from .infilling import hide_spans, span_counts, splice
 from .pipeline import GONE, Masked, decide
 from .recipe import Recipe, SpanLengths
 
@@ -22,4 +22,5 @@ __all__ = [
     "eligible",
     "hide_spans",
     "span_counts",
+    "splice",
 ]

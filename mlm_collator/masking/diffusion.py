@@ -5,9 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from ..ragged import Array, Ragged
-from .corruption import Treatment
+from .corruption import Replacements
 from .draws import Draws, Purpose
-from .pipeline import Masked, exactly
+from .pipeline import Masked, decide
+from .recipe import Recipe
+
+_ALL_MASKED = Recipe(rate=0.0, mask_share=1.0, random_share=0.0, exact=True)
 
 
 def diffuse(
@@ -21,8 +24,8 @@ def diffuse(
     draws = Draws(salt, Ragged(tokens.bounds, ids[eligible]), numbers)
     sizes = tokens.sizes
     counts = np.minimum((draws.fractions(Purpose.LEVEL) * sizes).astype(np.int64) + 1, sizes)
-    targets = exactly(counts, sequences, eligible, salt=salt, numbers=numbers)
-    treatments = np.full(len(targets), Treatment.MASKED, np.int8)
-    weights = np.repeat(sizes / np.maximum(counts, 1), counts)
-    shown = np.full(len(targets), mask_id)
-    return Masked(eligible, targets, treatments, ids.take(targets), shown, weights)
+    masked = decide(
+        sequences, eligible, _ALL_MASKED, Replacements(mask_id, np.array([mask_id])),
+        salt=salt, numbers=numbers, rates=counts / np.maximum(sizes, 1),
+    )  # fmt: skip
+    return masked._replace(loss_weights=np.repeat(sizes / np.maximum(counts, 1), counts))

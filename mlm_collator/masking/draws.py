@@ -82,10 +82,6 @@ class Draws:
         self._keys = _mix(digests + _STREAMS).astype(np.uint32)  # (purpose, sequence)
         self._fractions = (self._keys >> 7 | 1) * 2.0**-25
 
-    def keys(self, purpose: Purpose) -> Array:
-        """One number per sequence, with which a further draw can follow these."""
-        return self._keys[purpose].astype(np.int64)
-
     def fractions(self, purpose: Purpose) -> Array:
         """One uniform number per sequence, at least 2**-25 away from both 0 and 1.
 

@@ -118,17 +118,3 @@ def decide(
     originals = Ragged.of_sizes(selection.totals, ids.take(targets))
     shown = corruption.shown(originals, treated, replacements, draws)
     return Masked(eligible, targets, treated, originals.values, shown)
-
-
-def exactly(
-    counts: Array, sequences: Ragged, eligible: Array, *, salt: int, numbers: Array | None
-) -> Array:
-    """The positions of `counts` eligible items of each sequence, all choices being alike."""
-    rates = counts / np.maximum(sequences.reduce(np.add, eligible.astype(np.int32)), 1)
-    return decide(
-        sequences, eligible, _ALL_MASKED, _NO_POOL, salt=salt, numbers=numbers, rates=rates
-    ).targets
-
-
-_ALL_MASKED = Recipe(0.0, mask_share=1.0, random_share=0.0, exact=True)
-_NO_POOL = Replacements(0, np.zeros(1, np.int64))

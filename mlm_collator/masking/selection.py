@@ -34,7 +34,7 @@ def select_tokens(tokens: Ragged, quota: Quota, recipe: Recipe, draws: Draws) ->
         heads = tokens.subset(_coins(scores, tokens, quota).nonzero()[0]).sizes
         counts = np.minimum(np.maximum(heads, quota.least), quota.most)
     chosen = Ragged.of_sizes(counts)
-    firsts = tokens.values[_lowest(scores, tokens, chosen)]
+    firsts = tokens.values[lowest(scores, tokens, chosen)]
     return Selection(Units(firsts, np.ones_like(firsts), chosen), chosen.ranks, counts)
 
 
@@ -106,7 +106,7 @@ def sorting_order(scores: Array, sequences: Ragged) -> Array:
     return keys & ((1 << index_bits) - 1)
 
 
-def _lowest(scores: Array, sequences: Ragged, chosen: Ragged) -> Array:
+def lowest(scores: Array, sequences: Ragged, chosen: Ragged) -> Array:
     """The indices of the `chosen.sizes` lowest scores of each sequence, lowest first."""
     # Sort only a shortlist, long enough by four standard deviations. This never alters the result.
     listed_sizes = np.square(np.sqrt(chosen.sizes) + 2.0)

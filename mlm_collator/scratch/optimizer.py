@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from ..models.fast import unwrapped
 
-_RATE = 2.5e-3  # at a width of 128
-_EMBEDDING_FACTOR = 2.0
+_RATE = 4e-3  # at a width of 128
+_VECTOR_FACTOR = 3.0
 _MOMENTUM = 0.95
 
 
@@ -33,8 +33,8 @@ def muon_optimizer(
 
     Args:
         model: A transformers model whose weights are not sharded.
-        learning_rate: Of the linear layers. The embeddings take a multiple. By default it follows
-            the model's width.
+        learning_rate: The biases and the norms take three times this. By default it follows the
+            model's width.
         weight_decay: Of all but the biases and the norms.
         betas: AdamW's.
         eps: AdamW's.
@@ -46,7 +46,7 @@ def muon_optimizer(
     >>> model = BertForMaskedLM(BertConfig(vocab_size=50, hidden_size=12, num_hidden_layers=1))
     >>> optimizer = muon_optimizer(model, 1e-3)
     >>> [(group["name"], group["lr"]) for group in optimizer.param_groups]
-    [('matrices', 0.001), ('embeddings', 0.002), ('vectors', 0.001)]
+    [('matrices', 0.001), ('embeddings', 0.001), ('vectors', 0.003)]
     """
     inner: Any = unwrapped(model)
     if not hasattr(inner, "get_output_embeddings"):
@@ -62,8 +62,8 @@ def muon_optimizer(
     muon = {"momentum": _MOMENTUM, "adjust_lr_fn": "match_rms_adamw", "weight_decay": weight_decay}
     groups = {
         "matrices": (matrices, "Muon", muon) if has_muon() else (matrices, "AdamW", adam),
-        "embeddings": (embeddings, "AdamW", adam | {"lr": rate * _EMBEDDING_FACTOR}),
-        "vectors": (vectors, "AdamW", adam | {"weight_decay": 0.0}),
+        "embeddings": (embeddings, "AdamW", adam),
+        "vectors": (vectors, "AdamW", adam | {"weight_decay": 0.0, "lr": rate * _VECTOR_FACTOR}),
     }
     return Combined(
         [
@@ -80,7 +80,7 @@ def has_muon() -> bool:
 
 
 def default_rate(model: Any) -> float:
-    return _RATE * min(128 / model.config.hidden_size, 1)
+    return _RATE * min(128 / model.config.hidden_size, 1) ** 0.75
 
 
 def _parts(model: Any) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 WITH_POSITIONS, ROTARY = ("bert", "roberta", "xlm-roberta"), ("modernbert",)
+_HEADS = {"cls.predictions.transform": "LayerNorm", "lm_head": "layer_norm", "head": "norm"}
 
 
 class Attention(NamedTuple):
@@ -38,13 +39,13 @@ def attentions(model: Any) -> list[Attention]:
     return [Attention(*(each.unflatten(0, (heads, -1)) for each in layer)) for layer in found]
 
 
-def head_matrix(model: Any) -> Tensor:
-    """The linear layer between the encoder and the output layer."""
-    names = ("cls.predictions.transform.dense.weight", "lm_head.dense.weight", "head.dense.weight")
-    weights = dict(model.named_parameters())
-    if not (found := [weights[name] for name in names if name in weights]):
-        raise ValueError(f"{type(model).__name__} has no masked-LM head. Use its masked-LM class.")
-    return found[0]
+def head(model: Any) -> tuple[Tensor, Tensor]:
+    """Between the encoder and the output layer: a linear layer's matrix, and a norm's gain."""
+    modules = dict(model.named_modules())
+    for name, norm in _HEADS.items():
+        if name in modules:
+            return modules[name].dense.weight, getattr(modules[name], norm).weight
+    raise ValueError(f"{type(model).__name__} has no masked-LM head. Use its masked-LM class.")
 
 
 def offset_of(head: int) -> int:

@@ -19,7 +19,9 @@ from .sampling import sample
 SAMPLE_TOKENS = 2**22
 _SCALE = 0.14  # the standard deviation of the embeddings, at a width of 128
 _NOISE = 0.1  # tells apart the tokens that keep the very same company
-_PREDICTION = 3.0  # how loudly the first layer passes on what the neighbours predict
+_PREDICTION = 4.5  # how loudly the first layer passes on what the neighbours predict
+_LATER = 0.5  # and how softly the later layers begin, so as not to drown that
+_CONFIDENCE = 0.5  # of the logits. At 1 it is so sure that it starts no better than frequencies.
 
 
 def start_from_counts(model: Any, collator: Collator, examples: Any) -> Any:
@@ -71,7 +73,7 @@ def log_frequencies(counts: Array, collator: Collator) -> Tensor:
 
 @torch.no_grad()
 def start_from_sample(model: Any, sequences: Ragged, frequencies: Tensor) -> None:
-    head, width = parts.head_matrix(model), model.config.hidden_size
+    (head, gain), width = parts.head(model), model.config.hidden_size
     free = slice(locality.reserved_dimensions(model), width)
     size, scale = width - free.start, _SCALE * min(128 / width, 1) ** 0.5
     if not size:  # one narrow head, whose positions take every dimension
@@ -88,8 +90,11 @@ def start_from_sample(model: Any, sequences: Ragged, frequencies: Tensor) -> Non
     model.get_output_embeddings().weight.copy_(table)  # if it is not that very table
     locality.start_at_frequencies(model, frequencies)
     head += torch.eye(width).to(head)  # so that what the layers pass on reaches the output
+    gain.fill_(_CONFIDENCE)
 
-    first = parts.attentions(model)[0]
+    first, *later = parts.attentions(model)
+    for layer in later:
+        layer.output.mul_(_LATER)
     for number, (value, output) in enumerate(zip(first.value, first.output, strict=True)):
         reads, strengths, writes = torch.linalg.svd(
             counts.predictor(vectors, parts.offset_of(number))

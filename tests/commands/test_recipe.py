@@ -44,7 +44,7 @@ def test_a_checkpoint_keeps_its_optimizer(first, then):
     assert model_bytes("again") == model_bytes()
 
 
-def test_a_new_rate_keeps_the_embeddings_multiple():
+def test_a_new_rate_keeps_each_groups_multiple():
     train(f"{TEXT} --max_steps=4 --save_steps=2")
     shutil.copytree("out/checkpoint-2", "again/checkpoint-2")
     with pytest.warns(UserWarning, match="--learning_rate is 0.0001"):

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
-from support import CLS, MASK, PAD, SEP, toy_collator
+from support import CLS, MASK, PAD, SEP, toy_collator, toy_spans
 
 from mlm_collator import kernel, masking
 from mlm_collator.batches.arrow import ArrowBatch, TableReader
@@ -226,3 +226,14 @@ def stage_call(rng):
     }
     decide = partial(masking.decide, sequences, eligible, plan.recipe, plan.replacements, **options)
     return lambda: decide()._asdict()
+
+
+def span_call(rng):
+    """Span corruption, which may also run out of sentinels or meet a column that it refuses."""
+    collator = toy_spans(
+        mlm_probability=rng.choice([*RATES, rng.random()]),
+        mean_span_length=rng.choice([1, 2, 3, 2.5, 1e9]),
+        infilling=rng.random() < 0.3,
+    )
+    columns = {k: v for k, v in _columns(rng).items() if k != "mask_weights"}
+    return partial(collator.at(Step(rng.getrandbits(64))), _in_some_form(rng, columns))

@@ -47,9 +47,9 @@ def run_sanitized(folder):
 
 
 def calls(seeds):
-    from cases import hostile_call, stage_call, usual_call
+    from cases import hostile_call, span_call, stage_call, usual_call
 
-    makers = (usual_call, hostile_call, hostile_call, stage_call)
+    makers = (usual_call, hostile_call, hostile_call, stage_call, span_call)
     return ((seed, makers[seed % len(makers)](random.Random(seed))) for seed in seeds)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from cases import assert_alike, hostile_call, outcome, stage_call, usual_call
+from cases import assert_alike, hostile_call, outcome, span_call, stage_call, usual_call
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import corpus_lines, environment, load_tokenizer, missing, run, toy_collator, toy_rows
@@ -55,6 +55,11 @@ def test_hostile_batches(rng):
 @given(randoms)
 def test_a_rate_for_each_sequence(rng):
     assert_alike_without_numpy(stage_call(rng))
+
+
+@given(randoms)
+def test_span_corruption(rng):
+    assert_alike(span_call(rng))
 
 
 @pytest.mark.parametrize("unit", ["token", "word", "span"])

@@ -110,7 +110,10 @@ def new_config(job: Job, length: int) -> PretrainedConfig:
         return AutoConfig.from_pretrained(arguments.config_name, **hub)
     model_type = arguments.model_type or job.task.model_types[0]
     _check_type(model_type, job)
-    return _sized_config(model_type, arguments.model_size, length)
+    # Such small models underfit, and on a CPU dropout would take a fifth of their time.
+    underfit = ("tiny",) if arguments.recipe == "classic" else ("tiny", "mini")
+    size = arguments.model_size
+    return _sized_config(model_type, size, length, drops_out=size not in underfit)
 
 
 def _check_type(model_type: str, job: Job) -> None:
@@ -151,9 +154,8 @@ def _from_config(config: PretrainedConfig, job: Job) -> PreTrainedModel:
     )
 
 
-def _sized_config(model_type: str, size: str, length: int) -> PretrainedConfig:
+def _sized_config(model_type: str, size: str, length: int, *, drops_out: bool) -> PretrainedConfig:
     layers, width, heads = MODEL_SIZES[size]
-    # A tiny model underfits, and on a CPU dropout would take a fifth of its time.
     dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     sizes: dict[str, Any] = {"num_hidden_layers": layers, "num_attention_heads": heads}
     sizes["max_position_embeddings"] = max(512, length) + (0 if model_type == "bert" else 2)
@@ -168,7 +170,7 @@ def _sized_config(model_type: str, size: str, length: int) -> PretrainedConfig:
     else:
         sizes |= {"hidden_size": width, "intermediate_size": 4 * width}
     try:
-        return AutoConfig.for_model(model_type, **sizes, **dropout if size == "tiny" else {})
+        return AutoConfig.for_model(model_type, **sizes, **{} if drops_out else dropout)
     except Exception as error:  # each architecture has checks, and kinds of error, of its own
         raise ValueError(
             f"--model_type {model_type} cannot be sized by layers, width and heads ({error}). "
