@@ -76,7 +76,7 @@ def _weight(key: object, weight: Any) -> float:
             f"token_weights gives {key!r} the weight {weight!r:.40}. A weight must be a finite "
             "number of at least 0."
         )
-    return float(weight)
+    return abs(float(weight))  # -0.0 too
 
 
 class WeightTables:
@@ -92,7 +92,8 @@ class WeightTables:
             else:
                 self._by_id[key] = weight / unit
 
-        self._opens = vocabulary.table(phrase[0] for phrase in phrases)
+        # The sign marks an id that opens a phrase, which spares a second look-up of every position.
+        self._by_id[vocabulary.table(phrase[0] for phrase in phrases)] *= -1
         # For each length from 2: the ascending edges (parent << 32 | id), and the weight of the
         # phrase that each one ends, or NaN. A node's number is its edge's index, or its first id.
         self._levels: list[tuple[Array, Array]] = []
@@ -107,11 +108,12 @@ class WeightTables:
     def look_up(self, sequences: Ragged) -> Array:
         """A weight for each of the flat ids. Where keys overlap, the longest wins."""
         ids = sequences.values
-        weights = self._by_id.take(ids)
+        weights = self._by_id.take(ids, mode="clip")  # they were checked, and this is faster
         if not self._levels:
             return weights
-        openings = sequences.subset(self._opens.take(ids).nonzero()[0])
+        openings = sequences.subset(np.signbit(weights).nonzero()[0])
         starts, limits = openings.values, openings.spread(sequences.bounds[1:])
+        weights[starts] *= -1
         nodes = ids[starts]
         for length, (edges, ended) in enumerate(self._levels, 2):
             wanted = nodes << 32 | ids.take(starts + length - 1, mode="clip")

@@ -29,7 +29,9 @@ def plot_audits(audits: Mapping[str, Audit]) -> Figure:
     for index, audit in enumerate(audits.values()):
         colour, each = f"C{index}", audit.sequence_rates
         weights = np.full(len(each), 1 / max(len(each), 1))
-        rates.hist(each, bins, weights=weights, histtype="stepfilled", alpha=0.55, color=colour)
+        # Outlines, each thinner than the last, so that equal ones neither hide nor blend.
+        thickness = 1 + 2.5 * (len(audits) - 1 - index) / len(audits)
+        rates.hist(each, bins, weights=weights, histtype="step", color=colour, linewidth=thickness)
 
         shares = [audit.share(treatment) for treatment in Treatment]
         places = np.arange(len(shares)) - 0.4 + width * (index + 0.5)
@@ -50,7 +52,7 @@ def plot_audits(audits: Mapping[str, Audit]) -> Figure:
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     for axes in (rates, split, runs):
         axes.spines[["top", "right"]].set_visible(False)
-    legend = split.legend(rates.patches, [str(name) for name in audits], frameon=False)
+    legend = split.legend(runs.lines, [str(name) for name in audits], frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
     return figure

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import cache
 from pathlib import Path
 
 import datasets
@@ -18,7 +19,8 @@ from jobs import (  # noqa: F401
     train,
     workplace,
 )
-from support import load_tokenizer, tiny_model, toy_text, toy_tokenizer, write_lines
+from support import load_tokenizer, tiny_model, toy_text, write_lines
+from tokenizers.models import WordPiece
 from transformers import AutoModelForMaskedLM, pipeline
 
 from mlm_collator import MLMTrainer
@@ -26,10 +28,23 @@ from mlm_collator.commands.inspect import main as mlm_collator
 from mlm_collator.commands.train import summary
 from mlm_collator.commands.train.arguments import parse
 from mlm_collator.commands.train.assembly import set_up
+from mlm_collator.commands.train.tokenizer import train as train_tokenizer
+from mlm_collator.commands.train.tokenizer import wrap
 from mlm_collator.models.loading import load_masked_lm
 
 ADAPT = f"{TEXT} --model_name_or_path=base --validation_split_percentage=20"
 RESUME = "--resume_from_checkpoint"
+
+
+@cache
+def toy_tokenizer():
+    """With the same ids in every process, so that the losses below are always the same."""
+    trained = train_tokenizer(toy_text(), "wordpiece", 200)
+    words = {word for line in toy_text() for word in line.strip(".").split()}
+    letters = {start + letter for start in ("", "##") for letter in "".join(words)}
+    tokens = [*map(trained.id_to_token, range(5)), ".", *sorted(words | letters)]
+    trained.model = WordPiece({token: at for at, token in enumerate(tokens)}, unk_token="[UNK]")
+    return wrap(trained, 128)
 
 
 def save_base(family="bert", tokenizer=None, folder="base", **settings):
@@ -45,6 +60,7 @@ def save_base(family="bert", tokenizer=None, folder="base", **settings):
 def base(workplace):  # noqa: F811
     write_lines(Path("terms.txt"), ["\ufeffwoodbear", "", "foxowl\t9\r", "fox"])
     write_lines(Path("text.txt"), [line.replace("frog", "foxowl") for line in toy_text()])
+    toy_tokenizer().save_pretrained("tokenizer")
     return save_base()
 
 
@@ -178,7 +194,7 @@ def test_a_column_of_weights_guides_training_only(targets, rows):
 )
 def test_lora_gives_a_merged_model_and_an_adapter_that_agree(family, flags):
     before = save_base(family).state_dict()
-    results = train(f"{ADAPT} --lora_rank=2 --max_steps=20 --learning_rate=1e-2 {flags}")
+    results = train(f"{ADAPT} --lora_rank=2 --max_steps=40 --learning_rate=1e-2 {flags}")
     assert results["change_loss"] < -results["change_loss_margin"]
     assert len(pipeline("fill-mask", "out", device="cpu")("the red [MASK]")) == 5
     merged = AutoModelForMaskedLM.from_pretrained("out")

@@ -209,7 +209,7 @@ def test_a_stream_cut_short_repeats_its_rows(batches):
 
 
 def test_a_schedule_that_is_stable_and_then_decays():
-    train(f"{TEXT} --max_steps=20 --lr_scheduler_type=warmup_stable_decay")
+    train(f"{TEXT} --max_steps=20 --lr_scheduler_type=warmup_stable_decay --learning_rate=2e-3")
     rates = list(logged("learning_rate").values())
     assert rates[1:19] == [2e-3] * 18
     assert rates[19] == pytest.approx(1e-3)
@@ -239,7 +239,7 @@ def test_the_saved_tokenizer_truncates_nothing_and_names_a_class_that_any_versio
 
 
 def test_it_opens_with_what_it_will_do_and_labels_every_bar(capsys):
-    train(f"{TEXT} --tokenizer_name=tokenizer")
+    train(f"{TEXT} --tokenizer_name=tokenizer --recipe=classic")
     tokens = sum(map(len, prepared(TEXT).corpus.train["input_ids"]))
     parameters = AutoModelForMaskedLM.from_pretrained("out").num_parameters()
     assert capsys.readouterr().out.splitlines()[:4] == [

@@ -64,7 +64,7 @@ def test_it_trains_saves_and_resumes_to_what_plain_ranks_get(states, flags, tmp_
     assert "after step 5" in finish(job, ranks=2, before=partial(with_fsdp, states, 0))[0]
     assert model_bytes() == model_bytes("unbroken")
 
-    finish(job, "plain", ranks=2)
+    finish(f"{job} --optim=adamw_torch", "plain", ranks=2)  # as Muon is not used under FSDP
     ours, plain = (AutoModelForMaskedLM.from_pretrained(f).state_dict() for f in ("out", "plain"))
     torch.testing.assert_close(ours, plain, atol=1e-4, rtol=0)
     assert saved("all_results")["eval_loss"] == pytest.approx(

@@ -30,6 +30,10 @@ def cut_short(flags=JOB):
     return finished
 
 
+def saved_rate():
+    return torch.load("out/checkpoint-6/scheduler.pt")["base_lrs"][0]
+
+
 def told(flags):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -113,7 +117,7 @@ def test_the_card_of_a_resumed_run_names_no_local_folder(monkeypatch):
     train(f"{JOB} {RESUME} --save_steps=2 --save_total_limit=1 --push_to_hub --hub_strategy=end")
     text = Path("out/README.md").read_text()
     assert steps_saved() == [6]
-    assert "learning_rate: 0.002" in text
+    assert f"learning_rate: {saved_rate():.3g}" in text
     assert not [word for word in ("base_model", "datasets:", "checkpoint-") if word in text]
 
 

@@ -34,6 +34,19 @@ def client(hub, tmp_path, code):
     )
 
 
+def test_the_other_objectives_are_published_as_their_own_class(hub, tmp_path):
+    client(hub, tmp_path, """
+from mlm_collator import DiffusionCollator
+both = {"diffusion": toy_collator(cls=DiffusionCollator), "spans": toy_spans()}
+for name, collator in both.items():
+    collator.fixed().push_to_hub(name, token=TOKEN)
+    loaded = type(collator).from_pretrained(f"user/{name}")
+    assert same_batch(loaded(toy_rows(5)), collator.fixed()(toy_rows(5)))
+""")  # fmt: skip
+    card = hub.repos["user/spans"]["main"]["README.md"].decode()
+    assert "collator = SpanCorruptionCollator.from_pretrained('user/spans')" in card
+
+
 def test_push_then_load(hub, tmp_path):
     hub.repos["user/model"]["main"]["README.md"] = b"My model\r\n"
     client(hub, tmp_path, """

@@ -43,6 +43,13 @@ def test_arabic_word_embeddings(tmp_path):
     assert {f"{len(lines)} {len(line.split(' ')) - 1}" for line in lines} == {sizes}
 
 
+def test_a_bert_that_writes(tmp_path):
+    load_tokenizer("tiny-bert")
+    shown = execute(4, tmp_path, STEPS=2, LENGTH=12)
+    assert "perplexity, at most" in shown
+    assert shown.count("return none") == 2
+
+
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_the_committed_outputs_come_from_one_clean_run(path):
     notebook = nbformat.read(path, as_version=4)

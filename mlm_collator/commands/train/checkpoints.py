@@ -26,7 +26,7 @@ class Record:
     settings: dict[str, Any] = field(default_factory=dict)
     first_rows: bool = True  # rows are made and held out as version 0.1 did it
     before: dict[str, float] | None = None  # a pretrained model's scores before training
-    counts: bool = False  # the model started from counts, and has the schedule that suits that
+    counts: bool = False  # the model started from counts
     muon: bool = False  # its optimizer is ours, and not the one that --optim names
     files: dict[str, int] | None = None  # their sizes
 
