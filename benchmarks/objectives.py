@@ -56,8 +56,8 @@ def _row_by_row(rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
             row[: len(part)] = part
         return torch.from_numpy(batch)
 
-    ids = padded(inputs, 0)
-    return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": padded(labels, -100)}
+    shown, wanted = padded(inputs, 0), padded(labels, -100)
+    return {"input_ids": shown, "attention_mask": (shown != 0).long(), "labels": wanted}
 
 
 @torch.no_grad()
