@@ -29,7 +29,7 @@ def test_a_version_1_file_opens_whole(tmp_path):
     loaded.save_pretrained(tmp_path / "again")
     old, new = (json.loads(path.read_text()) for path in (VERSION_1, *tmp_path.glob("again/*")))
     assert old.pop("options").items() <= new.pop("options").items()
-    assert new == old | {"format_version": 2}
+    assert new == old | {"format_version": 2, "classes": ["MLMCollator"]}
 
 
 @pytest.mark.parametrize("name", ["bert", "roberta", "esm"])

@@ -31,9 +31,13 @@ def started(family="bert", rows=None, **settings):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_head_looks_at_its_neighbour(family):
-    ids = torch.tensor([row["input_ids"] for row in chains(8)])
-    for layer in started(family)(ids, output_attentions=True).attentions:
-        assert (layer[:, :, 10].mean(0).argmax(1) - 10).tolist() == list(map(offset_of, range(4)))
+    """Not on chains, where the first layer is so sure that it drowns the positions."""
+    rows = toy_rows(2000, 22, 22)
+    ids = torch.tensor([row["input_ids"] for row in rows[:8]])
+    for layer in started(family, rows)(ids, output_attentions=True).attentions:
+        shares, places = layer[:, :, 10].mean(0).max(1)
+        assert (places - 10).tolist() == list(map(offset_of, range(4)))
+        assert shares.min() > 0.3
 
 
 @pytest.mark.parametrize("tied", [True, False])
