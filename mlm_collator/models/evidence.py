@@ -210,4 +210,5 @@ def adds_noise(encoder: nn.Module) -> bool:
 
 
 def is_transformers_own(forward: Forward) -> bool:
-    return getattr(inspect.unwrap(forward), "__module__", "").startswith("transformers.models.")
+    module = getattr(inspect.unwrap(forward), "__module__", None) or ""  # code from exec has none
+    return module.startswith("transformers.models.")

@@ -53,7 +53,8 @@ def test_every_value_in_a_training_command_reaches_the_job():
             if flag[:2] == "--" != word[:2] and flag[2:] in values:
                 value = values[flag[2:]]
                 value = value[0] if isinstance(value, list) else getattr(value, "value", value)
-                assert value == type(value)(word), flag
+                wanted = map(float, word.split(":")) if isinstance(value, tuple) else word
+                assert value == type(value)(wanted), flag
                 checked += 1
     assert checked > 20
 
