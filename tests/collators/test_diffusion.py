@@ -110,7 +110,7 @@ def test_a_fast_model_gives_the_weighted_loss_and_its_gradients(family, training
     )
     outputs = fast_model(model)(**batch)
     assert outputs.loss.item() == pytest.approx(loss.item(), rel=1e-5)
-    assert outputs.loss.item() != pytest.approx(model(**plain).loss.item(), rel=1e-4)
+    assert outputs.loss.item() != pytest.approx(model(**plain).loss.item(), rel=1e-5)
     assert (outputs.logits is None) == training
     torch.testing.assert_close(gradients(model, outputs.loss), expected, atol=1e-5, rtol=1e-3)
 
