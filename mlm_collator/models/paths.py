@@ -39,8 +39,9 @@ logger = logging.getLogger("mlm_collator")
 _LEAST_PADDING = 0.05  # below this share, one ordinary attention call beats several
 _TINY = 1e-30
 _COUNT = "num_items_in_batch"
-# What transformers' models take through **kwargs and act on. They ignore any other tensor there.
-_HEEDED = ("shift_labels", "cu_seq_lens_q", "seq_idx")
+# What counts even where transformers' models take it through **kwargs, in which they ignore any
+# other tensor. Some ignore position_ids too, and a trial must show that these mix packed rows.
+_HEEDED = ("input_ids", "position_ids", "shift_labels", "cu_seq_lens_q", "seq_idx")
 
 
 @dataclass(frozen=True)

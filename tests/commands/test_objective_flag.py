@@ -17,7 +17,7 @@ def test_diffusion_beats_its_baseline_completes_text_and_trains_further(capsys):
     results = train(f"{DIFFUSION} --max_steps=60")
     assert results["eval_loss"] < results["baseline_loss"] - 0.4
     steps = [line for line in capsys.readouterr().out.splitlines() if line.startswith("    step")]
-    assert [line.count("_") for line in steps[:3]] == [8, 4, 0]
+    assert [line.count("·") for line in steps[:3]] == [8, 4, 0]
     assert DiffusionCollator.from_pretrained("out").max_length == 24
     further = train(f"{DIFFUSION} --model_name_or_path=out --packing --lora_rank=2", "further")
     assert "change_loss_margin" in further

@@ -2,14 +2,26 @@
 
 import copy
 
+import datasets
 import pytest
 import torch
 import transformers
 import zoo
 from support import ROOT, gradients, toy_trainer
 
+from mlm_collator import pack_dataset
+
 MASKED = zoo.classes("MASKED_LM")
 pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def built(name, kind):
+    try:
+        return zoo.build(name, kind)
+    except Exception as error:
+        if name in MASKED and transformers.__version__ >= "5":
+            raise
+        pytest.skip(f"no tiny one can be made from its defaults: {type(error).__name__}")
 
 
 def own_result(model, batch):
@@ -24,12 +36,7 @@ def own_result(model, batch):
 
 @pytest.mark.parametrize(("name", "kind"), zoo.classes("MASKED_LM", "PRETRAINING").items())
 def test_the_models_own_loss_and_gradients_or_a_refusal(tmp_path, name, kind):
-    try:
-        model = zoo.build(name, kind)
-    except Exception as error:
-        if name in MASKED and transformers.__version__ >= "5":
-            raise
-        pytest.skip(f"no tiny one can be made from its defaults: {type(error).__name__}")
+    model = built(name, kind)
     rows = zoo.rows(model)
     batch = zoo.collator()(rows)
     expected = own_result(copy.deepcopy(model), batch)
@@ -47,6 +54,20 @@ def test_the_models_own_loss_and_gradients_or_a_refusal(tmp_path, name, kind):
         loss = trainer.compute_loss(model, batch)
         torch.testing.assert_close((loss, gradients(model, loss)), expected, atol=2e-5, rtol=1e-4)
         assert name not in MASKED or trainer.evaluate()["eval_accuracy"] < 0.5
+
+
+@pytest.mark.parametrize(("name", "kind"), MASKED.items())
+def test_packed_rows_give_the_loss_of_unpacked_ones_or_a_refusal(tmp_path, name, kind):
+    model = built(name, kind)
+    rows = datasets.Dataset.from_list(zoo.rows(model))
+    trainer = toy_trainer(tmp_path, model, zoo.collator(), rows)
+    try:
+        found = trainer.evaluate(pack_dataset(rows, 64))["eval_loss"]
+    except ValueError as error:
+        # BigBird rejects our mask itself, in rows long enough for its block-sparse attention.
+        assert "cannot train on packed rows" in str(error) or kind == "big_bird"
+    else:
+        assert found == pytest.approx(trainer.evaluate(rows)["eval_loss"], abs=3e-6)
 
 
 def test_the_docs_table_is_what_the_classes_get():

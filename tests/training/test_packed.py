@@ -99,6 +99,7 @@ def test_an_override_gets_inputs_that_any_model_keeps_apart(tmp_path):
 
 
 def test_a_released_packed_dataset_trains_as_packed_with_one_warning(tmp_path):
+    pytest.importorskip("datasets", "4", "datasets 3 cannot read what its successors save")
     released = datasets.load_from_disk(ROOT / "tests/released/version_1/packed")
     trainer = toy_trainer(tmp_path, tiny_model("roberta", initializer_range=0.5), rows=released)
     with warnings.catch_warnings(record=True) as caught:

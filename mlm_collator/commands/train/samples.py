@@ -67,7 +67,7 @@ def _completed(model: Any, collator: Any, ids: list[int]) -> str | None:
     lines = [_text(collator, ids[text[0] : hidden[0]])]
     for step in sorted({-(-len(steps) * third // 3) for third in (1, 2, 3)}):
         sequel = _text(collator, steps[step - 1][hidden[0] : end])
-        lines.append(f"    step {step:>2}: {sequel.replace(collator.tokenizer.mask_token, ' _')}")
+        lines.append(f"    step {step:>2}: {sequel.replace(collator.tokenizer.mask_token, ' ·')}")
     return "\n".join(lines)
 
 
