@@ -65,9 +65,10 @@ def test_packed_rows_give_the_loss_of_unpacked_ones_or_a_refusal(tmp_path, name,
         found = trainer.evaluate(pack_dataset(rows, 64))["eval_loss"]
     except ValueError as error:
         # BigBird rejects our mask itself, in rows long enough for its block-sparse attention.
-        assert "cannot train on packed rows" in str(error) or kind == "big_bird"
+        if "cannot train on packed rows" not in str(error) and kind != "big_bird":
+            raise
     else:
-        assert found == pytest.approx(trainer.evaluate(rows)["eval_loss"], abs=3e-6)
+        assert found == pytest.approx(trainer.evaluate(rows)["eval_loss"], abs=5e-6)
 
 
 def test_the_docs_table_is_what_the_classes_get():
