@@ -65,9 +65,10 @@ def _forward(
 def _backward(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, sizes: Tensor, seed: Tensor | None,
     scale: float | None, dropout: float, reach: int | None,
-) -> list[Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     with _attending((query, key, value), sizes, seed, Settings(scale, dropout, reach)) as graph:
-        return [each.contiguous() for each in torch.autograd.grad(*graph, gradient)]
+        of_query, of_key, of_value = torch.autograd.grad(*graph, gradient)
+    return of_query.contiguous(), of_key.contiguous(), of_value.contiguous()
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -83,4 +84,4 @@ _forward.register_autograd(_differentiate, setup_context=_remember)
 _forward.register_fake(
     lambda query, _, value, *__: query.new_empty(*query.shape[:2], value.shape[2])
 )
-_backward.register_fake(lambda _, *inputs: [each.new_empty(each.shape) for each in inputs[:3]])
+_backward.register_fake(lambda _, *inputs: tuple(each.new_empty(each.shape) for each in inputs[:3]))

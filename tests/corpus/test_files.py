@@ -188,7 +188,7 @@ def test_a_folder_is_read_in_order_and_says_what_it_skips(tmp_path):
         ("a.jsonl", b'{"a": "x", "b": "cafe"}', "--text_column", {"column": "b"}),
         ("a.jsonl", b'{"text": "x"}\n{"text": "cut sho', "Line 2 .* not a JSON object", None),
         ("a.jsonl", b'{"text": ["x"]}', "Line 1 .* no text", None),
-        ("a.txt.gz", gzip.compress(b"cafe")[:-4], "not a whole gzip file", None),
+        ("a.txt.gz", gzip.compress(b"cafe", mtime=0)[:-4], "not a whole gzip file", None),
         ("a.txt.xz", b"cafe", "not a whole xz file", None),
         ("a.txt.bz2", bz2.compress(b"cafe")[:-4], "not a whole bzip2 file", None),
         ("a.txt.zst", COMPRESSIONS[".zst"](b"cafe")[:-2], "not a whole Zstandard file", None),
