@@ -1,4 +1,4 @@
-"""How much a new model learns from the same text, by recipe. All of it takes about 100 minutes.
+"""How much a new model learns from the same text, by recipe. All of it takes two or three hours.
 
 `python -m benchmarks.learning --help` can also run single rows, and draws loss against time.
 """
@@ -126,7 +126,7 @@ def _draw(results: dict[str, Any], path: Path) -> None:
     for name, label in DRAWN.items():
         axes.plot(*np.transpose(results[name]["curve"]), label=label)
     axes.set(xlabel="seconds on one CPU thread, preparation included", xlim=0)
-    axes.set_ylabel("loss on rows not seen before (nats)")
+    axes.set_ylabel("training loss (nats)")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     figure.savefig(path, dpi=110)
