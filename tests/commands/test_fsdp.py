@@ -15,6 +15,9 @@ from transformers import AutoModelForMaskedLM
 
 from mlm_collator import MLMTrainer
 
+pytestmark = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="This torch cannot shard on the CPU."
+)
 JOB = f"{TEXT} --max_steps=8 --save_steps=3 --adam_epsilon=1e-5 --resume_from_checkpoint auto"
 
 

@@ -73,6 +73,8 @@ def run_first_on(chosen: bool, work: Callable[[], T]) -> T:
 
 def close() -> None:
     if _several():
-        wait()
+        # Not wait(): gloo's thread needs the GIL to free its tensor, and torch 2.6 holds the GIL
+        # while it waits for that thread to end.
+        dist.barrier(_group())
         _group.cache_clear()
         dist.destroy_process_group()
