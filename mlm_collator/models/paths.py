@@ -6,6 +6,7 @@ import inspect
 import logging
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ from .outputs import TargetOutput, logits_at_targets, logits_in, loss_in
 from .positions import padding_index
 from .probing import Forward, Inputs, undisturbed
 from .samples import PER_TOKEN
-from .shortcuts import Route, Shortcuts
+from .shortcuts import Route, Shortcuts, by_name
 from .unpadding import FlatRow
 
 logger = logging.getLogger("mlm_collator")
@@ -67,13 +68,13 @@ class Paths:
         self._own_loss: OwnLoss | None = None
 
     def ordinary(self, model: nn.Module) -> Forward:
-        return self._wrapped or type(model).forward.__get__(model)
+        return self._wrapped or MethodType(type(model).forward, model)
 
     def __call__(self, model: nn.Module, *args: Any, **kwargs: Any) -> object:
         request, marker = kwargs.pop("request", None), kwargs.pop(PACKED, None)
         weighs = LOSS_WEIGHTS not in self._parameters and (self.automatic or request is not None)
         weights = kwargs.pop(LOSS_WEIGHTS, None) if weighs else None
-        inputs = dict(zip(self._parameters, args, strict=False)) | kwargs
+        inputs = by_name(self._parameters, args, kwargs)
         if weights is not None and inputs.get("labels") is not None:
             return self._weighted_call(model, inputs, marker, request, weights)
         trains = self.automatic and model.training and inputs.get("labels") is not None

@@ -80,12 +80,10 @@ class Shortcuts:
         if route is None:
             return None
         if route.narrows:  # an argument, unlike the route, is there when checkpointing recomputes
-            kwargs = kwargs | {"kept": route.kept}
+            kwargs = {**kwargs, "kept": route.kept}
         if route.row is None:
             return args, kwargs
-        return (), route.row.inputs_for(
-            encoder, dict(zip(self._names, args, strict=False)) | kwargs
-        )
+        return (), route.row.inputs_for(encoder, by_name(self._names, args, kwargs))
 
     def _before_pooler(self, layers: nn.Module, args: object, outputs: Any) -> Any:
         if self._route is None or self._route.row is None or self._route.kept is not None:
@@ -118,6 +116,11 @@ class Shortcuts:
         self._route.dtype = nothing.dtype
         bias = layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias
         return bias[None, None]
+
+
+def by_name(names: list[str], args: tuple[Any, ...], kwargs: Inputs) -> dict[str, Any]:
+    """A call's arguments, without `dict(zip(...))` or `|`, which torch 2.6 cannot compile."""
+    return {**{names[i]: value for i, value in enumerate(args[: len(names)])}, **kwargs}
 
 
 def _select(hidden: Tensor, kept: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from mlm_collator.commands.train.checkpoints import Checkpoint
 
 JOB = f"{TEXT} {TINY} --max_steps=6 --save_steps=2"
 RESUME = "--resume_from_checkpoint"
+RATE = 0.004 if hasattr(torch.optim, "Muon") else 0.002  # the recipe's, without the flag
 RELEASED = ROOT / "tests" / "released" / "version_1"
 
 
@@ -72,7 +73,7 @@ def test_an_unchanged_resume_says_nothing_and_prepares_nothing(capsys):
         ("--train_file other.txt", "The corpus differs", True),
         ("--seed=1", "--seed is 1, and was 42", True),
         ("--mlm_probability=0.3", "--mlm_probability is 0.3, and was 0.15", True),
-        ("--learning_rate=1e-4", "--learning_rate is 0.0001, and was 0.004", True),
+        ("--learning_rate=1e-4", f"--learning_rate is 0.0001, and was {RATE}", True),
         ("--weight_decay=0.5", "--weight_decay is 0.5, and was 0.01", False),
         ("--model_size=mini", "--model_size is mini, and was tiny", False),
     ],
@@ -95,7 +96,7 @@ def test_a_new_learning_rate_follows_the_schedule_and_holds_in_the_next_resume()
     train(job)
     before, again = rates(), f"{job} --overwrite_output_dir {RESUME} out/checkpoint"
     with pytest.warns(UserWarning, match="--learning_rate"):
-        train(f"{again}-2 --learning_rate=4e-4")
+        train(f"{again}-2 --learning_rate={RATE / 10}")
     assert rates() == pytest.approx([*before[:2], *(rate / 10 for rate in before[2:])])
     lowered = model_bytes()
     train(f"{again}-4")

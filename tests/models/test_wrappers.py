@@ -123,6 +123,8 @@ def test_compiled_the_model_is_one_graph_that_other_lengths_reuse(family):
         batch = padded(toy_rows(8, 3, 60, seed), max_length=64, padding="max_length")
         assert_same_step(compiled, ordinary, batch)
         frames.append(backend.frame_count)
+    if torch.__version__ < "2.7":
+        pytest.skip("the steps agree, but torch 2.6 splits the graph")
     assert frames[0] == 1
     assert frames[-1] <= 4
 
