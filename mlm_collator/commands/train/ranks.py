@@ -6,6 +6,7 @@ has no time-out to speak of, so a rank may prepare data for hours. Its death sti
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
@@ -73,8 +74,9 @@ def run_first_on(chosen: bool, work: Callable[[], T]) -> T:
 
 def close() -> None:
     if _several():
-        # Not wait(): gloo's thread needs the GIL to free its tensor, and torch 2.6 holds the GIL
-        # while it waits for that thread to end.
-        dist.barrier(_group())
+        wait()
+        # Gloo's threads need the GIL to free their last tensors, and torch 2.6 holds it while it
+        # waits for them to end. Nothing tells when they are idle, so give them ample time.
+        time.sleep(0.2)
         _group.cache_clear()
         dist.destroy_process_group()
