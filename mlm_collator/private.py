@@ -1,23 +1,61 @@
 """Every private or undocumented name of transformers, Accelerate, `datasets` and torch that we use.
 
-Each says why no public hook will do, and has a test that fails when it moves.
+Each says why no public hook will do, and has a test that fails when it moves. Reading a name that
+is gone raises by itself. Setting or overriding one would do nothing, so `require` checks it first.
 """
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 if TYPE_CHECKING:
     from argparse import ArgumentParser
 
     import datasets
+    from accelerate import Accelerator
     from torch import nn
     from torch.utils.data import DataLoader
     from transformers import Trainer
+
+Hooks = dict[int, Callable[..., Any]]
+
+
+def require(owner: object, *names: str) -> None:
+    for name in names:
+        if not hasattr(owner, name):
+            kind = owner if isinstance(owner, type) else type(owner)
+            raise RuntimeError(
+                f"mlm_collator relies on {kind.__name__}.{name}, which this release of "
+                f"{kind.__module__.partition('.')[0]} lacks. Upgrade mlm_collator, or use an "
+                "older release."
+            )
+
+
+@contextmanager
+def overriding(target: object, **values: object) -> Iterator[None]:
+    """Set attributes for a while. Trainer's methods take much from them, and not as arguments."""
+    require(target, *values)
+    own = vars(target)
+    before = {name: own[name] for name in values if name in own}
+    own.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del own[name]
+        own.update(before)
+
+
+def _transformers_version() -> tuple[int, ...]:
+    return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2]))
+
 
 # datasets
 
@@ -40,14 +78,20 @@ def attention_function(layer: nn.Module, name: str) -> Callable[..., Any]:
     return sys.modules[owner.__module__].eager_attention_forward
 
 
-@contextmanager
-def saving_on_any_machine(model: nn.Module) -> Iterator[None]:
-    """In transformers 5 only rank 0 writes weights, whatever `save_on_each_node` says."""
-    vars(model)["should_save_on_this_rank"] = lambda is_main_process: is_main_process
-    try:
-        yield
-    finally:
-        vars(model).pop("should_save_on_this_rank", None)
+def saving_on_any_machine(model: nn.Module) -> AbstractContextManager[None]:
+    """Recent releases let only rank 0 write weights, whatever `save_on_each_node` says.
+
+    In earlier ones, and for a model that is not transformers' own, the rank that is asked writes.
+    """
+    expected = _transformers_version() >= (5, 27) and hasattr(type(model), "base_model_prefix")
+    if not (expected or hasattr(type(model), "should_save_on_this_rank")):
+        return nullcontext()
+    return overriding(model, should_save_on_this_rank=lambda is_main_process: is_main_process)
+
+
+def ask_for_step_count(model: nn.Module) -> None:
+    """Have Trainer pass `num_items_in_batch`, even to a `forward` that takes no **kwargs."""
+    vars(model).setdefault("accepts_loss_kwargs", True)
 
 
 # Trainer
@@ -61,7 +105,27 @@ def keep_columns(trainer: Trainer, names: Iterable[str]) -> None:
 
 def take_loss_as_share(trainer: Trainer) -> None:
     """Stop Trainer from dividing by the accumulation steps. Only transformers 5 has a flag."""
+    require(trainer, "model_accepts_loss_kwargs")
     trainer.model_accepts_loss_kwargs = True
+
+
+def refuse_uncounted_smoothing() -> None:
+    """For a model that was given `num_items_in_batch` and no labels, which Trainer may smooth.
+
+    In transformers 4 Trainer then divides neither by that count nor by the accumulation steps, and
+    only the call stack shows that this is the caller.
+    """
+    frame = inspect.currentframe() if _transformers_version() < (5,) else None
+    while frame is not None:
+        trainer = frame.f_locals.get("self") if frame.f_code.co_name == "compute_loss" else None
+        if trainer is not None and getattr(trainer, "label_smoother", None):
+            parts = trainer.args.gradient_accumulation_steps * trainer.args.world_size
+            if parts > 1 and trainer.compute_loss_func is None:
+                raise ValueError(
+                    "In transformers 4, Trainer multiplies a smoothed loss by the accumulation "
+                    "steps and the ranks, with fast_model too. Use MLMTrainer, or transformers 5."
+                )
+        frame = frame.f_back
 
 
 def split_column_filter(collate: Any) -> tuple[Any, list[str] | None]:
@@ -81,6 +145,9 @@ class OwnCheckpoints:
 
     save_checkpoint: Callable[[], None]
 
+    def __init_subclass__(cls) -> None:
+        require(cls.__mro__[cls.__mro__.index(OwnCheckpoints) + 1], "_save_checkpoint")
+
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         self.save_checkpoint()
 
@@ -97,6 +164,7 @@ def push_checkpoint(trainer: Trainer, folder: str) -> None:
 
 def set_title(parser: ArgumentParser, title: str) -> None:
     """The heading of an `HfArgumentParser`'s flags, which it offers no way to group."""
+    require(parser._optionals, "title")
     parser._optionals.title = title
 
 
@@ -105,34 +173,68 @@ def set_title(parser: ArgumentParser, title: str) -> None:
 
 def torch_loader(loader: Any) -> DataLoader[Any]:
     """The loader inside a prepared one, which would only shadow an attribute that we set."""
-    return getattr(loader, "base_dataloader", loader)
+    return loader.base_dataloader if type(loader).__module__.startswith("accelerate.") else loader
 
 
 def stay_on_host(loader: Any) -> None:
     """Trainer prepares its loaders with no way to pass `device_placement=False`."""
+    require(loader, "device")
     loader.device = None
 
 
 def skip_batches(loader: Any, count: int) -> None:
     """In the loader that Trainer holds. `skip_first_batches` returns another."""
+    require(loader, "skip_batches")
     loader.skip_batches = count
 
 
-def forget_preparation(model: nn.Module) -> None:
+def forget_preparation(accelerator: Accelerator, model: nn.Module) -> None:
     """Accelerate prepares a model once, even if that was to evaluate and so added no DDP."""
+    if model in accelerator._models:
+        require(model, "_is_accelerate_prepared")
     vars(model)["_is_accelerate_prepared"] = False
 
 
 # torch
 
 
+def children(module: nn.Module) -> list[nn.Module]:
+    """`Module.children` takes ten times as long, and this runs for every module at every step."""
+    return [child for child in module._modules.values() if child is not None]
+
+
+def hooks(module: Any) -> tuple[Hooks, ...]:
+    """A module's hooks, by kind. They can be registered publicly, but not listed."""
+    forward = module._forward_pre_hooks, module._forward_hooks
+    return *forward, module._backward_pre_hooks, module._backward_hooks
+
+
+def global_hooks() -> tuple[Hooks, ...]:
+    """Those that run for every module."""
+    owner: Any = torch.nn.modules.module
+    forward = owner._global_forward_pre_hooks, owner._global_forward_hooks
+    return *forward, owner._global_backward_pre_hooks, owner._global_backward_hooks
+
+
+def uncompiled(function: Callable[..., Any]) -> Any:
+    """`torch.compiler.disable`, less its import of the compiler, which takes a worker seconds."""
+    return torch._disable_dynamo(function)
+
+
+def in_func_transform() -> bool:
+    """Whether `torch.func.grad` or `vmap` is running, whose tensors NumPy cannot read."""
+    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+
+
 def set_dataset(loader: DataLoader[Any], dataset: object) -> None:
     """A DataLoader refuses a new dataset, and a callback cannot give Trainer a new DataLoader."""
+    require(loader, "dataset")
     vars(loader)["dataset"] = dataset
 
 
 def on_replication(model: nn.Module, adjust: Callable[[nn.Module], None]) -> None:
     """`DataParallel` copies a module's attributes to its replicas, and offers no hook."""
+    require(model, "_replicate_for_data_parallel")
     vars(model)["_replicate_for_data_parallel"] = partial(_replicate, model, adjust)
 
 

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -164,11 +165,24 @@ def gradients(model, loss):
     return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
 
 
-def rows_through(layer):
-    """Collects how many positions each call of a layer works on."""
+@contextmanager
+def rows_through(*layers):
+    """Collects how many positions each call of these linear layers works on.
+
+    It uses no hook, as a hook would turn `fast_model`'s savings off.
+    """
+    import torch
+
     seen = []
-    layer.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].shape[:-1].numel()))
-    return seen
+
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.nn.functional.linear and any(args[1] is x.weight for x in layers):
+                seen.append(args[0].shape[:-1].numel())
+            return func(*args, **kwargs or {})
+
+    with Counting():
+        yield seen
 
 
 def launch_command(ranks):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import copy
 import inspect
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, fields
 from functools import cache, cached_property
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
@@ -19,6 +19,7 @@ from ..batches.padding import Padding
 from ..batches.reading import to_numpy
 from ..checks import integer
 from ..columns import GUIDE_COLUMNS, PACKED, Batch
+from ..guards import guard
 from ..masking import Masked
 from ..ragged import Array
 from ..vocabulary import Snapshot, Spellings, Vocabulary
@@ -44,6 +45,25 @@ def family(cls: _Class) -> _Class:
 
 def family_of(cls: type) -> type:
     return next((each for each in cls.__mro__ if each in _FAMILIES), cls)
+
+
+class Lineage:
+    """A last field, which brings a collator's other state through `dataclasses.replace`.
+
+    `replace` reads every field of the original, and passes it to the constructor.
+    """
+
+    def __get__(self, collator: Collator | None, owner: type) -> Any:
+        if collator is None:
+            return None  # the field's default
+        state = {name: getattr(collator, name, None) for name in ("unit", "randomness", "_ids")}
+        return SimpleNamespace(**state)
+
+    def __set__(self, collator: Any, original: SimpleNamespace | None) -> None:
+        # As for a copy, the calls of the two are counted together, so they never share a mask.
+        collator.randomness = Fresh() if original is None else original.randomness
+        if original is not None:
+            vars(collator).setdefault("_ids", original._ids)
 
 
 class Collator:
@@ -114,7 +134,7 @@ class Collator:
     def _call(self, examples: Any, kind: str) -> BatchEncoding:
         if kind == self.options.return_tensors:
             return self.mask(self.pad(examples))
-        return exported(self.mask(exported(self.pad(examples), kind)), kind)
+        return self._guarded(exported(self.mask(exported(self.pad(examples), kind)), kind))
 
     def pad(self, examples: Any) -> BatchEncoding:
         """The first half of a call. A subclass may override it.
@@ -145,7 +165,11 @@ class Collator:
         kind = "pt" if torch.is_tensor(batch["input_ids"]) else "np"
         arrays = {name: to_numpy(v) if torch.is_tensor(v) else v for name, v in batch.items()}
         columns = self._passed_on(batch) | self._masked_columns(arrays, kind)
-        return exported(columns, self.options.return_tensors)
+        return self._guarded(exported(columns, self.options.return_tensors))
+
+    def _guarded(self, batch: BatchEncoding) -> BatchEncoding:
+        guard(batch.data, self.plan.label_pad)
+        return batch
 
     def _passed_on(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         return {name: values for name, values in batch.items() if name not in GUIDE_COLUMNS}
@@ -226,10 +250,11 @@ class Collator:
     def _next_step(self, rows: int) -> Step:
         step: Step | None = getattr(self, "_step", None)
         if step is None:
-            if self.options.rate_schedule and isinstance(self.randomness, Fresh):
-                warnings.warn(
-                    "Only MLMTrainer follows rate_schedule. Masking at mlm_probability.",
-                    stacklevel=2,
+            if self.options.rate_schedule and not isinstance(self.randomness, Fixed):
+                raise ValueError(
+                    "Only MLMTrainer follows rate_schedule, with this collator as its "
+                    "data_collator. Use it, drop the schedule, or take collator.fixed() to mask at "
+                    "mlm_probability."
                 )
             return self.randomness.step(self.options.seed, rows)
         if step.examples is not None and len(step.examples) != rows:  # a subclass made other rows

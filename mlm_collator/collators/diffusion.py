@@ -13,7 +13,7 @@ from .. import masking
 from ..columns import LOSS_WEIGHTS, MASK_WEIGHTS, Batch
 from ..masking import Masked
 from ..ragged import Array
-from .base import family
+from .base import Lineage, family
 from .plan import Plan, numbered_sequences
 from .sharing import SharableCollator
 from .steps import Step
@@ -37,9 +37,9 @@ class DiffusionPlan(Plan):
 class DiffusionCollator(SharableCollator):
     """Masks each sequence to a random level, and adds the `loss_weights` of masked diffusion.
 
-    A model by itself ignores those weights: train with `MLMTrainer` or `fast_model`. A sequence
-    with n eligible tokens gets k targets, with k uniform on 1..n, and each weighs n/k. The weighted
-    mean loss estimates the diffusion bound on the negative log-likelihood per token, without bias.
+    A sequence with n eligible tokens gets k targets, with k uniform on 1..n, and each weighs n/k.
+    The weighted mean loss estimates the diffusion bound on the negative log-likelihood per token,
+    without bias. `fast_model` and `MLMTrainer` compute it, and a plain model's loss is refused.
     It has the methods of `MLMCollator`, but for the stock collator's `torch_mask_tokens`.
 
     Args:
@@ -67,6 +67,7 @@ class DiffusionCollator(SharableCollator):
     padding: str = "longest"
     no_mask_tokens: Iterable[int] = ()
     packed: bool | None = None
+    _lineage: Lineage = Lineage()
 
     plan_type = DiffusionPlan
 

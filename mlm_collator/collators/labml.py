@@ -9,6 +9,7 @@ import torch
 
 from .. import masking
 from ..checks import integer, probability, token_ids
+from ..guards import padded_with
 from ..ragged import Ragged
 from .options import labml_shares
 
@@ -73,4 +74,5 @@ class MLM:
             salt=int(torch.randint(2**62, (), device="cpu")),
         )
         inputs, labels = masked.inputs(ids), masked.labels(ids.shape, self.padding_token)
-        return torch.from_numpy(inputs).to(x), torch.from_numpy(labels).to(x)
+        guarded = padded_with(torch.from_numpy(labels).to(x), self.padding_token)
+        return torch.from_numpy(inputs).to(x), guarded

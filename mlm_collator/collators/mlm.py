@@ -16,10 +16,11 @@ from transformers import BatchEncoding, DataCollatorForLanguageModeling, PreTrai
 from ..batches.padding import check_length
 from ..batches.reading import to_numpy
 from ..columns import GUIDE_COLUMNS, PACKED, Batch
+from ..guards import guard, padded_with
 from ..ragged import Array
-from .base import exported, family
+from .base import Lineage, exported, family
 from .sharing import SharableCollator
-from .steps import Fresh, hashed
+from .steps import hashed
 
 # The batch whose ids are with a subclass's `torch_mask_tokens`. That method's signature has no room
 # for these columns, so its call to `super()` finds them here.
@@ -28,32 +29,18 @@ _LAYOUT = {"attention_mask", "position_ids", PACKED, *GUIDE_COLUMNS} - {"special
 _HOOKS = {"pt": "torch_mask_tokens", "np": "numpy_mask_tokens"}
 
 
-class _Lineage:
-    """A field that brings a collator's other state through `dataclasses.replace`.
+class _Lineage(Lineage):
+    """As it is set last, it can also tell which of `unit` and `whole_word_mask` was replaced."""
 
-    `replace` reads every field of the original and passes it to the constructor, which sets this
-    one after the others. It can thus also tell which of `unit` and `whole_word_mask` was replaced.
-    """
-
-    def __get__(self, collator: MLMCollator | None, owner: type) -> Any:
-        if collator is None:
-            return None  # the field's default
-        state = {name: getattr(collator, name, None) for name in ("unit", "randomness", "_ids")}
-        return SimpleNamespace(**state)
-
-    def __set__(self, collator: MLMCollator, original: SimpleNamespace | None) -> None:
+    def __set__(self, collator: Any, original: SimpleNamespace | None) -> None:
+        if original is None and collator.whole_word_mask and collator.unit not in ("token", "word"):
+            raise ValueError(
+                f'whole_word_mask=True means unit="word". Drop it or unit={collator.unit!r}.'
+            )
+        super().__set__(collator, original)
         if original is None:
-            if collator.whole_word_mask and collator.unit not in ("token", "word"):
-                raise ValueError(
-                    f'whole_word_mask=True means unit="word". Drop it or unit={collator.unit!r}.'
-                )
-            collator.randomness = Fresh()
             collator.unit = "word" if collator.whole_word_mask else collator.unit
-            return
-        # As for a copy, the calls of the two are counted together, so they never share a mask.
-        collator.randomness = original.randomness
-        collator.__dict__.setdefault("_ids", original._ids)
-        if collator.unit == original.unit:
+        elif collator.unit == original.unit:
             collator.whole_word_mask = collator.whole_word_mask
         else:
             collator.unit = collator.unit
@@ -170,9 +157,9 @@ class MLMCollator(SharableCollator, DataCollatorForLanguageModeling):
         """
         arrays = self._mask_ids(inputs, special_tokens_mask, offset_mapping)
         masked, labels = map(torch.from_numpy, arrays)
-        if getattr(inputs, "is_cpu", True):
-            return masked, labels
-        return masked.to(inputs.device), labels.to(inputs.device)
+        if not getattr(inputs, "is_cpu", True):
+            masked, labels = masked.to(inputs.device), labels.to(inputs.device)
+        return masked, padded_with(labels, self.plan.label_pad)
 
     def numpy_mask_tokens(
         self, inputs: Any, special_tokens_mask: Any = None, offset_mapping: Any = None
@@ -191,7 +178,9 @@ class MLMCollator(SharableCollator, DataCollatorForLanguageModeling):
         batch["labels"] = masked.overwrite(ids, plan.label_pad)
         for name in GUIDE_COLUMNS:
             batch.pop(name, None)
-        return exported(batch, kind)
+        encoding = exported(batch, kind)
+        guard(encoding.data, plan.label_pad)
+        return encoding
 
     def _masked_columns(self, batch: Batch, kind: str) -> dict[str, Any]:
         hook = _HOOKS[kind]

@@ -15,7 +15,7 @@ from ..columns import IGNORE_INDEX, MAX_ROW_LENGTH, PACKED, Batch
 from ..masking import GONE, Masked, splice
 from ..ragged import Array, Ragged
 from ..vocabulary import Vocabulary
-from .base import family
+from .base import Lineage, family
 from .options import Options
 from .sentinels import SpanOptions, SpanPlan
 from .sharing import SharableCollator
@@ -67,6 +67,7 @@ class SpanCorruptionCollator(SharableCollator):
     max_length: int | None = None
     padding: str = "longest"
     no_mask_tokens: Iterable[int] = ()
+    _lineage: Lineage = Lineage()
 
     options_type = SpanOptions
     keeps_positions = False

@@ -73,6 +73,7 @@ def _audit(
 ) -> Audit:
     if getattr(collator, "mlm", True) is False:
         raise ValueError("This collator has mlm=False, so there is no masking to audit.")
+    collator = without_schedule(collator)
     batch_size, repeats = integer("batch_size", batch_size, 1), integer("repeats", repeats, 1)
     batches = [rows[at : at + batch_size] for at in range(0, len(rows), batch_size)] * repeats
     inputs, labels, positions, seconds = _collate(collator, batches)
@@ -115,6 +116,14 @@ def _audit(
         seconds_per_batch=seconds,
         by_weight=_by_weight(collator, batches, target, positions),
     )
+
+
+def without_schedule(collator: Any) -> Any:
+    """No step is being trained here, so a rate schedule gives way to `mlm_probability`."""
+    if getattr(collator, "rate_schedule", None):
+        collator = copy.copy(collator)
+        collator.rate_schedule = None
+    return collator
 
 
 def _by_weight(

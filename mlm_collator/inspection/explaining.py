@@ -14,6 +14,7 @@ import numpy as np
 from ..batches.reading import to_numpy
 from ..masking import GONE, Masked, Treatment
 from ..vocabulary import spelled
+from .auditing import without_schedule
 
 if TYPE_CHECKING:
     from ..collators.base import Collator
@@ -50,7 +51,7 @@ def explain(collator: Collator, example: Any) -> Explanation:
             raise ValueError("This collator has no tokenizer. Pass the example as a list of ids.")
         example = collator.tokenizer(example)
     batch = {name: to_numpy(values) for name, values in collator.pad([example]).items()}
-    ids, masked = batch["input_ids"], collator.decide(batch)
+    ids, masked = batch["input_ids"], without_schedule(collator).decide(batch)
     treatments = dict(zip(masked.targets.tolist(), masked.treatments.tolist(), strict=True))
     positions = range(ids.size)
     tokens = [spelled(collator.tokenizer, token) for token in ids[0].tolist()]

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
-from ..models.layout import Layout
+from ..guards import unguarded
+from ..models.fast import temporarily_installed, unwrapped
+from ..models.layout import Layout, moved
 from ..models.objective import Objective
-from ..models.paths import Request
 from ..models.probing import Inputs
 
 Predict = Callable[[Inputs], tuple[Tensor, Tensor]]
@@ -20,19 +21,17 @@ Predict = Callable[[Inputs], tuple[Tensor, Tensor]]
 @contextmanager
 def predicting(model: nn.Module) -> Iterator[Predict]:
     """Within, the model is in evaluation mode. Afterwards each of its parts is as it was."""
-    device, objective = next(model.parameters()).device, None
+    device = next(model.parameters()).device
 
-    def predict(batch: Inputs) -> tuple[Tensor, Tensor]:
-        nonlocal objective
-        layout, inputs = Layout.of(batch), send_to_device(dict(batch), device)
-        objective = objective or Objective(model, inputs, fast=True)
-        scores = None
-        if objective.shift == 0:
-            outputs = objective.total(model, inputs, Request(layout))[1]
-            scores = objective.scores(outputs, inputs["labels"])
+    def predict(objective: Objective, batch: Inputs) -> tuple[Tensor, Tensor]:
+        batch = unguarded(batch)
+        layout, inputs = Layout.of(batch), moved(batch, device)
+        own, scores = objective.own_loss(inputs), None
+        if own.shift == 0:
+            scores = objective.scores(objective.loss(model, inputs, layout)[1], inputs)
         if scores is None or scores.guesses is None:
             raise ValueError(
-                f"{objective.name} does not predict a token at its own position, as a masked "
+                f"{own.model_name} does not predict a token at its own position, as a masked "
                 "language model does. Load it with AutoModelForMaskedLM."
             )
         return scores.losses.float(), scores.guesses
@@ -40,8 +39,8 @@ def predicting(model: nn.Module) -> Iterator[Predict]:
     modes = {module: module.training for module in model.modules()}
     try:
         model.eval()
-        with torch.no_grad():
-            yield predict
+        with torch.no_grad(), temporarily_installed(unwrapped(model)):
+            yield partial(predict, Objective(model, fast=True))
     finally:
         for module, training in modes.items():
             module.training = training

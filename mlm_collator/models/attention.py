@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..ragged import Array, Ragged
 from .layout import bucket, sent
@@ -78,6 +79,14 @@ def portable(
             for part, group in zip(parts, sequences.groups, strict=True)
         ]
     )
+
+
+def eager(
+    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, settings: Settings
+) -> Tensor:
+    """With no fused kernel, so that it has a second derivative, as eager attention does."""
+    with sdpa_kernel(SDPBackend.MATH):
+        return portable(query, key, value, sequences, settings)
 
 
 def _attend(flat: tuple[Tensor, ...], group: Group, settings: Settings) -> Tensor:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 CHUNK = {"cpu": 2**23}  # logits at a time, by device
@@ -70,6 +69,7 @@ class _Chunked(torch.autograd.Function):
             torch.zeros_like(each, dtype=exact) if needed else None
             for each, needed in zip((hidden, weight, bias), context.needs_input_grad, strict=False)
         ]
+        context.smoothing, arguments = smoothing, (hidden, weight, bias, labels, shares)
         weight, bias = weight.to(hidden.dtype), bias.to(hidden.dtype)
         losses = hidden.new_empty(len(labels), dtype=exact)
         uniform = torch.zeros_like(losses)  # the losses against a uniform label
@@ -104,13 +104,31 @@ class _Chunked(torch.autograd.Function):
             elif of_weight is not None:
                 of_weight += errors.T @ states
 
-        context.save_for_backward(*gradients)
+        context.save_for_backward(*gradients, *arguments)
         context.mark_non_differentiable(losses)
         terms = losses.lerp(uniform, smoothing) if smoothing else losses
         return (terms if shares is None else terms * shares).sum(), losses
 
     @staticmethod
-    @once_differentiable
     def backward(context: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        scaled = (None if each is None else each * scale for each in context.saved_tensors)
+        *gradients, hidden, weight, bias, labels, shares = context.saved_tensors
+        if torch.is_grad_enabled():  # create_graph=True
+            gradients = _differentiable_gradients(
+                hidden, weight, bias, labels, shares, context.smoothing
+            )
+        scaled = (None if each is None else each * scale for each in gradients)
         return *scaled, None, None, None, None
+
+
+def _differentiable_gradients(
+    hidden: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, shares: Tensor | None,
+    smoothing: float,
+) -> list[Tensor | None]:  # fmt: skip
+    """For a second derivative, which needs all the logits after all."""
+    # Views end the search here. A tied weight would also be reached through `hidden`.
+    views = hidden, weight, bias = [each.view_as(each) for each in (hidden, weight, bias)]
+    logits = F.linear(hidden, weight.to(hidden.dtype), bias.to(hidden.dtype))
+    total = score_logits(logits, labels, smoothing, guess=False, weights=shares).total
+    learning = [each for each in views if each.requires_grad]
+    found = iter(torch.autograd.grad(total, learning, create_graph=True))
+    return [next(found) if each.requires_grad else None for each in views]

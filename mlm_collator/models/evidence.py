@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -14,10 +12,9 @@ from torch import Tensor, nn
 
 from ..columns import PACKED
 from . import attention, routing
-from .dense import DenseMask
 from .layout import Layout, sent
-from .losses import read_loss
-from .outputs import logits_in, loss_in, relative_error, target_positions
+from .losses import OwnLoss, read_loss
+from .outputs import logits_in, relative_error, tensors_in
 from .probing import Forward, Inputs, Mismatch, fault_in, undisturbed
 from .samples import PackedSample, PaddedSample, check_window
 from .shortcuts import Route, Shortcuts
@@ -33,8 +30,7 @@ class Savings:
     unpadding: Unpadding | None = None
     left_padding: bool = True  # false if the model reads a row's first position, padding or not
     shift: int = 0
-    takes_count: bool = False  # the model divides its loss by `num_items_in_batch`
-    dense: DenseMask | None = None  # for packed rows, if there is no unpadding
+    returns_tokens: bool = True  # some output has a value for each position
 
     def __contains__(self, saving: str) -> bool:
         return saving in self.faults and self.faults[saving] is None
@@ -72,10 +68,7 @@ class Trials:
             if "labels" in self._like and self._try(TARGETS_ONLY, self._targets_only):
                 self._try(CHUNKS, self._chunks)
                 self._try(LAST_LAYER, self._last_layer)
-            if "position_ids" in self._like and NO_PADDING not in savings:
-                savings.dense = DenseMask.tried_on(self._model, self._forward, self._like)
-        if NO_PADDING not in savings:
-            routing.unroute(routed)
+        routing.unroute(routed)
         return savings
 
     def _try(self, saving: str, trial: Callable[[], None]) -> bool:
@@ -98,8 +91,6 @@ class Trials:
     def _unpadding(self) -> None:
         encoder = self._model.base_model
         routing.check_routable(encoder)
-        if adds_noise(encoder):
-            raise Mismatch("NEFTune's noise depends on the padded length")
         check_window(self._model)
         unpadding = Unpadding.suggested_by(encoder)
         run = partial(self._unpadded, unpadding=unpadding)
@@ -110,11 +101,17 @@ class Trials:
         if "position_ids" in self._like:
             PackedSample(self._model, self._forward, self._like).check(run)
         self._savings.unpadding = unpadding
+        shape = self._sample.inputs["input_ids"].shape
+        self._savings.returns_tokens = any(
+            each.ndim > 2 or each.shape == shape for each in tensors_in(self._sample.outputs)
+        )
 
     def _variable_length(self) -> None:
         """In the precision of the real calls, each layer's attention must be the portable one."""
         unpadding = self._savings.unpadding
         assert unpadding is not None
+        if unpadding.kernel is attention.eager:
+            raise Mismatch("the model's attention is eager")
         errors = []
 
         def both(*arguments: Any) -> Tensor:
@@ -130,13 +127,12 @@ class Trials:
         self._savings.unpadding = replace(unpadding, kernel=attention.variable_length)
 
     def _targets_only(self) -> None:
-        # A term that only later steps have would pass any trial, so users' losses are kept.
-        if not is_transformers_own(self._forward):
-            raise Mismatch("its forward is not transformers' own, so it keeps its loss")
         sample, savings = self._sample, self._savings
         if sample.inputs["labels"].shape != sample.inputs["input_ids"].shape:
             raise Mismatch("its labels are not one for each token")
-        own = read_loss(self._forward, sample.inputs)
+        own = read_loss(
+            OwnLoss.of_signature(self._model, self._forward), self._forward, sample.inputs
+        )
         if not own.plain or own.shift is None:
             raise Mismatch("its loss is not just the cross-entropy of its logits")
         outputs = sample.outputs if isinstance(sample.outputs, Mapping) else {"a tuple": None}
@@ -144,7 +140,6 @@ class Trials:
             raise Mismatch(f"it also returns {', '.join(sorted(others))}")
         savings.shift = own.shift
         self._check_at_targets(narrows=False)
-        savings.takes_count = fault_in(self._takes_count) is None
 
     def _last_layer(self) -> None:
         drops_layers = getattr(self._model.config, "layerdrop", 0)  # which a trial cannot show
@@ -156,14 +151,6 @@ class Trials:
         self._sample.check_logits(
             None if logits is None else logits.squeeze(0), self._savings.shift
         )
-
-    def _takes_count(self) -> None:
-        inputs = self._sample.inputs
-        count = 2 * len(target_positions(inputs["labels"]))
-        halved = loss_in(self._forward(**inputs, num_items_in_batch=count))
-        whole = loss_in(self._sample.outputs)
-        if halved is None or whole is None or not math.isclose(2 * halved, whole, rel_tol=0.05):
-            raise Mismatch("it ignores num_items_in_batch")
 
     def _at_targets(
         self, *, stops_early: bool = False, narrows: bool = False
@@ -202,13 +189,3 @@ class _NoisyRow(FlatRow):
         restored = super().restore(flat)
         padding = sent(~self.host_real, flat.device).view(*self.shape, 1)
         return restored + padding * torch.linspace(-30, 30, flat.shape[-1]).to(flat)
-
-
-def adds_noise(encoder: nn.Module) -> bool:
-    table = next((each for each in encoder.modules() if isinstance(each, nn.Embedding)), None)
-    return hasattr(table, "neftune_noise_alpha")
-
-
-def is_transformers_own(forward: Forward) -> bool:
-    module = getattr(inspect.unwrap(forward), "__module__", None) or ""  # code from exec has none
-    return module.startswith("transformers.models.")

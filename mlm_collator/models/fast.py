@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,25 +13,31 @@ from accelerate.utils import extract_model_from_parallel
 from torch import nn
 
 from .. import private
-from ..columns import PACKED
-from .paths import Paths
+from ..columns import COLLATOR_COLUMNS, LOSS_WEIGHTS, PACKED
+from .loss import BatchLoss
+from .losses import COUNT, OwnLoss
+from .outputs import with_loss
+from .paths import FastForward
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_PATHS = "_fast_paths"  # the attribute under which a model holds them
+_ATTRIBUTE = "_fast_forward"
 
 
-def fast_model(model: Model) -> Model:
-    """Make a model skip the work that its training loss does not need, in any loop or Trainer.
+def fast_model(model: Model, *, keep_logits: bool = False) -> Model:
+    """Make a model read every batch of our collators rightly, and skip the work that it can.
 
-    Given `labels` in training mode, it then computes nothing at padding and no logits away from
-    the targets, and returns the ordinary loss with `logits=None`. Without labels, or in evaluation
-    mode, it returns the ordinary outputs. In every mode, packed rows are kept apart and
-    `loss_weights` make the loss a weighted mean. Each saving is first tried on this model, and the
-    logger `mlm_collator` says which are on.
+    Given `labels` in training mode, it computes nothing at padding and no logits away from the
+    targets, and returns the ordinary loss with `logits=None`. Without labels, or in evaluation
+    mode, it returns the ordinary outputs. In every mode, packed rows are kept apart, `loss_weights`
+    make the loss a weighted mean, and Trainer's `num_items_in_batch` makes it the batch's share of
+    the step. Each saving is first verified on this model, and the logger `mlm_collator` says which
+    are on.
 
     Args:
         model: A transformers model, by itself or inside `peft`, DDP or `torch.compile`.
+        keep_logits: Return all outputs from every call, and skip only the padding. The outputs at
+            the padding then hold arbitrary values, so mask them.
 
     Returns:
         The same object, with the same weights under the same names.
@@ -40,12 +48,15 @@ def fast_model(model: Model) -> Model:
     >>> ids, labels = torch.tensor([[5, 1, 7]]), torch.tensor([[-100, 6, -100]])
     >>> model(ids, labels=labels).logits is None
     True
-    >>> model.eval()(ids, labels=labels).logits.shape
+    >>> fast_model(model, keep_logits=True)(ids, labels=labels).logits.shape
     torch.Size([1, 3, 50])
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fast_model takes a torch model, got {type(model).__name__}.")
-    paths_of(model).automatic = True
+    inner = unwrapped(model)
+    fast = install(inner)
+    fast.automatic, fast.keep_logits = True, keep_logits
+    private.ask_for_step_count(inner)
     return model
 
 
@@ -55,35 +66,52 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return unwrapped(inner.get_base_model()) if hasattr(inner, "get_base_model") else inner
 
 
-def is_fast(model: nn.Module) -> bool:
-    return _PATHS in vars(unwrapped(model))
+def installed(model: nn.Module) -> FastForward | None:
+    return vars(model).get(_ATTRIBUTE)
 
 
-def paths_of(model: nn.Module) -> Paths:
-    """The model's fast paths, made if need be. By themselves they serve only a `Request`."""
-    model = unwrapped(model)
-    if _PATHS not in vars(model):
-        paths, forward = Paths(model), _Forward(inspect.signature(model.forward))
-        vars(model).update({_PATHS: paths, "forward": _Method(forward, model)})
+def install(model: nn.Module) -> FastForward:
+    """An unwrapped model's fast forward pass, made if need be. It waits for a `Request`."""
+    if _ATTRIBUTE not in vars(model):
+        fast, forward = FastForward(model), _Forward(inspect.signature(model.forward))
+        vars(model).update({_ATTRIBUTE: fast, "forward": _Method(forward, model)})
         private.on_replication(model, _make_ordinary)
-    return vars(model)[_PATHS]
+    return vars(model)[_ATTRIBUTE]
+
+
+@contextmanager
+def temporarily_installed(model: nn.Module) -> Iterator[None]:
+    """Afterwards a model that was not fast has no hook or attribute of ours."""
+    with ExitStack() as stack:
+        if installed(model) is None:
+            before = dict(vars(model))
+            fast = install(model)
+            for name in vars(model).keys() - before.keys():
+                stack.callback(vars(model).pop, name)
+            if "forward" in before:
+                stack.callback(vars(model).update, forward=before["forward"])
+            if fast.shortcuts is not None:
+                stack.callback(fast.shortcuts.detach)
+        yield
 
 
 class _Forward:
-    """It has the model's own signature and `packed`, so that Trainer keeps those columns."""
+    """Its signature adds the collators' columns to the model's own, so that Trainer keeps them."""
 
     def __init__(self, original: inspect.Signature) -> None:
         kinds = inspect.Parameter
-        parameters = {
-            "self": kinds("self", kinds.POSITIONAL_ONLY),
-            PACKED: kinds(PACKED, kinds.KEYWORD_ONLY, default=None),
-            **{name: p.replace(annotation=p.empty) for name, p in original.parameters.items()},
-        }
-        self.__signature__ = inspect.Signature(sorted(parameters.values(), key=lambda p: p.kind))
+        own = {name: p.replace(annotation=p.empty) for name, p in original.parameters.items()}
+        added = [name for name in COLLATOR_COLUMNS if name not in own]
+        parameters = [
+            kinds("self", kinds.POSITIONAL_ONLY),
+            *own.values(),
+            *(kinds(name, kinds.KEYWORD_ONLY, default=None) for name in added),
+        ]
+        self.__signature__ = inspect.Signature(sorted(parameters, key=lambda p: p.kind))
         self.__name__ = "forward"
 
     def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> object:
-        return getattr(model, _PATHS)(model, *args, **kwargs)
+        return getattr(model, _ATTRIBUTE)(model, *args, **kwargs)
 
 
 class _Method(partial[object]):
@@ -96,13 +124,21 @@ class _Method(partial[object]):
 
 def _make_ordinary(replica: nn.Module) -> None:
     """`DataParallel`'s replicas run in threads, and would share one model and its hooks."""
+    ordinary = partial(type(replica).forward, replica)
+    own = OwnLoss.of_signature(replica, ordinary)
 
-    def forward(*args: Any, packed: object = None, **kwargs: Any) -> object:
-        if packed is not None and torch.as_tensor(packed).any():
+    def forward(*args: Any, **kwargs: Any) -> object:
+        packed = torch.as_tensor(kwargs.pop(PACKED, False)).any()
+        if packed or (LOSS_WEIGHTS in kwargs and not own.takes_weights):
             raise ValueError(
-                "Under DataParallel, fast_model cannot keep packed rows apart. Start a process for "
-                "each GPU with accelerate launch, or use MLMTrainer."
+                f"Under DataParallel, fast_model cannot take packed rows or {LOSS_WEIGHTS}. Start "
+                "a process for each GPU with accelerate launch, or use MLMTrainer."
             )
-        return type(replica).forward(replica, *args, **kwargs)
+        if kwargs.get(COUNT) is None or kwargs.get("labels") is None:
+            return ordinary(*args, **own.accepted(kwargs))
+        batch_loss = BatchLoss(own, kwargs)
+        outputs = ordinary(*args, **batch_loss.inputs())
+        loss = batch_loss.of(outputs)
+        return outputs if loss is None else with_loss(outputs, loss)
 
     vars(replica)["forward"] = forward

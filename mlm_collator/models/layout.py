@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import recursively_apply
 from torch import Tensor
 
 from ..columns import IGNORE_INDEX, PACKED, packed_sequences
@@ -68,8 +70,16 @@ class Layout:
 
 
 def sent(values: Array, device: torch.device) -> Tensor:
-    """Onto the device, without waiting for it."""
-    return torch.from_numpy(np.ascontiguousarray(values)).to(device, non_blocking=True)
+    return to_device(torch.from_numpy(np.ascontiguousarray(values)), device)
+
+
+def moved(inputs: Inputs, device: torch.device) -> dict[str, Any]:
+    return recursively_apply(to_device, dict(inputs), device)
+
+
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """Only CUDA is not waited for. MPS would read the host's memory after it was freed."""
+    return values.to(device, non_blocking=device.type == "cuda")
 
 
 def bucket(size: int) -> int:

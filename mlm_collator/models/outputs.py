@@ -4,22 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from transformers.utils import ModelOutput
+from transformers.modeling_outputs import MaskedLMOutput
 
 from ..columns import IGNORE_INDEX
 
 
 @dataclass
-class TargetOutput(ModelOutput):
-    """What a model returns when it has computed no logits away from the targets."""
+class TargetOutput(MaskedLMOutput):
+    """What a model returns when it has computed no logits away from the targets: only `loss`."""
 
-    loss: Tensor | None = None
-    logits: Tensor | None = None  # always None
-    target_losses: Tensor | None = None  # (targets,) in the order of the labels; not smoothed
-    guesses: Tensor | None = None  # (targets,) the likeliest ids, in evaluation only
+    scores = cast(
+        Any, None
+    )  # each target's, for evaluation. It is no field, so it has no position.
+
+    def __getitem__(self, key: Any) -> Any:
+        if key not in (0, "loss"):  # or the last output would be the loss, and not the logits
+            raise (KeyError if isinstance(key, str) else IndexError)(
+                f"In training, fast_model returns only the loss, so it has no output {key!r}. Use "
+                "fast_model(model, keep_logits=True)."
+            )
+        return self.loss
 
 
 def tensors_in(outputs: object) -> Iterator[Tensor]:
@@ -36,6 +44,15 @@ def loss_in(outputs: object) -> Tensor | None:
         return outputs.get("loss")
     first = next(tensors_in(outputs), None)
     return first if first is not None and first.ndim < 2 else None
+
+
+def with_loss(outputs: Any, loss: Tensor) -> Any:
+    """The outputs with `loss` in place of theirs, if they have one."""
+    if loss_in(outputs) is None:
+        return outputs
+    if isinstance(outputs, Mapping):
+        return type(outputs)(**{**outputs, "loss": loss})
+    return loss if isinstance(outputs, Tensor) else (loss, *outputs[1:])
 
 
 def logits_in(outputs: object) -> Tensor | None:

@@ -1,10 +1,23 @@
-"""One call of a fast model: which path it takes, and the loss at the end of that path."""
+"""The forward pass of a fast model. A call takes one of these routes:
+
+    ordinary       No labels or evaluation mode, and nothing to correct: the model's own `forward`.
+    targets only   Only the loss is wanted. The encoder gets one flat row of real tokens, the head
+                   gets the targets, and the loss is computed here. `logits` is None.
+    flat row       The outputs are wanted, and nobody reads them at the padding, or the rows are
+                   packed. The encoder gets the flat row, and its outputs are padded again.
+    dense mask     The rows are packed, and the encoder cannot take a flat row: the model's own
+                   `forward`, with a mask that keeps the sequences apart.
+
+A saving is taken only if `Findings` has verified it on the model as it is now, and no code of the
+user's could notice it. On every route `BatchLoss` applies weights and divides for the step.
+"""
 
 from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Hashable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
@@ -14,248 +27,208 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .. import private
-from ..columns import IGNORE_INDEX, LOSS_WEIGHTS, PACKED, warn_of_unmarked_packing
-from .attention import offers_variable_length
-from .cross_entropy import score_in_chunks, score_logits
-from .evidence import (
-    CHUNKS,
-    LAST_LAYER,
-    TARGETS_ONLY,
-    Savings,
-    Trials,
-    adds_noise,
-    is_transformers_own,
-)
-from .layout import Layout, sent
-from .losses import OwnLoss, check_weighable, loss_like
-from .outputs import TargetOutput, logits_at_targets, logits_in, loss_in
+from ..columns import GUIDE_COLUMNS, LOSS_WEIGHTS, PACKED, warn_of_unmarked_packing
+from ..guards import Guarded, WeightedLabels, unguarded
+from .evidence import CHUNKS, LAST_LAYER, TARGETS_ONLY, Savings
+from .findings import Findings
+from .layout import Layout, moved, sent
+from .loss import BatchLoss, scored_labels
+from .losses import COUNT
+from .outputs import TargetOutput, logits_in, with_loss
 from .positions import padding_index
-from .probing import Forward, Inputs, undisturbed
-from .samples import PER_TOKEN
+from .probing import Forward, Inputs
 from .shortcuts import Route, Shortcuts, by_name
 from .unpadding import FlatRow
 
-logger = logging.getLogger("mlm_collator")
-
 _LEAST_PADDING = 0.05  # below this share, one ordinary attention call beats several
-_TINY = 1e-30
-_COUNT = "num_items_in_batch"
-# What counts even where transformers' models take it through **kwargs, in which they ignore any
-# other tensor. Some ignore position_ids too, and a trial must show that these mix packed rows.
-_HEEDED = ("input_ids", "position_ids", "shift_labels", "cu_seq_lens_q", "seq_idx")
 
 
 @dataclass(frozen=True)
 class Request:
-    """A caller's wishes, in place of what `fast_model` would infer from the mode and the labels."""
+    """What a call is for."""
 
-    layout: Layout
-    loss_only: bool = True  # the caller needs no logits, so every saving may be used
-    smoothing: float = 0.0  # applies only where the result is a `TargetOutput`
+    layout: Layout | None = None  # None takes the ordinary route
+    loss: BatchLoss | None = None  # given if it may stand in for the logits
+    loss_only: bool = False  # the caller reads no other output
 
 
-class Paths:
-    """What a fast model has learnt about itself. The model holds this, and so do its copies."""
+class FastForward:
+    """The model holds this, and so do its copies."""
 
     def __init__(self, model: Any) -> None:
-        self.automatic = False  # whether a call with no `Request` may take shortcuts
-        self.savings: dict[Hashable, Savings] = {}
+        self.automatic = False  # whether the user's own calls are fast, or only `serving` ones
+        self.keep_logits = False
+        self._request: Request | None = None
         self._wrapped: Forward | None = vars(model).get("forward")  # such as Accelerate's autocast
         self._parameters = list(inspect.signature(model.forward).parameters)
         has_head = isinstance(model, PreTrainedModel) and model.base_model is not model
-        self._shortcuts = Shortcuts(model.base_model) if has_head else None
-        self._output_layer: nn.Module | None = None
-        self._own_loss: OwnLoss | None = None
+        self.shortcuts = Shortcuts() if has_head else None
 
     def ordinary(self, model: nn.Module) -> Forward:
         return self._wrapped or MethodType(type(model).forward, model)
 
+    @contextmanager
+    def serving(self, request: Request) -> Iterator[None]:
+        """For a caller that reaches the model through DDP, FSDP or a compiler."""
+        self._request = request
+        try:
+            yield
+        finally:
+            self._request = None
+
     def __call__(self, model: nn.Module, *args: Any, **kwargs: Any) -> object:
-        request, marker = kwargs.pop("request", None), kwargs.pop(PACKED, None)
-        weighs = LOSS_WEIGHTS not in self._parameters and (self.automatic or request is not None)
-        weights = kwargs.pop(LOSS_WEIGHTS, None) if weighs else None
         inputs = by_name(self._parameters, args, kwargs)
-        if weights is not None and inputs.get("labels") is not None:
-            return self._weighted_call(model, inputs, marker, request, weights)
-        trains = self.automatic and model.training and inputs.get("labels") is not None
-        may_be_packed = inputs.get("position_ids") is not None and (
-            self.automatic or marker is not None
-        )
-        if request is None and not (trains or may_be_packed):
-            return self.ordinary(model)(*args, **kwargs)
-        return self._call(model, inputs, marker, request, torch.compiler.is_compiling())
+        if self._request is None and not self._has_work(model, inputs):
+            return self.ordinary(model)(*args, **self._without_columns(kwargs))
+        return self._call(model, inputs, torch.compiler.is_compiling())
 
-    def _weighted_call(
-        self, model: Any, inputs: Inputs, marker: object, request: Request | None, weights: Tensor
-    ) -> object:
-        if weights.shape != inputs["labels"].shape:
-            raise ValueError(f"{LOSS_WEIGHTS} must have one number for each label.")
-        outputs = self._call(model, inputs, marker, request, torch.compiler.is_compiling(), weights)
-        if isinstance(outputs, TargetOutput) or request is not None:  # whose caller sees to it
-            return outputs
-        return self._reweighed(model, inputs, outputs, weights)
+    def _has_work(self, model: nn.Module, inputs: Inputs) -> bool:
+        if inputs.get("position_ids") is not None and (self.automatic or PACKED in inputs):
+            return True  # the rows may be packed
+        if not self.automatic:
+            return False
+        labelled = inputs.get("labels") is not None
+        if inputs.get(COUNT) is not None or (labelled and inputs.get(LOSS_WEIGHTS) is not None):
+            return True
+        saves = self.keep_logits or (labelled and model.training)
+        return saves and not private.in_func_transform()
 
-    @torch.compiler.disable
-    def _reweighed(self, model: Any, inputs: Inputs, outputs: Any, weights: Tensor) -> object:
-        """The ordinary outputs, with the weighted mean in place of the loss."""
-        device = next(model.parameters()).device
-        if self._own_loss is None:
-            like = _moved({name: inputs[name] for name in inputs if name != _COUNT}, device)
-            with undisturbed(model, device):
-                self._own_loss = loss_like(self.ordinary(model), like)
-        check_weighable(self._own_loss, type(model).__name__)
-        labels, shift, own = (
-            inputs["labels"].to(device).clone(),
-            self._own_loss.shift,
-            loss_in(outputs),
-        )
-        labels[:, : shift or 0] = IGNORE_INDEX
-        logits, scored = logits_at_targets(outputs, labels, shift or 0), labels != IGNORE_INDEX
-        if own is None or logits is None or not scored.any():
-            return outputs
-        weights = weights.to(device)[scored]
-        scores = score_logits(logits, labels[scored], 0, guess=False, weights=weights)
-        # A model that divides by `num_items_in_batch` keeps its share of the step.
-        share = own.detach() / scores.losses.mean() if inputs.get(_COUNT) is not None else 1
-        loss = share * scores.total / weights.sum().clamp(min=_TINY)
-        if isinstance(outputs, Mapping):
-            return type(outputs)(**{**outputs, "loss": loss})
-        return (loss, *outputs[1:])
+    def _without_columns(self, inputs: Inputs) -> dict[str, Any]:
+        """Less those that Trainer passes only because `fast_model`'s signature names them."""
+        extra = [name for name in (PACKED, *GUIDE_COLUMNS) if name not in self._parameters]
+        return {name: inputs[name] for name in inputs if name not in extra}
 
     @torch.compiler.disable(recursive=False)  # a compiler starts its graphs within the model
-    def _call(
-        self,
-        model: Any,
-        inputs: Inputs,
-        marker: object,
-        request: Request | None,
-        compiling: bool,
-        weights: Tensor | None = None,
-    ) -> object:
+    def _call(self, model: Any, inputs: Inputs, compiling: bool) -> object:
+        call = _Call(self, model, inputs, compiling)
         forward = self.ordinary(model)
-        inputs, route, finish = self._prepare(model, inputs, marker, request, compiling)
-        if route is None or self._shortcuts is None:
-            return forward(**inputs)
-        outputs = self._shortcuts.run(forward, inputs, route)
-        return outputs if finish is None else finish(outputs, route, weights)
+        if call.route is None or self.shortcuts is None:
+            return call.finish(forward(**call.inputs))
+        return call.finish(self.shortcuts.run(forward, call.inputs, call.route))
+
+
+class _Call:
+    """Chooses one call's route, and turns what the model returns on it into the outputs."""
 
     @torch.compiler.disable
-    def _prepare(
-        self, model: Any, inputs: Inputs, marker: object, request: Request | None, compiling: bool
-    ) -> tuple[Inputs, Route | None, _Ending | None]:
-        ids = inputs.get("input_ids")
+    def __init__(self, fast: FastForward, model: Any, inputs: Inputs, compiling: bool) -> None:
+        self._fast, self._model, self._compiling = fast, model, compiling
+        self.inputs, self.route = dict(inputs), None
+        self._own_loss: BatchLoss | None = None  # unless the caller computes the loss
+        self._places: Tensor | None = None  # the targets, if the head gets only those
+        request = fast._request
+        if request is None or request.layout is not None:
+            self._findings = Findings(model, fast.ordinary(model))
+        self._request = request or self._request_of_user()
+        self.inputs = fast._without_columns(self.inputs)
+        if self._request.layout is not None:
+            self.route = self._choose_route(self._request.layout)
+
+    def _request_of_user(self) -> Request:
+        model, given = self._model, self.inputs.get("labels")
+        inputs = unguarded(self.inputs)
+        layout = self._layout(inputs)
+        trains = self._fast.automatic and model.training and isinstance(given, Tensor)
+        if layout is not None and (trains or layout.packed) and inputs["input_ids"].is_cpu:
+            inputs = moved(inputs, self._findings.device)  # only now, so the layout cost no wait
+        own = self._findings.own_loss(inputs) if isinstance(given, Tensor) else None
+        weighted, counted = (inputs.get(name) is not None for name in (LOSS_WEIGHTS, COUNT))
+        lost_weights = isinstance(given, WeightedLabels) and not weighted
+        if own is None and counted:
+            private.refuse_uncounted_smoothing()
+            inputs = self._findings.signature.accepted(inputs)
+        if own is None:
+            self.inputs = inputs
+            return Request(layout)
+
+        corrects = own.exists and (weighted or counted or (trains and own.plain))
+        if self._fast.automatic and corrects and not lost_weights:
+            self._own_loss = BatchLoss(own, {**inputs, "labels": scored_labels(inputs, own)})
+        self.inputs = own.accepted(inputs) if self._own_loss is None else self._own_loss.inputs()
+        if isinstance(given, Guarded) and (lost_weights or not (own.known or weighted)):
+            # A loss of the user's may expect the pad id, and one without its weights must fail.
+            self.inputs["labels"] = given.to(inputs["labels"].device)
+        skips_logits = trains and not self._fast.keep_logits
+        return Request(layout, self._own_loss if skips_logits else None)
+
+    def _layout(self, inputs: Inputs) -> Layout | None:
+        ids, marker = inputs.get("input_ids"), inputs.get(PACKED)
         if not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.numel():
             if marker is not None and torch.as_tensor(marker).any():
                 raise ValueError("Packed rows need input_ids of shape (batch, length).")
-            return inputs, None, None
-        request = request or self._inferred(model, {**inputs, PACKED: marker})
-        layout, like = request.layout, self._trial_inputs(model, inputs)
-        if not (request.loss_only or layout.packed):
-            return inputs, None, None
-        if ids.device.type == "cpu":  # a batch may stay on the host, where its layout costs no wait
-            inputs, like = (
-                _moved(each, next(model.parameters()).device) for each in (inputs, like)
-            )
-        device, savings = inputs["input_ids"].device, self._savings_for(model, like)
-        all_tried = all(name in like for name in self._heeded(model, inputs))
-        targets = layout.targets if all_tried and request.loss_only else None
-
-        row = None
-        flat = layout.packed or (all_tried and _pays_to_unpad(layout, savings))
-        if savings.unpadding is not None and flat and layout.real.any():
-            row = FlatRow(layout, savings.unpadding, device, bucketed=compiling)
-        elif layout.packed and savings.dense is not None:
-            inputs = savings.dense.convert(model, inputs, layout)
-        elif savings.unpadding is not None and self._mask_is_needless(model, layout, like):
-            inputs = {**inputs, "attention_mask": None}
-        if targets is None or TARGETS_ONLY not in savings:
-            return inputs, None if row is None else Route(row), None
-
-        route = Route.to_targets(layout, row, savings.shift, device, bucketed=compiling)
-        route.stops_early, route.narrows = CHUNKS in savings, LAST_LAYER in savings
-        places = sent(layout.scored(savings.shift), device)
-        count = inputs.get(_COUNT) if savings.takes_count else None
-        ending = _Ending(
-            model, places, inputs["labels"].flatten()[places], count, request.smoothing
-        )
-        return {name: inputs[name] for name in inputs if name != "labels"}, route, ending
-
-    def _inferred(self, model: nn.Module, inputs: Inputs) -> Request:
+            return None
         layout = Layout.of(inputs)
-        if layout.packed and inputs[PACKED] is None and padding_index(model) is not None:
+        if layout.packed and marker is None and padding_index(self._model) is not None:
             warn_of_unmarked_packing()  # even with no restart, its positions will move
-        trains = self.automatic and model.training and inputs.get("labels") is not None
-        return Request(layout, loss_only=trains)
+        return layout
 
-    def _mask_is_needless(self, model: nn.Module, layout: Layout, like: Inputs) -> bool:
-        """Then it had better go, as transformers would wait for the device to find it all ones."""
-        full = layout.sequences is not None and bool(layout.real.all())
-        return full and "position_ids" not in like and self._is_stock(model)
+    def _choose_route(self, layout: Layout) -> Route | None:
+        fast, findings, request = self._fast, self._findings, self._request
+        labelled = self._model.training and self.inputs.get("labels") is not None
+        if not (request.loss_only or layout.packed or fast.keep_logits or labelled):
+            return None
+        level = logging.WARNING if fast.automatic else logging.INFO
+        if fast.shortcuts is not None:
+            fast.shortcuts.attach(self._model, findings.structure)
+        savings, user = findings.savings(fast.shortcuts, self.inputs, level), findings.user_code
+        if any(user._replace(forward=user.forward and not fast.keep_logits)):
+            findings.log_once(level, "savings that your hooks or code could notice are off")
 
-    def _is_stock(self, model: nn.Module) -> bool:
-        return is_transformers_own(self.ordinary(model))
-
-    def _heeded(self, model: nn.Module, inputs: Inputs) -> dict[str, Any]:
-        """The inputs that can change the result, which a dataset's spare columns cannot."""
-        stock = self._is_stock(model)
-        return {
-            name: value
-            for name, value in inputs.items()
-            if value is not None
-            and name != _COUNT
-            and (not stock or name in (*self._parameters, *_HEEDED) or isinstance(value, bool))
-        }
-
-    def _trial_inputs(self, model: nn.Module, inputs: Inputs) -> dict[str, Any]:
-        """Those of a kind that a sample can have: flags, and a value for each token or row."""
-        rows = inputs["input_ids"].shape[:1]
-        return {
-            name: value
-            for name, value in self._heeded(model, inputs).items()
-            if name in PER_TOKEN
-            or isinstance(value, bool)
-            or (getattr(value, "shape", None) == rows and name not in _HEEDED)
-        }
-
-    def _savings_for(self, model: Any, like: Inputs) -> Savings:
-        """From the trials for these circumstances, which are run if they are new."""
-        layer = model.get_output_embeddings() if self._shortcuts is not None else None
-        if layer is not self._output_layer:  # a resized or adapted one
-            self._output_layer, self.savings = layer, {}
-            if self._shortcuts is not None and type(layer) is nn.Linear:
-                self._shortcuts.watch(layer)
-        device = like["input_ids"].device
-        circumstances = (
-            frozenset(
-                (name, getattr(value, "ndim", repr(value is True))) for name, value in like.items()
-            ),
-            device.type,
-            next(model.parameters()).dtype,
-            _attention_precision(device),
-            getattr(getattr(model, "config", None), private.ATTENTION_NAME, None),
-            adds_noise(model),
+        covered = findings.cover(self.inputs)
+        at_targets = (
+            TARGETS_ONLY in savings
+            and covered
+            and request.loss is not None
+            and layout.targets is not None
+            and not user.sees_logits
         )
-        if circumstances not in self.savings:
-            savings = Trials(model, self.ordinary(model), self._shortcuts, like).run()
-            if str(savings) not in map(str, self.savings.values()):
-                notable = self.automatic and savings.lacks_a_large_one
-                level = logging.WARNING if notable else logging.INFO
-                logger.log(level, "fast_model(%s): %s.", type(model).__name__, savings)
-            self.savings[circumstances] = savings
-        return self.savings[circumstances]
+        padding_unread = at_targets or request.loss_only or not savings.returns_tokens
+        padding_unread = fast.keep_logits or (padding_unread and not user.forward)
+        unpads = covered and padding_unread and not (user.around or user.head)
+        row = self._flat_row(layout, savings, unpads=unpads and _pays_to_unpad(layout, savings))
+        if not at_targets:
+            return None if row is None else Route(row)
 
+        device = self.inputs.pop("labels").device
+        self._places = sent(layout.scored(savings.shift), device)
+        route = Route.to_targets(layout, row, savings.shift, device, bucketed=self._compiling)
+        route.stops_early = CHUNKS in savings
+        route.narrows = LAST_LAYER in savings and not user.encoder
+        return route
 
-def _attention_precision(device: torch.device) -> torch.dtype | None:
-    """Autocast's type, where a kernel's trial depends on it."""
-    casts = offers_variable_length(device) and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if casts else None
+    def _flat_row(self, layout: Layout, savings: Savings, *, unpads: bool) -> FlatRow | None:
+        """If there is none, the inputs get the mask that they need in its place."""
+        inputs, user, shortcuts = self.inputs, self._findings.user_code, self._fast.shortcuts
+        if savings.unpadding is None or user.encoder or shortcuts is None:
+            self.inputs = self._findings.with_dense_mask(inputs, layout)
+            return None
+        shortcuts.route_attention(self._model)
+        if (layout.packed or unpads) and layout.real.any():
+            device = inputs["input_ids"].device
+            return FlatRow(layout, savings.unpadding, device, bucketed=self._compiling)
+        full = layout.sequences is not None and layout.real.all()
+        if full and inputs.get("position_ids") is None and not any(user):
+            inputs["attention_mask"] = None  # transformers would wait for the device to see that
+        return None
 
+    @torch.compiler.disable
+    def finish(self, outputs: Any) -> object:
+        if self._places is not None:
+            return self._target_output(outputs, self._places)
+        loss = None if self._own_loss is None else self._own_loss.of(outputs)
+        return outputs if loss is None else with_loss(outputs, loss)
 
-def _moved(inputs: Inputs, device: torch.device) -> dict[str, Any]:
-    return {
-        name: value.to(device, non_blocking=True) if isinstance(value, Tensor) else value
-        for name, value in inputs.items()
-    }
+    def _target_output(self, outputs: Mapping[str, Any], places: Tensor) -> TargetOutput:
+        route, loss, logits = self.route, self._request.loss, logits_in(outputs)
+        assert route is not None
+        assert loss is not None
+        assert logits is not None
+        guess = not self._model.training
+        if route.hidden is None:
+            return loss.of_logits(places, logits[0, : len(places)], guess=guess)
+        hidden = route.hidden[0, : len(places)].to(route.dtype)
+        weight = self._model.get_output_embeddings().weight
+        return loss.of_hidden(places, hidden, weight, logits.flatten(), guess=guess)
 
 
 def _pays_to_unpad(layout: Layout, savings: Savings) -> bool:
@@ -263,40 +236,6 @@ def _pays_to_unpad(layout: Layout, savings: Savings) -> bool:
         return False
     if not (savings.left_padding or layout.real[:, 0].all()):
         return False
-    # Labels that are padded with the pad id make targets of the padding, which then needs outputs.
+    # A target that lies in the padding needs the outputs there.
     shift = savings.shift
     return layout.targets is None or bool(layout.real.take(layout.scored(shift) - shift).all())
-
-
-@dataclass(frozen=True)
-class _Ending:
-    """Turns what the head returned for the targets into the loss."""
-
-    model: Any
-    places: Tensor  # (targets,) flat
-    labels: Tensor
-    count: Tensor | int | None  # what to divide by, if not their number
-    smoothing: float
-
-    @torch.compiler.disable
-    def __call__(
-        self, outputs: Mapping[str, Any], route: Route, weights: Tensor | None
-    ) -> TargetOutput:
-        labels, guess = self.labels, not self.model.training
-        if weights is not None:
-            weights = weights.to(labels.device, non_blocking=True).flatten()[self.places]
-        logits: Any = logits_in(outputs)
-        if route.hidden is None:
-            scores = score_logits(
-                logits[0, : len(labels)], labels, self.smoothing, guess=guess, weights=weights
-            )
-        else:
-            hidden = route.hidden[0, : len(labels)].to(route.dtype)
-            weight, bias = self.model.get_output_embeddings().weight, logits.flatten()
-            scores = score_in_chunks(
-                hidden, weight, bias, labels, self.smoothing, guess=guess, weights=weights
-            )
-        count = max(len(labels), 1) if self.count is None else self.count
-        if weights is not None:  # the weighted mean, at the same share of the step
-            count = count / max(len(labels), 1) * weights.sum().clamp(min=_TINY)
-        return TargetOutput(scores.total / count, None, scores.losses, scores.guesses)

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from .changes import without_user_hooks
+
 Inputs = Mapping[str, Any]
 Forward = Callable[..., object]
 
@@ -34,11 +36,14 @@ def fault_in(trial: Callable[[], object]) -> str | None:
 
 @contextmanager
 def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """No dropout, gradients or autocast within, and afterwards the same model and generators."""
+    """No dropout, gradients, autocast or user's hooks, and afterwards the same model and seeds."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(forked_generators(device))
+        stack.enter_context(without_user_hooks(model))
+        # Up to torch 2.10, an autocast within would leave weights with no gradient in its cache.
+        stack.callback(torch.clear_autocast_cache)
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
         for module in model.modules():

@@ -15,7 +15,7 @@ from transformers import AttentionInterface, PretrainedConfig
 
 from .. import private
 from . import opaque
-from .attention import Sequences, Settings, portable
+from .attention import Sequences, Settings, eager, portable, variable_length
 from .probing import Mismatch
 
 _NAME = "mlm_collator"
@@ -99,8 +99,8 @@ def _within_sequences(
             raise Mismatch(f"its attention takes {name}")
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in tensors)
     reach = None if sliding_window is None else sliding_window - 1  # it counts the token itself
-    kernel = portable if dropout else sequences.kernel
-    if kernel is portable and torch.compiler.is_compiling():
+    kernel = portable if dropout and sequences.kernel is variable_length else sequences.kernel
+    if kernel in (portable, eager) and torch.compiler.is_compiling():
         kernel = opaque.attend
     return kernel(query, key, value, sequences, Settings(scaling, dropout, reach))[None]
 

@@ -1,23 +1,30 @@
 """Hooks that take a model's own forward pass past the padding and the positions with no target.
 
 The model's code still runs and its weights keep their names, so wrappers and checkpoints notice
-nothing. No `forward` has room for our arguments, so the hooks read them from an attribute.
+nothing. No `forward` has room for our arguments, so the hooks read them from an attribute that
+their module has during a call. They hold no state, so a module may be copied, moved or shared.
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
+from .. import private
+from . import routing
 from .layout import Layout, bucket, sent
 from .probing import Forward, Inputs
 from .unpadding import FlatRow
+
+Hook = Callable[..., Any]
+_ROUTE, _PARAMETERS = "_fast_route", "_fast_parameters"  # attributes of the hooked modules
 
 
 @dataclass
@@ -27,6 +34,7 @@ class Route:
     row: FlatRow | None = None  # the encoder works on this
     kept: Tensor | None = None  # the head gets only these of the encoder's flat outputs
     narrows: bool = False  # and so does what follows the last layer's attention
+    last_attention: nn.Module | None = None
     stops_early: bool = False  # the output layer gets nothing, and so returns just its bias
     # What the output layer would have had, and the type in which it computes:
     hidden: Tensor | None = None
@@ -50,72 +58,136 @@ class Route:
 
 
 class Shortcuts:
-    """It holds no module, so that copying a part of the model does not copy the rest."""
+    """Keeps the hooks on a model's current parts.
 
-    def __init__(self, encoder: nn.Module) -> None:
-        self._route: Route | None = None
-        self._names = list(inspect.signature(encoder.forward).parameters)
-        encoder.register_forward_pre_hook(self._enter, with_kwargs=True)
-        encoder.register_forward_hook(self._leave)
+    They stay between calls, as gradient checkpointing calls layers again in the backward pass, and
+    a compiler does not notice a new hook.
+    """
+
+    def __init__(self) -> None:
+        self._structure: object = None  # for which the hooks were attached
+        self._hooked: list[nn.Module] = []
+        self._last_attention: nn.Module | None = None
+        self._handles: list[RemovableHandle] = []
+        self._routed: list[nn.Module] | None = None
+
+    def __reduce__(self) -> tuple[type[Shortcuts], tuple[()]]:
+        return Shortcuts, ()  # a copy attaches anew
+
+    def attach(self, model: Any, structure: object) -> None:
+        if structure is self._structure:
+            return
+        self._structure, self._routed, self._hooked = structure, None, []
+        encoder, output_layer = model.base_model, model.get_output_embeddings()
+        self._hook(encoder, _enter_encoder, _leave_encoder)
         if getattr(encoder, "pooler", None) is not None and hasattr(encoder, "encoder"):
-            encoder.get_submodule("encoder").register_forward_hook(self._before_pooler)
+            self._hook(encoder.encoder, None, _before_pooler)
         blocks = [each for name, each in encoder.named_modules() if name.endswith(".attention")]
+        self._last_attention = blocks[-1] if blocks else None
         if blocks:
-            blocks[-1].register_forward_hook(_narrow, with_kwargs=True)
+            self._hook(blocks[-1], None, _narrow)
+        if type(output_layer) is nn.Linear:
+            self._hook(output_layer, _take_hidden, _give_bias)
+        vars(encoder)[_PARAMETERS] = list(inspect.signature(encoder.forward).parameters)
 
-    def watch(self, output_layer: nn.Module) -> None:
-        output_layer.register_forward_pre_hook(self._take_hidden)
-        output_layer.register_forward_hook(self._give_bias)
+    def _hook(self, module: nn.Module, before: Hook | None, after: Hook) -> None:
+        self._hooked.append(module)
+        vars(module)[_ROUTE] = None
+        if _has_hook(module, after):
+            return
+        self._handles.append(module.register_forward_hook(after, with_kwargs=True))
+        if before is not None:
+            self._handles.append(module.register_forward_pre_hook(before, with_kwargs=True))
+
+    def route_attention(self, model: Any) -> None:
+        if self._routed is None:
+            self._routed = routing.route(model.base_model)
+
+    def detach(self) -> None:
+        """Take off what this object put on. Another model that shares the modules keeps its own."""
+        for handle in self._handles:
+            handle.remove()
+        routing.unroute(self._routed or [])
+        for module in self._hooked:
+            if not any(_has_hook(module, hook) for hook in _OWN_HOOKS):
+                for name in (_ROUTE, _PARAMETERS):
+                    vars(module).pop(name, None)
 
     @torch.compiler.disable(recursive=False)  # a compiler starts its graphs within `forward`
     def run(self, forward: Forward, inputs: Inputs, route: Route) -> object:
-        self._route = route
+        route.last_attention = self._last_attention
+        for module in self._hooked:
+            vars(module)[_ROUTE] = route
         try:
             return forward(**inputs)
         finally:
-            self._route = None
+            for module in self._hooked:
+                vars(module)[_ROUTE] = None
 
-    def _enter(self, encoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        route = self._route
-        if route is None:
-            return None
-        if route.narrows:  # an argument, unlike the route, is there when checkpointing recomputes
-            kwargs = {**kwargs, "kept": route.kept}
-        if route.row is None:
-            return args, kwargs
-        return (), route.row.inputs_for(encoder, by_name(self._names, args, kwargs))
 
-    def _before_pooler(self, layers: nn.Module, args: object, outputs: Any) -> Any:
-        if self._route is None or self._route.row is None or self._route.kept is not None:
-            return None
-        return _restored(outputs, self._route.row)
+def _enter_encoder(encoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    route = getattr(encoder, _ROUTE)
+    if route is None:
+        return None
+    if route.narrows:  # an argument, unlike the route, is there when checkpointing recomputes
+        kwargs = {**kwargs, "kept": route.kept, "kept_after": route.last_attention}
+    if route.row is None:
+        return args, kwargs
+    return (), route.row.inputs_for(encoder, by_name(getattr(encoder, _PARAMETERS), args, kwargs))
 
-    def _leave(self, encoder: nn.Module, args: object, outputs: Any) -> Any:
-        route = self._route
-        if route is None or (route.kept is None and route.row is None):
-            return None
-        if route.kept is None:
-            return _restored(outputs, route.row)
-        if route.narrows:
-            return None
-        kept = _select(outputs[0], route.kept)
-        if isinstance(outputs, tuple):
-            return (kept, *outputs[1:])
-        return type(outputs)(**{**outputs, next(iter(outputs)): kept})
 
-    def _take_hidden(self, layer: nn.Module, args: tuple[Tensor]) -> tuple[Tensor] | None:
-        if self._route is None or not self._route.stops_early:
-            return None
-        self._route.hidden = args[0]
-        return (args[0][..., :0, :],)
+def _narrow(attention: nn.Module, args: object, kwargs: dict[str, Any], outputs: Any) -> Any:
+    if kwargs.get("kept_after") is not attention:
+        return None
+    if isinstance(outputs, Tensor):
+        return _select(outputs, kwargs["kept"])
+    return (_select(outputs[0], kwargs["kept"]), *outputs[1:])
 
-    def _give_bias(self, layer: nn.Linear, args: object, nothing: Tensor) -> Tensor | None:
-        """The model may yet add a bias of its own to this, as ESM does."""
-        if self._route is None or not self._route.stops_early:
-            return None
-        self._route.dtype = nothing.dtype
-        bias = layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias
-        return bias[None, None]
+
+def _before_pooler(layers: nn.Module, args: object, kwargs: object, outputs: Any) -> Any:
+    route = getattr(layers, _ROUTE)
+    if route is None or route.row is None or route.kept is not None:
+        return None
+    return _restored(outputs, route.row)
+
+
+def _leave_encoder(encoder: nn.Module, args: object, kwargs: object, outputs: Any) -> Any:
+    route = getattr(encoder, _ROUTE)
+    if route is None or (route.kept is None and route.row is None):
+        return None
+    if route.kept is None:
+        return _restored(outputs, route.row)
+    if route.narrows:
+        return None
+    kept = _select(outputs[0], route.kept)
+    if isinstance(outputs, tuple):
+        return (kept, *outputs[1:])
+    return type(outputs)(**{**outputs, next(iter(outputs)): kept})
+
+
+def _take_hidden(layer: nn.Module, args: tuple[Tensor], kwargs: dict[str, Any]) -> Any:
+    route = getattr(layer, _ROUTE)
+    if route is None or not route.stops_early:
+        return None
+    route.hidden = args[0]
+    return (args[0][..., :0, :],), kwargs
+
+
+def _give_bias(layer: nn.Linear, args: object, kwargs: object, nothing: Tensor) -> Tensor | None:
+    """The model may yet add a bias of its own to this, as ESM does."""
+    route = getattr(layer, _ROUTE)
+    if route is None or not route.stops_early:
+        return None
+    route.dtype = nothing.dtype
+    bias = layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias
+    return bias[None, None]
+
+
+_OWN_HOOKS = (_leave_encoder, _before_pooler, _narrow, _give_bias)
+
+
+def _has_hook(module: nn.Module, hook: Hook) -> bool:
+    return any(hook in table.values() for table in private.hooks(module))
 
 
 def by_name(names: list[str], args: tuple[Any, ...], kwargs: Inputs) -> dict[str, Any]:
@@ -125,14 +197,6 @@ def by_name(names: list[str], args: tuple[Any, ...], kwargs: Inputs) -> dict[str
 
 def _select(hidden: Tensor, kept: Tensor) -> Tensor:
     return hidden.flatten(0, -2).index_select(0, kept)[None]
-
-
-def _narrow(attention: nn.Module, args: object, kwargs: dict[str, Any], outputs: Any) -> Any:
-    if kwargs.get("kept") is None:
-        return None
-    if isinstance(outputs, Tensor):
-        return _select(outputs, kwargs["kept"])
-    return (_select(outputs[0], kwargs["kept"]), *outputs[1:])
 
 
 def _restored(outputs: Any, row: Any) -> Any:

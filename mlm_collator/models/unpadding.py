@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .. import private
 from ..ragged import Array, Ragged
 from . import routing
-from .attention import Kernel, Sequences, portable
+from .attention import Kernel, Sequences, eager, portable
 from .layout import Layout, bucket, sent
 from .positions import own_positions, padding_index
 
@@ -23,15 +24,16 @@ class Unpadding:
 
     embeds_rows: bool  # its embeddings look at a whole row, as ESM's do, so they go first
     padding_index: int | None
-    kernel: Kernel = portable
+    kernel: Kernel
 
     @classmethod
     def suggested_by(cls, encoder: nn.Module) -> Unpadding:
         """A guess from the encoder's parts, for a trial to judge."""
         embeddings = getattr(encoder, "embeddings", nn.Identity())
+        kernel = eager if getattr(encoder.config, private.ATTENTION_NAME) == "eager" else portable
         if "attention_mask" in inspect.signature(embeddings.forward).parameters:
-            return cls(embeds_rows=True, padding_index=None)
-        return cls(embeds_rows=False, padding_index=padding_index(encoder))
+            return cls(embeds_rows=True, padding_index=None, kernel=kernel)
+        return cls(embeds_rows=False, padding_index=padding_index(encoder), kernel=kernel)
 
 
 class FlatRow:

@@ -14,7 +14,6 @@ from transformers.trainer_utils import has_length
 from .. import private
 from ..collators.base import Collator
 from ..collators.steps import Evaluating, Fixed, hashed
-from ..columns import IGNORE_INDEX
 from .dealing import STREAM_STATE, DealtLoader
 from .feeding import TrainingFeed, feed_training
 
@@ -123,7 +122,6 @@ class MaskingCallback(EpochCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._check_labels()
         if self.collator.options.rate_schedule:
             raise ValueError("Only MLMTrainer follows rate_schedule. Use it, or drop the schedule.")
         super().on_train_begin(args, state, control, **kwargs)
@@ -131,14 +129,4 @@ class MaskingCallback(EpochCallback):
             raise ValueError(
                 "The Trainer's data_collator is not the collator that MaskingCallback was given. "
                 "Pass the same object to both, with no wrapper around it."
-            )
-
-    def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
-        self._check_labels()
-
-    def _check_labels(self) -> None:
-        if self.collator.plan.label_pad != IGNORE_INDEX:
-            raise ValueError(
-                f"With label_pad={self.collator.options.label_pad!r}, this Trainer would train on "
-                "the padding in the labels. Use label_pad=-100, or MLMTrainer, which takes either."
             )

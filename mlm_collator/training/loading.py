@@ -14,12 +14,10 @@ from transformers.trainer_utils import get_last_checkpoint, has_length
 from .. import hub, private
 from ..batches.arrow import FastDataset
 from ..collators.sharing import SharableCollator
-from ..columns import GUIDE_COLUMNS, PACKED
+from ..columns import COLLATOR_COLUMNS, PACKED
+from ..private import overriding
 from . import dealing, feeding, streams
 from .callback import EpochCallback, MaskingCallback
-from .overriding import overriding
-
-_NEEDED = ("input_ids", "attention_mask", "position_ids", "labels", PACKED, *GUIDE_COLUMNS)
 
 
 class LoadingTrainer(Trainer):
@@ -101,7 +99,7 @@ class LoadingTrainer(Trainer):
     def _loader(
         self, build: Callable[[], DataLoader[Any]], collator: SharableCollator
     ) -> DataLoader[Any]:
-        private.keep_columns(self, _NEEDED)
+        private.keep_columns(self, COLLATOR_COLUMNS)
         loader = build()
         feeding.read_arrow(loader, collator)
         private.stay_on_host(loader)  # until its targets are counted

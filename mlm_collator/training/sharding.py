@@ -13,7 +13,7 @@ from typing import Any
 from accelerate import Accelerator
 from torch import nn
 
-from .overriding import overriding
+from ..private import overriding
 
 _GETTERS = ("get_input_embeddings", "get_output_embeddings")
 

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object, send_to_device
+from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers.trainer_pt_utils import nested_detach
@@ -15,12 +15,13 @@ from transformers.trainer_utils import default_compute_objective
 
 from .. import private
 from ..columns import IGNORE_INDEX, LOSS_WEIGHTS
+from ..guards import unguarded
 from ..inspection.measuring import Measurement
-from ..models.fast import paths_of
-from ..models.layout import Layout
-from ..models.objective import Objective, target_weights
+from ..models.layout import Layout, moved, to_device
+from ..models.loss import scored_labels, target_weights
+from ..models.losses import OwnLoss
+from ..models.objective import Objective
 from ..models.outputs import loss_in
-from ..models.paths import Request
 from ..models.probing import Inputs
 from .loading import LoadingTrainer
 from .metrics import Evaluation, Tally, tally_for
@@ -62,10 +63,10 @@ class MLMTrainer(LoadingTrainer):
         private.take_loss_as_share(self)
         if (self.args.metric_for_best_model or "").endswith("perplexity"):
             self.args.greater_is_better = False  # Trainer assumes that only a loss should fall
-        self._fast = fast_model
-        if fast_model:
-            paths_of(self.model)  # now, so that its trials run outside Accelerate's autocast
-        self._known: Objective | None = None
+        # DataParallel splits a batch among replicas, where a layout of the whole means nothing.
+        self._fast = fast_model and self.args.n_gpu <= 1
+        # Made before Accelerate wraps `forward` in autocast, which the checks could not turn off.
+        self._latest_objective = Objective(self.model, fast=self._fast)
         self._evaluation = Evaluation(Tally(mask_id=None))
         self._added_metrics: set[str] = set()
 
@@ -86,7 +87,7 @@ class MLMTrainer(LoadingTrainer):
         self, model: nn.Module, inputs: Inputs, targets: Tensor | int | None, *, loss_only: bool
     ) -> tuple[Tensor, Any]:
         inputs = dict(inputs if _LAYOUT in inputs else self._with_layout(inputs))
-        layout, objective = inputs.pop(_LAYOUT), self._objective(inputs)
+        layout, objective = inputs.pop(_LAYOUT), self._objective
         ranks = 1 if targets is None else self.accelerator.num_processes  # DDP will average them
         targets = target_weights(inputs).sum() if targets is None else targets
 
@@ -97,29 +98,34 @@ class MLMTrainer(LoadingTrainer):
                     "compute_loss, whose inputs hold them."
                 )
             labels = inputs.pop("labels")
-            outputs = objective.outputs(model, inputs, Request(layout, loss_only=False))
+            outputs = objective.outputs(model, inputs, layout)
             loss = self.compute_loss_func(outputs, labels, num_items_in_batch=targets)
             return loss * ranks, outputs
         smoothing = self.args.label_smoothing_factor if model.training else 0.0
-        total, outputs = objective.total(model, inputs, Request(layout, loss_only, smoothing))
-        return total * ranks / torch.as_tensor(targets).clamp(min=1e-30), outputs
+        weight = targets / ranks
+        return objective.loss(
+            model, inputs, layout, loss_only=loss_only, smoothing=smoothing, step_weight=weight
+        )
 
     @property
     def _has_own_compute_loss(self) -> bool:
         return getattr(self.compute_loss, "__func__", None) is not MLMTrainer.compute_loss
 
-    def _objective(self, batch: Inputs) -> Objective:
-        if self._known is None or self._known.model is not self.model:
-            # DataParallel splits a batch among replicas, where a layout of the whole means nothing.
-            fast = self._fast and self.args.n_gpu <= 1
-            self._known = Objective(self.model, self._sent(batch), fast=fast)
-            lacking = [name for name in self.label_names if name not in batch]
-            if lacking and not self._known.own.exists and not self._has_users_loss:
-                raise ValueError(
-                    f"{self._known.name} returns no loss without {', '.join(lacking)}. Add that "
-                    "column to the examples, or use its masked-LM class."
-                )
-        return self._known
+    @property
+    def _objective(self) -> Objective:
+        if self._latest_objective.model is not self.model:
+            self._latest_objective = Objective(self.model, fast=self._fast)
+        return self._latest_objective
+
+    def _own_loss(self, batch: Inputs) -> OwnLoss:
+        own = self._objective.own_loss(batch)
+        lacking = [name for name in self.label_names if name not in batch]
+        if lacking and not own.exists and not self._has_users_loss:
+            raise ValueError(
+                f"{own.model_name} returns no loss without {', '.join(lacking)}. Add that column "
+                "to the examples, or use its masked-LM class."
+            )
+        return own
 
     @property
     def _has_users_loss(self) -> bool:
@@ -127,33 +133,28 @@ class MLMTrainer(LoadingTrainer):
 
     # Batches. Whatever depends on the data is done on the host, so that the device is never asked.
 
-    def _labels(self, batch: Inputs) -> Tensor:
-        """The labels, with -100 in place of any other padding."""
+    def _plain(self, batch: Inputs) -> dict[str, Any]:
+        """The batch as plain tensors, with -100 in place of any other padding in the labels."""
         if batch.get("labels") is None:
             raise ValueError("The batch has no labels. Pass data_collator=MLMCollator(tokenizer).")
         if "input_ids" not in batch:
             raise ValueError("The batch has no input_ids. MLMTrainer trains models of tokens.")
-        labels = batch["labels"]
-        if not torch.is_tensor(labels):
+        if not torch.is_tensor(batch["labels"]):
             raise ValueError('MLMTrainer needs torch tensors. Set return_tensors="pt".')
+        batch = unguarded(batch)
         pad = self._collator.plan.label_pad if self._collator else self._special_id("pad")
         if pad is None or pad == IGNORE_INDEX:
-            return labels
-        return labels.masked_fill(labels == pad, IGNORE_INDEX)
+            return batch
+        return batch | {"labels": batch["labels"].masked_fill(batch["labels"] == pad, IGNORE_INDEX)}
 
-    def _scored_labels(self, batch: Inputs) -> Tensor:
-        """Those that the loss counts. If logits predict the next token, none predict the first."""
-        labels = self._labels(batch)
-        if not self._objective({**batch, "labels": labels}).shift or self.compute_loss_func:
-            return labels
-        labels, layout = labels.clone(), Layout.of(batch)
-        labels[:, 0] = IGNORE_INDEX
-        if layout.packed:
-            labels[batch["position_ids"] == 0] = IGNORE_INDEX
-        return labels
+    def _scored(self, batch: Inputs) -> dict[str, Any]:
+        """The plain batch, with only the labels that the loss counts."""
+        batch = self._plain(batch)
+        own = self._own_loss(batch)
+        return batch if self.compute_loss_func else batch | {"labels": scored_labels(batch, own)}
 
     def _with_layout(self, batch: Inputs) -> dict[str, Any]:
-        inputs = {**batch, "labels": self._scored_labels(batch)}
+        inputs = self._scored(batch)
         return inputs | {_LAYOUT: Layout.of(inputs)}
 
     def _for_compute_loss(self, batch: Inputs) -> dict[str, Any]:
@@ -161,16 +162,17 @@ class MLMTrainer(LoadingTrainer):
         if not self._has_own_compute_loss:
             return inputs
         layout = inputs.pop(_LAYOUT)  # an override may hand its inputs to any model
-        return self._objective(inputs).spelled_out(inputs, layout)
+        return self._objective.with_dense_mask(inputs, layout)
 
     def _sent(self, batch: Inputs) -> dict[str, Any]:
-        return send_to_device(dict(batch), self.args.device, non_blocking=True)
+        return moved(batch, self.args.device)
 
     def _count_targets(self, batches: list[Inputs]) -> Tensor:
         """On all ranks, each with its loss weight."""
-        scored = ({**batch, "labels": self._scored_labels(batch)} for batch in batches)
-        counts = [target_weights(batch).sum() for batch in scored]
-        return self.accelerator.reduce(torch.stack(counts).sum().to(self.args.device), "sum")
+        counts = [target_weights(self._scored(batch)).sum() for batch in batches]
+        return self.accelerator.reduce(
+            to_device(torch.stack(counts).sum(), self.args.device), "sum"
+        )
 
     def _special_id(self, name: str) -> int | None:
         if self._collator is not None:
@@ -197,7 +199,7 @@ class MLMTrainer(LoadingTrainer):
         if not any(
             isinstance(each, DistributedDataParallel) for each in self.model_wrapped.modules()
         ):
-            private.forget_preparation(self.model)
+            private.forget_preparation(self.accelerator, self.model)
             self.model_wrapped = self.accelerator.unwrap_model(self.model, False)
 
     def get_batch_samples(
@@ -266,16 +268,16 @@ class MLMTrainer(LoadingTrainer):
         prediction_loss_only: bool,
         ignore_keys: list[str] | None = None,
     ) -> tuple[Tensor, Any, Any]:
-        labelled = {**inputs, "labels": self._labels(inputs)}
+        labelled = self._plain(inputs)
         batch = labelled | {"labels": self._without_repeats(labelled["labels"])}
         targets, prepared = self._count_targets([batch]), self._for_compute_loss(batch)
-        objective, labels = self._objective(batch), prepared["labels"]
+        labels = prepared["labels"]
         with self.compute_loss_context_manager():
             loss, outputs = self._loss_and_outputs(model, prepared, targets, prediction_loss_only)
 
         # Nothing shows how a loss function of the user's reads a decoder's logits.
-        unclear = self.compute_loss_func is not None and objective.shift
-        scores = None if unclear else objective.scores(outputs, labels)
+        unclear = self.compute_loss_func is not None and self._own_loss(batch).shift
+        scores = None if unclear else self._objective.scores(outputs, batch | {"labels": labels})
         self._evaluation.add(loss, targets, scores, batch | {"labels": labels.cpu()})
         if prediction_loss_only:
             return loss, None, None

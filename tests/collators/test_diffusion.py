@@ -10,6 +10,7 @@ import torch
 from support import CLS, MASK, SEP, gradients, outcome, tiny_model, toy_collator, toy_rows
 
 from mlm_collator import DiffusionCollator, audit, compare, explain, fast_model, pack_dataset
+from mlm_collator.guards import unguarded
 
 
 def diffusion(**options):
@@ -104,10 +105,8 @@ def weighted_loss(model, batch, shift=0):
 def test_a_fast_model_gives_the_weighted_loss_and_its_gradients(family, training):
     batch, model = diffusion().fixed()(toy_rows(6)), tiny_model(family, initializer_range=0.3)
     loss = weighted_loss(model.train(training), batch)
-    expected, plain = (
-        gradients(model, loss),
-        {k: v for k, v in batch.items() if k != "loss_weights"},
-    )
+    expected, plain = gradients(model, loss), unguarded(batch)
+    del plain["loss_weights"]
     outputs = fast_model(model)(**batch)
     assert outputs.loss.item() == pytest.approx(loss.item(), rel=1e-5)
     assert outputs.loss.item() != pytest.approx(model(**plain).loss.item(), rel=1e-5)

@@ -1,19 +1,23 @@
 """Fresh masks when the collator is alone, repeatable ones by epoch, and a sound hash."""
 
 import copy
+import dataclasses
 import json
 import pickle
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from scipy import stats
-from support import outcome, same_batch, toy_collator, unpadded
+from support import outcome, same_batch, toy_collator, toy_rows, toy_spans, unpadded
 from torch.utils.data import DataLoader, IterableDataset
+
+from mlm_collator import DiffusionCollator
 
 ROW = list(range(4, 100))
 GOLDEN = json.loads((Path(__file__).parent / "golden_masks.json").read_text())
@@ -196,3 +200,9 @@ def test_over_seeds_one_example_gets_every_pair_of_targets_equally_often():
     counts = np.unique(chosen, return_counts=True)[1]
     assert len(counts) == 28
     assert stats.chisquare(counts).pvalue > 0.001
+
+
+@pytest.mark.parametrize("make", [partial(toy_collator, cls=DiffusionCollator), toy_spans])
+def test_replace_keeps_the_other_collators_fixed_too(make):
+    fixed, rows = make().fixed(3), toy_rows(8)
+    assert same_batch(dataclasses.replace(fixed, max_length=64)(rows), fixed(rows))

@@ -72,12 +72,10 @@ def test_batches_are_bounded_and_the_model_is_left_as_it_was(bert):
     score(model, bert, "warm up")
     assert model.training
     assert torch.get_rng_state().equal(state)
-    tokens, heads = (
-        rows_through(m) for m in (model.bert.embeddings.dropout, model.cls.predictions.transform)
-    )
-    scores = score(model, bert, ["one two three four five six"] * 50, batch_tokens=80)
-    assert tokens[-30:] == [80] * 30
-    assert heads[-30:] == [10] * 30
+    layers = model.bert.encoder.layer[0].attention.self.query, model.cls.predictions.transform.dense
+    with rows_through(*layers) as seen:
+        scores = score(model, bert, ["one two three four five six"] * 50, batch_tokens=80)
+    assert seen == [80, 10] * 30  # and the checks are not run again
     assert np.ptp(scores.log_likelihoods) < 1e-4
     assert weights(model).equal(before)
     assert model(torch.tensor([[5, 6]]), labels=torch.tensor([[5, 6]])).logits.shape[1] == 2

@@ -5,9 +5,10 @@ import copy
 import pytest
 import torch
 import transformers
-from support import gradients, tiny_model, toy_collator, toy_rows
+from support import gradients, rows_through, tiny_model, toy_collator, toy_rows
 
 from mlm_collator import fast_model
+from mlm_collator.models import findings
 
 FAMILIES = [
     "bert",
@@ -50,16 +51,15 @@ def assert_same_step(fast, ordinary, batch, ordinary_batch=None, **tolerances):
 
 def positions_computed(model, batch):
     """The most positions that any linear layer works on in one call."""
-    seen, layers = [], [each for each in model.modules() if isinstance(each, torch.nn.Linear)]
-    model(**batch)  # with the trials
-    handles = [
-        layer.register_forward_hook(lambda _, x, __: seen.append(x[0].shape[:-1].numel()))
-        for layer in layers
-    ]
-    model(**batch)
-    for handle in handles:
-        handle.remove()
+    model(**batch)  # with the checks
+    with rows_through(*(each for each in model.modules() if type(each) is torch.nn.Linear)) as seen:
+        model(**batch)
     return max(seen)
+
+
+def savings_of(model):
+    """What the checks found, for each kind of call so far."""
+    return list(findings._RESULTS[model].savings.values())
 
 
 def tokens(batch):

@@ -9,7 +9,7 @@ import transformers
 import zoo
 from support import ROOT, gradients, toy_trainer
 
-from mlm_collator import pack_dataset
+from mlm_collator import DiffusionCollator, pack_dataset
 
 MASKED = zoo.classes("MASKED_LM")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -44,7 +44,7 @@ def test_the_models_own_loss_and_gradients_or_a_refusal(tmp_path, name, kind):
 
     torch.manual_seed(0)
     if name in ("ElectraForPreTraining", "FunnelForPreTraining"):
-        with pytest.raises(ValueError, match="takes its labels for yes or no"):
+        with pytest.raises(ValueError, match="expects binary labels"):
             trainer.compute_loss(model, batch)
     elif expected is None:  # the reason is ours, or the model's own error about what it lacks
         assert name not in MASKED or transformers.__version__ < "5"
@@ -69,6 +69,23 @@ def test_packed_rows_give_the_loss_of_unpacked_ones_or_a_refusal(tmp_path, name,
             raise
     else:
         assert found == pytest.approx(trainer.evaluate(rows)["eval_loss"], abs=5e-6)
+
+
+@pytest.mark.parametrize(("name", "kind"), MASKED.items())
+def test_a_plain_model_gets_each_special_batch_right_or_refuses_it(name, kind):
+    model = built(name, kind).eval()
+    rows, collator = datasets.Dataset.from_list(zoo.rows(model)), zoo.collator()
+    if (expected := own_result(model, collator(rows[:]))) is None:
+        pytest.skip("it computes no loss from masked text alone")
+    refused = [
+        collator(pack_dataset(rows, 32)[:]),
+        DiffusionCollator(collator.vocabulary)(rows[:]),
+    ]
+    for batch in refused:  # a model of transformers 4 refuses the unknown column by itself
+        with pytest.raises((ValueError, TypeError), match=r"fast_model|unexpected keyword"):
+            model(**batch).loss.backward()
+    collator.label_pad = "pad"
+    torch.testing.assert_close(model(**collator(rows[:])).loss, expected[0])
 
 
 def test_the_docs_table_is_what_the_classes_get():

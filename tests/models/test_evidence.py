@@ -8,14 +8,23 @@ import numpy as np
 import pytest
 import torch
 import zoo
-from checks import assert_same_step, needs_transformers_5, padded, positions_computed, tokens, twins
-from support import rows_through, tiny_model, toy_rows
+from checks import (
+    ROWS,
+    assert_same_step,
+    needs_transformers_5,
+    padded,
+    positions_computed,
+    tokens,
+    twins,
+)
+from support import rows_through, tiny_model, toy_collator, toy_rows, training_arguments
 from transformers import (
     AlbertForPreTraining,
     BertForMaskedLM,
     BertForSequenceClassification,
     BertForTokenClassification,
     RobertaForSequenceClassification,
+    Trainer,
 )
 
 from mlm_collator import fast_model
@@ -53,12 +62,12 @@ def test_one_line_says_what_is_on_and_why_the_rest_is_not(family, line, lines):
 
 def test_the_trials_run_once_on_a_few_dozen_tokens_whatever_the_batch():
     fast, _ = twins()
-    seen = rows_through(fast.bert.encoder.layer[0].intermediate.dense)
     batch = padded(toy_rows(30, 100, 100))
-    fast(**batch)
-    assert max(seen[:-1]) < 48
-    seen.clear()
-    fast(**batch)
+    with rows_through(fast.bert.encoder.layer[0].intermediate.dense) as seen:
+        fast(**batch)
+        assert max(seen[:-1]) < 48
+        seen.clear()
+        fast(**batch)
     assert seen == [tokens(batch)]
 
 
@@ -145,10 +154,14 @@ def test_other_heads_skip_the_padding_too(kind, family, column):
         else:
             batch[column] = torch.arange(6) % 2
         assert_same_step(fast, ordinary, batch)
-    seen = rows_through(
-        next(m for m in fast.base_model.encoder.modules() if type(m) is torch.nn.Linear)
-    )
-    fast(**batch)
+    if (
+        kind is AlbertForPreTraining
+    ):  # it returns outputs at the padding, which its caller must give up
+        assert positions_computed(fast, batch) == batch["input_ids"].numel()
+        assert_same_step(fast_model(fast, keep_logits=True), ordinary, batch)
+    layer = next(m for m in fast.base_model.encoder.modules() if type(m) is torch.nn.Linear)
+    with rows_through(layer) as seen:
+        fast(**batch)
     assert needs_transformers_5.args[0] or seen == [tokens(batch)]
 
 
@@ -186,10 +199,12 @@ def test_a_new_output_layer_is_tried_anew():
     assert fast(**padded()).logits is None
 
 
-def test_noise_that_depends_on_the_padded_length_keeps_the_padding():
+def test_noise_that_depends_on_the_padded_length_keeps_the_padding(tmp_path):
     fast, _ = twins()
-    fast.get_input_embeddings().neftune_noise_alpha = 5  # as Trainer marks it
-    assert positions_computed(fast, padded()) == padded()["input_ids"].numel()
+    args = training_arguments(tmp_path, max_steps=1, neftune_noise_alpha=5)
+    with rows_through(fast.bert.encoder.layer[0].intermediate.dense) as seen:
+        Trainer(fast, args, toy_collator(), ROWS).train()
+    assert seen[-1] == padded()["input_ids"].numel()
 
 
 def test_what_is_no_model_is_refused():

@@ -4,7 +4,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from checks import ROWS, assert_same_step, needs_transformers_5, padded, twins
+from checks import ROWS, assert_same_step, needs_transformers_5, padded, savings_of, twins
 from support import gpu_test
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
@@ -12,7 +12,6 @@ from mlm_collator import pack_dataset
 from mlm_collator.models import attention, opaque
 from mlm_collator.models import cross_entropy as chunked
 from mlm_collator.models.attention import Sequences, Settings
-from mlm_collator.models.fast import paths_of
 
 SIZES, CPU = np.array([20, 17, 16, 9, 9, 2, 1]), torch.device("cpu")
 
@@ -126,7 +125,7 @@ def test_flash_attention_gets_the_bounds_of_packed_sequences(monkeypatch):
     fast.config._attn_implementation = "flash_attention_2"
     packed = padded(pack_dataset(datasets.Dataset.from_list(ROWS), 64)[:])
     assert_same_step(fast, ordinary, packed, padded())
-    assert all("no padding" in savings for savings in paths_of(fast).savings.values())
+    assert all("no padding" in savings for savings in savings_of(fast))
 
 
 @gpu_test
@@ -138,4 +137,4 @@ def test_on_a_gpu_the_variable_length_kernel_is_on_and_agrees_with_the_ordinary_
     assert_same_step(fast, ordinary, batch, atol=1e-3, rtol=1e-2)
     with torch.autocast("cuda", torch.bfloat16):
         torch.testing.assert_close(fast(**padded()).loss, ordinary(**batch).loss, atol=0, rtol=0.03)
-    assert "variable-length kernel" in list(paths_of(fast).savings.values())[-1]
+    assert "variable-length kernel" in savings_of(fast)[-1]

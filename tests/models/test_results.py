@@ -38,8 +38,8 @@ def test_the_loss_and_gradients_are_the_ordinary_ones(family, attention, side):
 def test_nothing_is_computed_at_padding_and_no_logits_are_kept(family):
     (fast, _), batch = twins(family), padded()
     assert positions_computed(fast, batch) == tokens(batch) < 0.7 * batch["input_ids"].numel()
-    logits = rows_through(fast.get_output_embeddings())
-    fast(**batch)
+    with rows_through(fast.get_output_embeddings()) as logits:
+        fast(**batch)
     assert logits == [0]
 
 
@@ -48,8 +48,8 @@ def test_nothing_is_computed_at_padding_and_no_logits_are_kept(family):
 @pytest.mark.parametrize("rows", [ROWS, toy_rows(3, 20, 20)], ids=["padded", "full"])
 def test_the_last_feed_forward_works_at_the_targets_only(family, rows):
     (fast, ordinary), batch = twins(family), padded(rows)
-    seen = rows_through(fast.base_model.encoder.layer[-1].intermediate)
-    assert_same_step(fast, ordinary, batch)
+    with rows_through(fast.base_model.encoder.layer[-1].intermediate.dense) as seen:
+        assert_same_step(fast, ordinary, batch)
     assert seen[-1] == (batch["labels"] != -100).sum()
 
 
@@ -130,28 +130,27 @@ def test_without_labels_or_in_evaluation_the_outputs_are_the_ordinary_ones(famil
 
 
 @pytest.mark.parametrize("family", ["bert", "modernbert"])
-def test_it_divides_by_the_steps_count_only_if_the_model_would(family):
-    if needs_transformers_5.args[0] and family == "bert":
-        pytest.skip("it takes no such argument in transformers 4")
-    assert_same_step(*twins(family), padded() | {"num_items_in_batch": torch.tensor(1000)})
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_it_divides_by_the_steps_count(family, mode):
+    (fast, ordinary), batch = twins(family), padded()
+    loss = getattr(fast, mode)()(**batch, num_items_in_batch=torch.tensor(1000)).loss
+    torch.testing.assert_close(1000 * loss, ordinary(**batch).loss * (batch["labels"] >= 0).sum())
 
 
 @pytest.mark.parametrize("flags", [{"return_dict": False}, {"output_hidden_states": True}])
 def test_other_outputs_that_are_asked_for_are_returned(flags):
     (fast, ordinary), batch = twins(), padded()
-    real = batch["attention_mask"] == 1
     found, expected = (model(**batch, **flags) for model in (fast, ordinary))
-    torch.testing.assert_close(found[0], expected[0])
-    torch.testing.assert_close(
-        found[-1][-1][real[-1] if "return_dict" in flags else real],
-        expected[-1][-1][real[-1] if "return_dict" in flags else real],
-        atol=1e-4,
-        rtol=1e-4,
-    )
+    torch.testing.assert_close(found, expected)  # at the padding too
 
 
-def test_labels_padded_with_the_pad_id_count_as_they_ordinarily_do():
-    assert_same_step(*twins(), padded(label_pad="pad"))
+def test_labels_padded_with_the_pad_id_give_the_loss_of_those_padded_with_minus_100():
+    assert_same_step(*twins(), padded(label_pad="pad"), padded())
+
+
+def test_targets_in_the_padding_count_as_they_ordinarily_do():
+    batch = padded()
+    assert_same_step(*twins(), batch | {"labels": batch["labels"].clamp(min=PAD)})
 
 
 def test_a_batch_with_no_target_has_a_loss_of_zero_that_reaches_every_weight():

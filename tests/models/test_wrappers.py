@@ -207,8 +207,8 @@ def test_any_loop_learns_from_padded_or_packed_rows_what_it_ordinarily_learns(lo
     loop(ordinary, ROWS, tmp_path)
     for rows in (ROWS, PACKED):
         fast = twins()[0]
-        logits = rows_through(fast.get_output_embeddings())
-        loop(fast, rows, tmp_path)
+        with rows_through(fast.get_output_embeddings()) as logits:
+            loop(fast, rows, tmp_path)
         assert logits.count(0) >= 3
         torch.testing.assert_close(weights(fast), weights(ordinary), atol=1e-5, rtol=1e-4)
 

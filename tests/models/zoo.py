@@ -9,11 +9,11 @@ from collections import defaultdict
 
 import torch
 import transformers
+from checks import savings_of
 from transformers import CONFIG_MAPPING, PretrainedConfig
 from transformers.models.auto import modeling_auto
 
 from mlm_collator import MLMCollator, fast_model
-from mlm_collator.models.fast import paths_of
 
 VOCAB = 120
 SMALL = {
@@ -98,7 +98,7 @@ def table():
     for name, kind in sorted(classes("MASKED_LM").items()):
         model = fast_model(build(name, kind))
         model(**collator()(rows(model)))
-        (savings,) = paths_of(model).savings.values()
+        savings = savings_of(model)[-1]
         marks = (
             "no padding",
             "logits at targets only",

@@ -8,7 +8,8 @@ from support import ROOT
 
 # Each may import only those before it.
 LAYERS = """
-    moved private durable checks ragged columns kernel masking vocabulary batches models inspection
+    moved private durable checks ragged columns guards
+    kernel masking vocabulary batches models inspection
     hub collators scratch training corpus commands pretrain
 """.split()  # noqa: SIM905
 MODULES = {

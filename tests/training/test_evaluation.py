@@ -60,8 +60,8 @@ def test_one_model_has_one_score(tmp_path, expected, options, settings, form):
 def test_evaluation_computes_and_keeps_no_full_logits(tmp_path, expected):
     trainer = toy_trainer(tmp_path, rows=ROWS)
     trainer.evaluate()  # with its trials
-    sizes = rows_through(trainer.model.cls)
-    output = trainer.evaluation_loop(trainer.get_eval_dataloader(), "", prediction_loss_only=True)
+    with rows_through(trainer.model.cls.predictions.transform.dense) as sizes:
+        output = trainer.evaluation_loop(trainer.get_eval_dataloader(), "", True)
     assert output.predictions is None
     assert sum(sizes) == expected["eval_targets"]
 

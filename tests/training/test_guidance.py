@@ -6,6 +6,7 @@ from runs import make_trainer
 from support import toy_collator, toy_rows, toy_trainer
 from transformers import TrainerCallback
 
+from mlm_collator import audit, explain
 from mlm_collator.batches.arrow import FastDataset
 
 
@@ -56,9 +57,14 @@ def test_a_rate_that_a_callback_sets_is_followed(tmp_path, stock, workers):
     assert [bool(target.any()) for target in seen] == [True] * 6 + [False] * 6
 
 
-def test_outside_mlm_trainer_a_schedule_is_not_ignored_in_silence():
-    with pytest.warns(UserWarning, match="Only MLMTrainer follows"):
-        toy_collator(rate_schedule={0: 0.3})(toy_rows(1))
+def test_outside_mlm_trainer_a_schedule_is_refused():
+    collator, rows = toy_collator(rate_schedule={0: 0.3}), toy_rows(1, 100, 100)
+    for unscheduled in (collator, collator.per_epoch()):
+        with pytest.raises(ValueError, match="Only MLMTrainer follows"):
+            unscheduled(rows)
+    assert (collator.fixed()(rows)["labels"] != -100).sum() == 15
+    assert audit(collator, rows).rate.value == pytest.approx(0.15)
+    assert sum(explain(collator, rows[0]).stages["selected"]) == 15
 
 
 @pytest.mark.parametrize("form", ["list", "dataset", "stream"])

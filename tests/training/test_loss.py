@@ -29,9 +29,9 @@ FAMILIES = ["bert", "roberta", "xlm-roberta", "distilbert", "modernbert", "esm",
 @pytest.mark.parametrize("fast", [True, False])
 def test_loss_and_gradients_equal_the_ordinary_ones(tmp_path, family, fast):
     model, batch = tiny_model(family), toy_collator().fixed()(toy_rows(6))
-    seen = rows_through(model.get_output_embeddings())
-    loss = toy_trainer(tmp_path, model, extra={"fast_model": fast}).compute_loss(model, batch)
-    ordinary = model(**batch).loss
+    with rows_through(model.get_output_embeddings()) as seen:
+        loss = toy_trainer(tmp_path, model, extra={"fast_model": fast}).compute_loss(model, batch)
+        ordinary = model(**batch).loss
     assert seen[-2:] == [0 if fast else batch["labels"].numel(), batch["labels"].numel()]
     torch.testing.assert_close(loss, ordinary)
     torch.testing.assert_close(gradients(model, loss), gradients(model, ordinary))

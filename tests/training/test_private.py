@@ -118,7 +118,7 @@ def test_forget_preparation():
     accelerator, model = Accelerator(cpu=True), torch.nn.Linear(1, 1)
     accelerator.prepare(accelerator.prepare(model))
     assert len(accelerator._models) == 1
-    private.forget_preparation(model)
+    private.forget_preparation(accelerator, model)
     accelerator.prepare(model)
     assert len(accelerator._models) == 2
 
@@ -141,3 +141,24 @@ def test_no_other_file_names_what_a_library_keeps_private():
     used = {node.attr for node in attributes if re.match("_[a-z]", node.attr)}
     assert used - defined <= {"_replace", "_asdict", "_actions", "_exit"}
     assert {name for name in defined if re.match("_[a-z]", name)} & set(dir(Trainer)) == set()
+
+
+def test_a_name_that_is_gone_is_never_set_in_silence(trainer, loader):
+    class Renamed:
+        pass
+
+    del trainer.model_accepts_loss_kwargs
+    accelerator, model = Accelerator(cpu=True), torch.nn.Linear(1, 1)
+    del accelerator.prepare(model)._is_accelerate_prepared
+    for name, attempt in {
+        "model_accepts_loss_kwargs": lambda: private.take_loss_as_share(trainer),
+        "_is_accelerate_prepared": lambda: private.forget_preparation(accelerator, model),
+        "_save_checkpoint": lambda: type("Own", (private.OwnCheckpoints, Renamed), {}),
+        "skip_batches": lambda: private.skip_batches(Renamed(), 1),
+        "device": lambda: private.stay_on_host(Renamed()),
+        "dataset": lambda: private.set_dataset(Renamed(), []),
+        "_replicate_for_data_parallel": lambda: private.on_replication(Renamed(), print),
+        "prepare": lambda: private.overriding(Renamed(), prepare=None).__enter__(),
+    }.items():
+        with pytest.raises(RuntimeError, match=rf"relies on \w+\.{name},"):
+            attempt()

@@ -120,14 +120,10 @@ trainer.train()
     assert weights(resumed.model).equal(weights(whole.model))
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [({"label_pad": "pad"}, "would train on the padding"), (SCHEDULE, "Only MLMTrainer follows")],
-)
-def test_the_callback_refuses_what_only_mlm_trainer_can_do(tmp_path, options, message):
-    collator = toy_collator(**options)
+def test_the_callback_refuses_what_only_mlm_trainer_can_do(tmp_path):
+    collator = toy_collator(**SCHEDULE)
     callbacks = [MaskingCallback(collator)]
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match="Only MLMTrainer follows"):
         Trainer(
             tiny_model(), training_arguments(tmp_path), collator, ROWS, callbacks=callbacks
         ).train()

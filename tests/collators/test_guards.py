@@ -1,0 +1,271 @@
+"""A plain model gives each of our batches the right loss, or says to use fast_model."""
+
+import copy
+import io
+import pickle
+import sys
+from functools import partial
+
+import datasets
+import pytest
+import torch
+import transformers
+from support import (
+    PAD,
+    launch_command,
+    run,
+    tiny_model,
+    toy_collator,
+    toy_rows,
+    training_arguments,
+    weights,
+)
+from torch.nn.functional import cross_entropy
+from torch.nn.parallel.scatter_gather import scatter
+from torch.utils.data import DataLoader
+from transformers import Trainer
+
+from mlm_collator import MLM, DiffusionCollator, fast_model, pack_dataset
+
+ROWS = datasets.Dataset.from_list(toy_rows(16, 3, 25))
+KINDS = {
+    "ordinary": (toy_collator(), ROWS),
+    "pad labels": (toy_collator(label_pad="pad"), ROWS),
+    "packed": (toy_collator(), pack_dataset(ROWS, 64)),
+    "diffusion": (toy_collator(cls=DiffusionCollator), ROWS),
+}
+REFUSED = ["packed", "diffusion"]
+model_of = partial(tiny_model, initializer_range=0.3)
+
+
+def batch_of(kind):
+    collator, rows = KINDS[kind]
+    return collator.fixed()(rows[:])
+
+
+def call(model, batch):
+    """A model of transformers 4 takes no unknown argument."""
+    return model(**{name: batch[name] for name in batch.keys() - {"packed", "loss_weights"}})
+
+
+def trainer_for(folder, kind, model, size=16, rows=None, **settings):
+    collator, own_rows = KINDS[kind]
+    rows = own_rows if rows is None else rows
+    settings |= {"per_device_train_batch_size": size, "per_device_eval_batch_size": 16}
+    settings |= {"max_steps": 1, "optim": "sgd", "learning_rate": 1, "max_grad_norm": 0}
+    return Trainer(model, training_arguments(folder, **settings), collator.fixed(), rows, rows)
+
+
+def after_one_step():
+    model = model_of()
+    model(**batch_of("ordinary")).loss.backward()
+    torch.optim.SGD(model.parameters(), 1).step()
+    return weights(model)
+
+
+def test_ordinary_batches_are_plain_tensors():
+    rows = [row | {"position_ids": range(len(row["input_ids"]))} for row in ROWS]
+    own = [row | {"position_ids": [at % 3 for at in row["position_ids"]]} for row in rows]
+    rows = [row | {"position_ids": list(row["position_ids"])} for row in rows]
+    for batch in (batch_of("ordinary"), toy_collator()(rows), toy_collator(packed=False)(own)):
+        assert {type(values) for values in batch.values()} == {torch.Tensor}
+
+
+def saved_and_loaded(batch):
+    torch.save(dict(batch), file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+JOURNEYS = {
+    "none": lambda batch: batch,
+    "pickle": lambda batch: pickle.loads(pickle.dumps(batch)),
+    "deepcopy": copy.deepcopy,
+    "torch.save": saved_and_loaded,
+    "device": lambda batch: {k: v.to("cpu", copy=True) for k, v in batch.items()},
+    "rows": lambda batch: {k: torch.stack([*v]) for k, v in batch.items()},
+    "halves": lambda batch: {k: torch.cat(v.chunk(2))[:] for k, v in batch.items()},
+}
+
+
+@pytest.mark.parametrize("journey", JOURNEYS.values(), ids=JOURNEYS)
+def test_a_guard_survives_what_batches_go_through(journey):
+    expected = call(model_of(), batch_of("ordinary")).loss
+    torch.testing.assert_close(call(model_of(), journey(batch_of("pad labels"))).loss, expected)
+    for kind in REFUSED:
+        with pytest.raises(ValueError, match="fast_model"):
+            call(model_of(), journey(batch_of(kind))).loss.backward()
+
+
+def test_pinning_keeps_the_guards(monkeypatch):
+    """Pinned memory needs an accelerator, so a copy stands in for it below torch's dispatch."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils.data._utils.pin_memory import pin_memory
+
+    class Pinning(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "pin" in str(func):
+                return False if "is_pinned" in str(func) else args[0].clone()
+            return func(*args, **kwargs or {})
+
+    for kind in KINDS:
+        batch = batch_of(kind)
+        with Pinning():
+            pinned = pin_memory(batch)
+        assert pinned["labels"].data_ptr() != batch["labels"].data_ptr()
+        assert [(type(v), vars(v)) for v in pinned.values()] == [
+            (type(v), vars(v)) for v in batch.values()
+        ]
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_workers_send_the_guards(context):
+    collator, rows = KINDS["pad labels"]
+    loader = DataLoader(
+        list(rows), 16, collate_fn=collator.fixed(), num_workers=1, multiprocessing_context=context
+    )
+    losses = [call(model_of(), batch).loss for batch in (*loader, batch_of("ordinary"))]
+    torch.testing.assert_close(*losses)
+
+
+@pytest.mark.parametrize("kind", REFUSED)
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("action", ["train", "evaluate"])
+@pytest.mark.filterwarnings("ignore:These position_ids")
+def test_a_stock_trainer_stops_before_any_update(tmp_path, kind, workers, action):
+    trainer = trainer_for(tmp_path, kind, model_of(), dataloader_num_workers=workers)
+    if kind == "diffusion" and transformers.__version__ < "5":
+        refusal = pytest.raises(TypeError, match="loss_weights")  # the model's own
+    else:
+        refusal = pytest.raises(ValueError, match=r"^[^\n]*fast_model[^\n]*$")
+    with refusal:
+        getattr(trainer, action)()
+    assert weights(trainer.model).equal(weights(model_of()))
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_compiled_models_are_right_or_refused_too(fast):
+    torch._dynamo.reset()
+    expected = call(model_of(), batch_of("ordinary")).loss
+    model = torch.compile(fast_model(model_of()) if fast else model_of(), backend="aot_eager")
+    torch.testing.assert_close(call(model, batch_of("pad labels")).loss, expected)
+    if fast:
+        torch.testing.assert_close(model(**batch_of("packed")).loss, expected)
+        torch.testing.assert_close(
+            *(each(**batch_of("diffusion")).loss for each in (model, fast_model(model_of())))
+        )
+    for kind in [] if fast else REFUSED:
+        with pytest.raises(ValueError, match="fast_model"):
+            call(model, batch_of(kind)).loss.backward()
+
+
+def test_a_loss_of_ones_own_must_ignore_the_pad_id():
+    batch, ids = batch_of("pad labels"), torch.tensor([[5, 6, 7, 8] * 9])
+    mlm = MLM(padding_token=PAD, mask_token=1, no_mask_tokens=[], n_tokens=100, masking_prob=0.5)
+    pairs = [mlm(ids), KINDS["pad labels"][0].torch_mask_tokens(ids), (None, batch["labels"])]
+    for _, labels in pairs:
+        logits, labels = torch.randn(labels.numel(), 100), labels.view(-1)
+        plain = torch.tensor(labels.tolist())
+        assert (labels != -100).all()
+        with pytest.raises(ValueError, match=r"ignore_index=0.*fast_model"):
+            cross_entropy(logits, labels)
+        for loss in (
+            torch.nn.CrossEntropyLoss(ignore_index=PAD)(logits, labels),
+            cross_entropy(logits[labels != PAD], labels[labels != PAD]),
+            cross_entropy(logits, labels.masked_fill(labels == PAD, -100)),
+            cross_entropy(logits, labels, reduction="none")[labels != PAD].mean(),
+            cross_entropy(logits, labels, (torch.arange(100) != PAD).float()),
+        ):
+            torch.testing.assert_close(loss, cross_entropy(logits, plain, ignore_index=PAD))
+
+
+def test_a_model_that_ignores_the_pad_id_by_itself_gets_it_under_fast_model_too():
+    class Labml(transformers.BertForMaskedLM):
+        def forward(self, input_ids, attention_mask, labels):
+            logits = super().forward(input_ids, attention_mask).logits
+            return {"loss": cross_entropy(logits.mT, labels, ignore_index=PAD)}
+
+    model, batch = Labml(model_of().config), batch_of("pad labels")
+    torch.testing.assert_close(model(**batch), fast_model(model)(**batch))
+
+
+def test_a_loop_that_weighs_the_logits_by_itself_may_still_pass_the_labels():
+    batch = batch_of("diffusion")
+    expected = fast_model(model_of())(**batch).loss
+    for model in (model_of(), fast_model(model_of(), keep_logits=True)):
+        outputs = call(model, batch)
+        losses = cross_entropy(outputs.logits.mT, batch["labels"], reduction="none")
+        loss = (losses * batch["loss_weights"]).sum() / batch["loss_weights"].sum()
+        torch.testing.assert_close(loss, expected)
+        for use in (float, str, torch.Tensor.item, lambda x: (2 * x).backward(retain_graph=True)):
+            with pytest.raises(ValueError, match="fast_model"):
+                use(outputs.loss)
+        loss.backward()
+
+
+def test_a_loop_that_keeps_packed_sequences_apart_by_itself():
+    batch = batch_of("packed")
+    numbers = (batch["position_ids"] == 0).cumsum(1) * batch["attention_mask"]
+    allowed = numbers[:, :, None] == numbers[:, None]
+    mask = allowed if transformers.__version__ < "5" else torch.where(allowed, 0, -1e30)[:, None]
+    loss = call(model_of(), {**batch, "attention_mask": mask}).loss
+    torch.testing.assert_close(loss, call(model_of(), batch_of("ordinary")).loss)
+
+
+@pytest.mark.parametrize("kind", ["pad labels", *REFUSED])
+def test_data_parallel_would_lose_the_guards_and_is_refused(kind):
+    guarded = [each for each in batch_of(kind).values() if type(each) is not torch.Tensor]
+    with pytest.raises(ValueError, match=r"DataParallel.*fast_model"):
+        scatter(guarded, [0, 1])
+
+
+@pytest.mark.parametrize("form", ["dataset", "list", "stream"])
+def test_with_fast_model_the_columns_that_guide_masking_reach_the_collator(tmp_path, form):
+    guides = {
+        "special_tokens_mask": [1] * 11 + [0] * 51,
+        "mask_weights": [1.0] * 11 + [0.0] * 10 + [1.0] * 41,
+        "word_ids": [(at + 1) // 2 for at in range(62)],
+    }
+    rows = [row | guides for row in toy_rows(16, 60, 60)]
+    rows = rows if form == "list" else datasets.Dataset.from_list(rows)
+    rows = rows.to_iterable_dataset() if form == "stream" else rows
+    args, collator = training_arguments(tmp_path, max_steps=1), toy_collator(unit="word")
+    for batch in Trainer(fast_model(tiny_model()), args, collator, rows).get_train_dataloader():
+        targets = batch["labels"] != -100
+        assert not targets[:, :21].any()
+        assert set(targets.sum(1).tolist()) <= {6, 8}  # 15% of 50 tokens, in words of two
+        assert targets[:, 21:61:2].equal(targets[:, 22:61:2])
+
+
+def test_on_two_ranks(tmp_path):
+    assert run([*launch_command(2), __file__, tmp_path]).stdout.count("right or refused") == 2
+
+
+def on_each_rank(folder):
+    from accelerate import PartialState
+
+    expected = call(model_of(), batch_of("ordinary")).loss.item()
+    packed = pack_dataset(ROWS, 35)
+    for kind, rows in (("ordinary", ROWS), ("pad labels", ROWS), ("packed", packed)):
+        assert len(rows) % 4 == 0, len(rows)  # or the ranks would repeat some
+        settings = {"size": len(rows) // 4, "rows": rows, "gradient_accumulation_steps": 2}
+        trainer = trainer_for(folder, kind, fast_model(model_of()), logging_steps=1, **settings)
+        assert trainer.train().training_loss == pytest.approx(expected, rel=1e-5)
+        torch.testing.assert_close(weights(trainer.model), after_one_step(), atol=1e-5, rtol=1e-4)
+
+    for message, kind, model, rows in [
+        ("fast_model", "packed", model_of(), packed),
+        ("fast_model|loss_weights", "diffusion", model_of(), ROWS),
+        ("MLMTrainer", "diffusion", fast_model(model_of()), ROWS),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            trainer_for(folder, kind, model, 4, rows).train()
+    if PartialState().is_main_process:  # which alone collates a stream, and sends its batches on
+        from accelerate.utils import broadcast
+
+        with pytest.raises(ValueError, match="dispatch_batches"):
+            broadcast(batch_of("pad labels")["labels"])
+    print("right or refused", flush=True)
+
+
+if __name__ == "__main__":
+    on_each_rank(sys.argv[1])
