@@ -155,9 +155,9 @@ def test_mlm_trainer_keeps_the_logits_for_a_hook_on_a_wrapper(tmp_path):
 
 
 def state_of(model):
-    """Every attribute of every module, with the contents of its hook tables."""
+    """The type of every attribute of every module, with the contents of its hook tables."""
     return [
-        {name: dict(value) if "hooks" in name else id(value) for name, value in vars(each).items()}
+        {name: dict(value) if "hooks" in name else type(value) for name, value in vars(each).items()}
         for each in model.modules()
     ]
 

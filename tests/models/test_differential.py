@@ -156,7 +156,8 @@ def step(case, folder, seen):
 def test_a_step_is_that_of_the_plain_model_or_is_refused(tmp_path, seed):
     case, seen = draw(seed), []
     if (message := refusal(case)) is not None:
-        with pytest.raises(ValueError, match=message):
+        # A plain model of transformers 4 refuses the unknown column by itself.
+        with pytest.raises((ValueError, TypeError), match=f"{message}|argument 'loss_weights'"):
             step(case, tmp_path, seen)
         return
     loss, model = step(case, tmp_path, seen)
