@@ -1,10 +1,7 @@
 """Masking for masked language models, at rates that hold in every sequence."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
-
-from .moved import MovedModules
 
 if TYPE_CHECKING:
     from .batches.arrow import fast_dataset as fast_dataset
@@ -13,13 +10,13 @@ if TYPE_CHECKING:
     from .collators.labml import MLM as MLM
     from .collators.mlm import MLMCollator as MLMCollator
     from .collators.span_corruption import SpanCorruptionCollator as SpanCorruptionCollator
-    from .inspection.auditing import audit as audit
-    from .inspection.comparing import compare as compare
-    from .inspection.explaining import explain as explain
-    from .inspection.scoring import score as score
-    from .models.fast import fast_model as fast_model
-    from .scratch.optimizer import muon_optimizer as muon_optimizer
-    from .scratch.start import start_from_counts as start_from_counts
+    from .evaluation.compare import compare as compare
+    from .evaluation.score import score as score
+    from .fast.install import fast_model as fast_model
+    from .inspection.audit import audit as audit
+    from .inspection.explain import explain as explain
+    from .models.count_init import start_from_counts as start_from_counts
+    from .models.muon import muon_optimizer as muon_optimizer
     from .training.callback import MaskingCallback as MaskingCallback
     from .training.trainer import MLMTrainer as MLMTrainer
 
@@ -33,19 +30,17 @@ _HOMES = {
     "SpanCorruptionCollator": "collators.span_corruption",
     "MLMTrainer": "training.trainer",
     "MaskingCallback": "training.callback",
-    "audit": "inspection.auditing",
-    "compare": "inspection.comparing",
-    "explain": "inspection.explaining",
-    "fast_model": "models.fast",
+    "audit": "inspection.audit",
+    "compare": "evaluation.compare",
+    "explain": "inspection.explain",
+    "fast_model": "fast.install",
     "fast_dataset": "batches.arrow",
     "pack_dataset": "batches.packing",
-    "score": "inspection.scoring",
-    "start_from_counts": "scratch.start",
-    "muon_optimizer": "scratch.optimizer",
+    "score": "evaluation.score",
+    "start_from_counts": "models.count_init",
+    "muon_optimizer": "models.muon",
 }
 __all__ = list(_HOMES)
-
-sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> Any:

@@ -21,7 +21,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from . import private
+from . import compat
 from .columns import IGNORE_INDEX, LOSS_WEIGHTS, PACKED, packed_sequences
 
 _LOSSES = ("cross_entropy", "nll_loss")
@@ -46,7 +46,7 @@ class Guarded(Tensor):
     )
 
     @classmethod
-    @private.uncompiled
+    @compat.uncompiled
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -150,7 +150,7 @@ class UnweightedLoss(Tensor):
         return (loss + torch.nan).as_subclass(cls)  # NaN, should it ever lose its class
 
     @classmethod
-    @private.uncompiled
+    @compat.uncompiled
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

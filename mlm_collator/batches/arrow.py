@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from .. import kernel, private
+from .. import compat, kernel
 from ..columns import NO_WORD
 from ..ragged import Array, Ragged
 from .reading import Column, ColumnBatch, read_column
@@ -84,7 +84,7 @@ class FastDataset(torch.utils.data.Dataset[dict[str, Any]]):
     @cached_property
     def _table_rows(self) -> Array | None:
         """Shuffling, filtering and selecting leave the table alone, and note these row numbers."""
-        mapping = private.row_mapping(self.dataset)
+        mapping = compat.row_mapping(self.dataset)
         return None if mapping is None else mapping.column(0).to_numpy().view(np.int64)
 
     def __reduce__(self) -> tuple[Any, ...]:

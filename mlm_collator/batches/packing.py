@@ -19,8 +19,7 @@ from ..checks import integer
 from ..columns import MAX_ROW_LENGTH, PACKED
 from ..ragged import Array, Ragged
 from .arrow import list_array, table_batch
-from .reading import read
-from .sorting import sort_columns
+from .reading import read, sort_columns
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -10,11 +10,11 @@ from array import array
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..columns import NO_WORD
+from ..columns import IGNORE_INDEX, MASK_WEIGHTS, NO_WORD
 from ..ragged import Array, Ragged
 
 # A list or an array for each row, or else whatever was given, such as one number for each row.
@@ -122,3 +122,83 @@ def _without_none(word_ids: Any) -> Any:
     if hasattr(word_ids, "ndim"):  # `datasets` turns None into NaN in arrays and tensors
         return np.nan_to_num(to_numpy(word_ids).astype(float), nan=NO_WORD).astype(np.int64)
     return [NO_WORD if word is None else word for word in word_ids]
+
+
+# The columns that must have a value for each token, and what pads them. Others are padded with 0.
+PADDING_VALUES = {
+    "attention_mask": 0,
+    "token_type_ids": 0,
+    "position_ids": 0,
+    "offset_mapping": 0,
+    "special_tokens_mask": 1,
+    "word_ids": NO_WORD,
+    MASK_WEIGHTS: 0,
+}
+# How transformers names inputs that count something else: entities, channels, regions or frames.
+OTHER_THINGS = ("entity_", "pixel_", "visual_", "image_", "audio_", "input_features", "decoder_")
+
+
+class Sorted(NamedTuple):
+    per_token: dict[str, Array]  # flat
+    rows: Ragged  # of tokens
+    per_row: dict[str, Column]
+
+
+def sort_columns(columns: dict[str, Column]) -> Sorted:
+    rows = columns["input_ids"]
+    assert isinstance(rows, Ragged)
+    sizes, per_token, per_row = rows.sizes.tolist(), {}, {}
+    for name, column in columns.items():
+        if len(column) != len(rows):
+            raise ValueError(
+                f"The column {name} has {len(column)} rows, but input_ids {len(rows)}."
+            )
+        if isinstance(column, Ragged) and _follows_tokens(name, column, sizes):
+            per_token[name] = column.values
+        elif name in PADDING_VALUES or (name == "labels" and _protects(column)):
+            raise ValueError(f"{name} must have one number for each token of input_ids.")
+        elif name != "labels":  # else a classifier's, which the masking's labels replace
+            per_row[name] = column
+    return Sorted(per_token, rows, per_row)
+
+
+def _follows_tokens(name: str, column: Ragged, sizes: list[int]) -> bool:
+    if column.sizes.tolist() != sizes or name.startswith(OTHER_THINGS):
+        return False
+    if name == "labels":
+        return column.values.ndim == 1
+    # Lengths that vary together are no accident. One length may be: an image has three channels.
+    return column.values.ndim == 1 or name in (*PADDING_VALUES, "bbox") or len(set(sizes)) > 1
+
+
+def _protects(labels: Column) -> bool:
+    """Whether labels were meant to spare some tokens, so that dropping them would lose that."""
+    return isinstance(labels, Ragged) and bool((labels.values == IGNORE_INDEX).any())
+
+
+def as_rows(examples: Any, tokenizer: Any) -> list[Any]:
+    """The examples as plain Python, less the columns that no collator can pad."""
+    if isinstance(examples, Mapping):
+        examples = [
+            dict(zip(examples, row, strict=True)) for row in zip(*examples.values(), strict=True)
+        ]
+    rows: list[Any] = []
+    for example in [examples] if isinstance(examples, str) else examples:
+        if isinstance(example, str) and tokenizer is not None:
+            example = tokenizer(example, truncation=True)
+        if isinstance(example, Mapping) and "input_ids" in example:
+            rows.append({k: _plain(v) for k, v in example.items() if not isinstance(v, str)})
+        elif isinstance(example, list | tuple) or getattr(example, "ndim", 0) == 1:
+            rows.append(_plain(example))
+        else:
+            raise ValueError(
+                f"Expected examples with input_ids, got {example!r:.60}. Tokenize them, or pass "
+                "texts together with tokenizer=."
+            )
+    if not rows:
+        raise ValueError("There are no examples. Pass at least one.")
+    return rows
+
+
+def _plain(values: Any) -> Any:
+    return values.tolist() if hasattr(values, "tolist") else values

@@ -13,10 +13,9 @@ from .. import masking
 from ..columns import LOSS_WEIGHTS, MASK_WEIGHTS, Batch
 from ..masking import Masked
 from ..ragged import Array
-from .base import Lineage, family
+from .base import Lineage, SharableCollator, family
 from .plan import Plan, numbered_sequences
-from .sharing import SharableCollator
-from .steps import Step
+from .randomness import Step
 
 
 class DiffusionPlan(Plan):

@@ -18,9 +18,8 @@ from ..batches.reading import to_numpy
 from ..columns import GUIDE_COLUMNS, PACKED, Batch
 from ..guards import guard, padded_with
 from ..ragged import Array
-from .base import Lineage, exported, family
-from .sharing import SharableCollator
-from .steps import hashed
+from .base import Lineage, SharableCollator, exported, family
+from .randomness import hashed
 
 # The batch whose ids are with a subclass's `torch_mask_tokens`. That method's signature has no room
 # for these columns, so its call to `super()` finds them here.

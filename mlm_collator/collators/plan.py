@@ -14,7 +14,7 @@ from ..masking import Masked, Recipe, Replacements
 from ..ragged import Array, Ragged
 from ..vocabulary import Spellings, Vocabulary, word_begins
 from .options import Options
-from .steps import Step
+from .randomness import Step
 from .weights import TokenWeights, WeightTables, position_weights
 
 _STRIDE = 0x9E3779B9  # 2**32 over the golden ratio: its small multiples lie far from each other

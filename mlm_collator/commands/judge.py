@@ -37,11 +37,11 @@ def score(argv: Sequence[str]) -> None:
     flags = vars(parser.parse_args(argv))
     texts, name, as_json = take_texts(flags), flags.pop("model"), flags.pop("json")
 
-    from ..inspection import scoring
+    from ..evaluation import score
     from ..models.loading import load_masked_lm, tokenizer_of
 
     tokenizer = tokenizer_of(flags.pop("tokenizer") or name)
-    scores = scoring.score(load_masked_lm(name), tokenizer, texts, **flags)
+    scores = score.score(load_masked_lm(name), tokenizer, texts, **flags)
     for text, tokens, values in zip(
         texts, scores.tokens, scores.token_log_likelihoods, strict=True
     ):
@@ -72,13 +72,13 @@ def compare(argv: Sequence[str]) -> None:
     texts, length = take_texts(flags), integer("--max_length", flags["max_length"], 3)
 
     from ..collators.mlm import MLMCollator
-    from ..inspection import comparing
+    from ..evaluation import compare
     from ..models.loading import tokenizer_of
 
     tokenizer = tokenizer_of(flags["tokenizer"] or flags["models"][0])
     collator = MLMCollator(tokenizer, **{name: flags[name] for name in masking if name in flags})
     rows = tokenizer(texts, truncation=True, max_length=length)
-    report = comparing.compare(
+    report = compare.compare(
         models, collator, rows, seeds=flags["seeds"], batch_size=flags["batch_size"]
     )
     print(report)

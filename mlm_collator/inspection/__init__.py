@@ -1,2 +1,1 @@
-"""Seeing what a collator does (`auditing`, `explaining`) and what a model has learnt (`scoring`,
-`comparing`)."""
+"""What a collator does: `audit` and `explain`."""

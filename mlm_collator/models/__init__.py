@@ -1,4 +1,1 @@
-"""`fast_model`: no work at padding or away from the targets. It knows no Trainer.
-
-Start reading at `fast.py`. `evidence.py` decides which savings a model gets.
-"""
+"""Loading a model, initialising a new one, its optimizer, and sampling from it."""

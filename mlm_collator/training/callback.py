@@ -11,11 +11,11 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import has_length
 
-from .. import private
+from .. import compat
 from ..collators.base import Collator
-from ..collators.steps import Evaluating, Fixed, hashed
-from .dealing import STREAM_STATE, DealtLoader
-from .feeding import TrainingFeed, feed_training
+from ..collators.randomness import Evaluating, Fixed, hashed
+from .dataloader import TrainingFeed, feed_training
+from .streaming import STREAM_STATE, DealtLoader
 
 
 class EpochCallback(TrainerCallback):
@@ -51,7 +51,7 @@ class EpochCallback(TrainerCallback):
         # Starting a loader draws a seed. Drawn from the global generator, it would shift dropout
         # in a resumed run, whose persistent workers start at another point.
         seed = hashed("loader", args.seed, epoch, args.process_index)
-        loader = private.torch_loader(kwargs["train_dataloader"])
+        loader = compat.torch_loader(kwargs["train_dataloader"])
         loader.generator = torch.Generator().manual_seed(seed)
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
@@ -79,10 +79,10 @@ class EpochCallback(TrainerCallback):
                     set_epoch = loader.set_epoch
                     loader.set_epoch = lambda _: set_epoch(epoch)  # follows `epoch` as it grows
                 steps = state.global_step - saved["first_step"]
-                private.skip_batches(loader, steps * args.gradient_accumulation_steps)
+                compat.skip_batches(loader, steps * args.gradient_accumulation_steps)
                 self._replaying = True
                 yield epoch
-                private.skip_batches(loader, 0)
+                compat.skip_batches(loader, 0)
             epoch += 1
         while True:
             state.stateful_callbacks[STREAM_STATE] = {

@@ -1,31 +1,158 @@
-"""A Trainer for masked language models: one loss, right however a step is divided."""
+"""The half of `MLMTrainer` that makes batches: their masks, their columns and their rate."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import Trainer
 from transformers.trainer_pt_utils import nested_detach
-from transformers.trainer_utils import default_compute_objective
+from transformers.trainer_utils import default_compute_objective, get_last_checkpoint, has_length
 
-from .. import private
-from ..columns import IGNORE_INDEX, LOSS_WEIGHTS
+from .. import compat, hub
+from ..batches.arrow import FastDataset
+from ..collators.base import SharableCollator
+from ..columns import COLLATOR_COLUMNS, IGNORE_INDEX, LOSS_WEIGHTS, PACKED
+from ..compat import overriding
+from ..evaluation.metrics import Evaluation, Measurement, Tally, tally_for
+from ..fast.batch_layout import Layout, moved, to_device
+from ..fast.dry_run import Inputs
+from ..fast.loss import scored_labels, target_weights
+from ..fast.loss_detection import OwnLoss
+from ..fast.outputs import loss_in
+from ..fast.runner import Objective
 from ..guards import unguarded
-from ..inspection.measuring import Measurement
-from ..models.layout import Layout, moved, to_device
-from ..models.loss import scored_labels, target_weights
-from ..models.losses import OwnLoss
-from ..models.objective import Objective
-from ..models.outputs import loss_in
-from ..models.probing import Inputs
-from .loading import LoadingTrainer
-from .metrics import Evaluation, Tally, tally_for
-from .sharding import sharding_by_layer
+from . import dataloader, streaming
+from .callback import EpochCallback, MaskingCallback
+from .fsdp import sharding_by_layer
+
+
+class LoadingTrainer(Trainer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if getattr(self.data_collator, "mlm", True) is False:
+            raise ValueError("MLMTrainer needs mlm=True. Train a causal model with Trainer.")
+        if self.accelerator.dataloader_config.dispatch_batches is None:
+            self.accelerator.dataloader_config.dispatch_batches = False  # it needs equal widths
+        self._epochs = EpochCallback()
+        self._rate: float | None = None  # of the latest step, under a schedule
+        self.add_callback(self._epochs)
+
+    @property
+    def _collator(self) -> SharableCollator | None:
+        return self.data_collator if isinstance(self.data_collator, SharableCollator) else None
+
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        self.remove_callback(MaskingCallback)  # its work is done here, and its limits do not apply
+        named = resume_from_checkpoint
+        found = get_last_checkpoint(self.args.output_dir) if named is True else named
+        checkpoint = Path(found) if found and not self.args.ignore_data_skip else None
+        self._epochs.collator, self._epochs.checkpoint = self._collator, checkpoint
+        # A dealt stream finds its own place, so Trainer must skip no batches.
+        with overriding(self.args, **{"ignore_data_skip": True} if self._deals() else {}):
+            return super().train(named, *args, **kwargs)
+
+    def _deals(self) -> bool:
+        checkpoint = self._epochs.checkpoint
+        return (
+            self._collator is not None
+            and streaming.can_be_dealt(self.train_dataset, self.accelerator)
+            and (checkpoint is None or streaming.was_dealt(checkpoint))
+        )
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        collator, rows = self._collator, _unwrapped(self.train_dataset)
+        if collator is None:
+            compat.keep_columns(self, [PACKED])
+            return super().get_train_dataloader()
+        if self._is_shared_stream(rows) and not has_length(rows):
+            rows = streaming.SharedStream(rows)
+        with overriding(self, train_dataset=rows):
+            loader = self._loader(super().get_train_dataloader, collator)
+        dataloader.feed_training(loader, collator, self.args)
+        if self._deals():
+            like = compat.torch_loader(loader)
+            return streaming.DealtLoader(self.train_dataset, like, self.args, self.accelerator)
+        return loader
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
+        if eval_dataset is None or isinstance(eval_dataset, str):
+            rows = self.eval_dataset if eval_dataset is None else self.eval_dataset[eval_dataset]
+        else:
+            rows = eval_dataset
+        return self._evaluation_loader(super().get_eval_dataloader, rows)
+
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
+        return self._evaluation_loader(super().get_test_dataloader, test_dataset)
+
+    def _evaluation_loader(
+        self, build: Callable[[Any], DataLoader[Any]], rows: Any
+    ) -> DataLoader[Any]:
+        self.remove_callback(MaskingCallback)
+        collator, rows = self._collator, _unwrapped(rows)
+        # Evaluation scores every row of the dataset that it was given, never a cached loader's.
+        with overriding(self.args, dataloader_drop_last=False, dataloader_persistent_workers=False):
+            if collator is None:
+                compat.keep_columns(self, [PACKED])
+                return build(rows)
+            if self._is_shared_stream(rows):
+                rows = streaming.EvenStream(rows, self.args.eval_batch_size * self.args.world_size)
+            loader = self._loader(lambda: build(rows), collator)
+        dataloader.feed_evaluation(loader, collator)
+        return loader
+
+    def _loader(
+        self, build: Callable[[], DataLoader[Any]], collator: SharableCollator
+    ) -> DataLoader[Any]:
+        compat.keep_columns(self, COLLATOR_COLUMNS)
+        loader = build()
+        dataloader.read_arrow(loader, collator)
+        compat.stay_on_host(loader)  # until its targets are counted
+        return loader
+
+    def _is_shared_stream(self, rows: object) -> bool:
+        return isinstance(rows, IterableDataset) and self.args.world_size > 1
+
+    def _next_batches(self, batches: Iterator[Any], count: int) -> list[Mapping[str, Any]]:
+        """An optimizer step's batches, masked at its rate."""
+        feed, fetched = self._epochs.feed, list(islice(batches, count))
+        if feed is None:
+            return fetched
+        progress = self.state.global_step / max(self.state.max_steps, 1)
+        if fetched:
+            self._rate = feed.collator.options.rate_at(progress) if feed.pads_only else None
+        return [feed.finish(batch, progress) for batch in fetched]
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs and self._rate is not None:
+            logs["mlm_probability"] = self._rate
+        super().log(logs, *args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if self._collator is not None and self.args.should_save:  # first, so that a push has it
+            folder = Path(output_dir or self.args.output_dir)
+            folder.mkdir(parents=True, exist_ok=True)
+            hub.save_settings(self._collator.settings(), folder)
+        if self._epochs.dealt is not None and self.is_in_train and output_dir is not None:
+            self._epochs.dealt.save_places(Path(output_dir))
+        with compat.saving_on_any_machine(self.model):
+            super().save_model(output_dir, *args, **kwargs)
+
+
+def _unwrapped(rows: Any) -> Any:
+    """Trainer's column filter and samplers know a `datasets.Dataset`, and not our wrapper."""
+    return rows.dataset if isinstance(rows, FastDataset) else rows
+
 
 _CACHES = ("cache", "past_key_values")
 _LAYOUT = "layout"  # an input of our own, which brings what the host worked out to `compute_loss`
@@ -60,7 +187,7 @@ class MLMTrainer(LoadingTrainer):
 
     def __init__(self, *args: Any, fast_model: bool = True, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        private.take_loss_as_share(self)
+        compat.take_loss_as_share(self)
         if (self.args.metric_for_best_model or "").endswith("perplexity"):
             self.args.greater_is_better = False  # Trainer assumes that only a loss should fall
         # DataParallel splits a batch among replicas, where a layout of the whole means nothing.
@@ -199,7 +326,7 @@ class MLMTrainer(LoadingTrainer):
         if not any(
             isinstance(each, DistributedDataParallel) for each in self.model_wrapped.modules()
         ):
-            private.forget_preparation(self.accelerator, self.model)
+            compat.forget_preparation(self.accelerator, self.model)
             self.model_wrapped = self.accelerator.unwrap_model(self.model, False)
 
     def get_batch_samples(

@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from .conventions import spell
 from .ids import Vocabulary, tokens_by_id
-from .spellings import Spellings
+from .token_bytes import spell
+from .words import Spellings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

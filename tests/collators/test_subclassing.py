@@ -12,7 +12,7 @@ from transformers import DataCollatorForLanguageModeling
 
 from mlm_collator import MLMCollator
 from mlm_collator.collators.options import Options
-from mlm_collator.collators.steps import Step
+from mlm_collator.collators.randomness import Step
 
 ROWS = with_words(toy_rows(4, 100, 100))
 

@@ -13,7 +13,7 @@ from support import CLS, MASK, PAD, SEP, toy_collator, toy_spans
 
 from mlm_collator import kernel, masking
 from mlm_collator.batches.arrow import ArrowBatch, TableReader
-from mlm_collator.collators.steps import Step
+from mlm_collator.collators.randomness import Step
 from mlm_collator.ragged import Ragged
 
 LENGTHS = (0, 1, 2, 3, 7, 16, 17, 40, 130, 600)

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from mlm_collator import MaskingCallback, MLMTrainer
-from mlm_collator.training.numbering import NumberedStream
+from mlm_collator.training.dataloader import NumberedStream
 
 ROWS = with_words(toy_rows(24))
 

@@ -15,9 +15,9 @@ import torch
 from accelerate.utils import patch_environment
 from transformers import HfArgumentParser, TrainingArguments
 
-from ... import private
+from ... import compat
 from ...checks import integer
-from ...collators.sentinels import SpanOptions
+from ...collators.span_corruption import SpanOptions
 from ...corpus.cache import digest
 from ..flags import add_masking_flags, true_or_false
 from .groups import WEIGHT_FLAGS, AdaptationArguments, DataArguments, ModelArguments
@@ -239,7 +239,7 @@ class _Parser(argparse.ArgumentParser):
 def _group(title: str, flags: type) -> argparse.ArgumentParser:
     """A dataclass's flags, which --help lists under `title`."""
     parser = HfArgumentParser(flags, add_help=False)
-    private.set_title(parser, title)
+    compat.set_title(parser, title)
     return parser
 
 

@@ -16,9 +16,9 @@ from ...collators.span_corruption import SpanCorruptionCollator
 from ...collators.weights import TokenWeights
 from ...columns import MASK_WEIGHTS
 from ...corpus.selection import Corpus
+from ...fast.batch_layout import position_limit
+from ...models.count_init import log_frequencies
 from ...models.loading import adapter_base, own_tokenizer
-from ...models.positions import position_limit
-from ...scratch.start import log_frequencies
 from ...vocabulary import same_vocabulary
 from . import recipe, terms
 from .arguments import Job

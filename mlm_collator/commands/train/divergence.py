@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ...models.probing import logits_for
+from ...fast.dry_run import logits_for
 
 # Steps. Under fp16 the loss scale halves at each overflow, from 2**16, which takes fewer than this.
 PATIENCE = 25

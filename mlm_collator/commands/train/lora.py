@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from ...fast.dry_run import logits_for
 from ...models.loading import import_peft
-from ...models.probing import logits_for
 from . import launch
 from .arguments import Job
 

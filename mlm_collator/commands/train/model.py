@@ -14,9 +14,8 @@ from transformers import (
 )
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from ...models.growing import grow
-from ...models.loading import Base, adapter_base, own_tokenizer, whole_model
-from ...models.probing import logits_for
+from ...fast.dry_run import logits_for
+from ...models.loading import Base, adapter_base, grow, own_tokenizer, whole_model
 from . import lora
 from .arguments import Job
 from .groups import MODEL_SIZES

@@ -11,11 +11,9 @@ from torch import Tensor
 from transformers import TrainingArguments
 
 from ...collators.base import Collator
-from ...scratch.locality import start_locally
-from ...scratch.optimizer import default_rate, has_muon, muon_optimizer
-from ...scratch.parts import is_known
-from ...scratch.sampling import sample
-from ...scratch.start import SAMPLE_TOKENS, start_from_sample
+from ...models.attention_init import is_known, start_locally
+from ...models.count_init import SAMPLE_TOKENS, sample, start_from_sample
+from ...models.muon import default_rate, has_muon, muon_optimizer
 from . import launch, lora, ranks
 from .arguments import Job
 from .checkpoints import Record

@@ -12,7 +12,7 @@ import numpy as np
 from transformers import TrainerCallback
 
 from ... import durable
-from ...inspection.measuring import Measurement
+from ...evaluation.metrics import Measurement
 from . import (
     card,
     console,

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from datasets import Dataset
 
-from ...models.unmasking import unmasking
+from ...models.unmask import unmasking
 from ...ragged import Array
 from ...vocabulary import Spellings
 

@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 
 from ...columns import IGNORE_INDEX
-from ...inspection.differences import Difference
-from ...inspection.intervals import Interval
+from ...evaluation.compare import Difference
+from ...stats import Interval
 from ...training.trainer import MLMTrainer
 from ...vocabulary import spelled
 from . import summary

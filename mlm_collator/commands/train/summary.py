@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 
 from ...collators.base import Collator
 from ...columns import IGNORE_INDEX
-from ...inspection.tables import table
-from ...training.metrics import tally_for
+from ...evaluation.metrics import tally_for
+from ...stats import table
 
 Metrics = Mapping[str, float]
 

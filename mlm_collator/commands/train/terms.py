@@ -12,10 +12,10 @@ from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerBase
 
 from ...collators.weights import Key
-from ...models.growing import pieces_of
+from ...models.loading import pieces_of
 from ...ragged import Array
 from ...vocabulary import Snapshot
-from ...vocabulary.spellings import has_letters_at_both_ends
+from ...vocabulary.words import has_letters_at_both_ends
 
 
 def read_terms(path: str | None, weight: float = 1.0) -> dict[str, float]:

@@ -22,7 +22,7 @@ from tqdm.auto import tqdm
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ...checks import integer
-from ...collators.sentinels import SENTINEL, sentinels_of
+from ...collators.span_corruption import SENTINEL, sentinels_of
 from ...corpus.cache import Cache
 from ...corpus.layout import cut
 from ...corpus.sources import Source, sample

@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from ... import private
-from ...inspection.measuring import Measurement
-from ...training.overriding import overriding
+from ... import compat
+from ...compat import overriding
+from ...evaluation.metrics import Measurement
 from ...training.trainer import MLMTrainer
 from . import lora, ranks, recipe, signals
 from .checkpoints import BEFORE, STATE, Record, checkpoints
@@ -45,7 +45,7 @@ class Evaluator(MLMTrainer):
             return super().get_eval_dataloader(eval_dataset)
 
 
-class RunTrainer(private.OwnCheckpoints, Evaluator):
+class RunTrainer(compat.OwnCheckpoints, Evaluator):
     model: Any
     optimizer: Any
     before: Measurement | None = None  # a pretrained model's evaluation before training
@@ -109,7 +109,7 @@ class RunTrainer(private.OwnCheckpoints, Evaluator):
         written = folder.partial / name
         with self.writing(name):
             with overriding(args, output_dir=str(folder.partial), push_to_hub=False):
-                private.write_checkpoint(self)
+                compat.write_checkpoint(self)
             if state.best_model_checkpoint == str(written):
                 state.best_model_checkpoint = str(folder.path / name)
             ranks.wait()
@@ -125,7 +125,7 @@ class RunTrainer(private.OwnCheckpoints, Evaluator):
         if args.push_to_hub:  # it copies the model into the folder that it uploads
             with overriding(args, output_dir=str(folder.partial / "upload")):
                 Path(args.output_dir).mkdir(exist_ok=True)
-                private.push_checkpoint(self, str(folder.path / name))
+                compat.push_checkpoint(self, str(folder.path / name))
 
     def save_unpushed(self, folder: Path) -> None:
         """The model in one piece, on which every rank must help if it is sharded."""
@@ -231,6 +231,6 @@ class Guard(TrainerCallback):
 
 
 def _with_steady_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
-    inner = private.torch_loader(loader)
+    inner = compat.torch_loader(loader)
     inner.worker_init_fn = partial(signals.start_worker, inner.worker_init_fn)
     return loader

@@ -1,0 +1,1 @@
+"""What a model has learnt: the metrics of an evaluation, `score` and `compare`."""

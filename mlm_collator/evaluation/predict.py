@@ -1,0 +1,55 @@
+"""A model's loss and guess at each target of a batch, with no logits anywhere else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from ..fast.batch_layout import Layout, moved
+from ..fast.dry_run import Inputs
+from ..fast.install import temporarily_installed, unwrapped
+from ..fast.runner import Objective
+from ..guards import unguarded
+
+Predict = Callable[[Inputs], tuple[Tensor, Tensor]]
+
+
+@contextmanager
+def predicting(model: nn.Module) -> Iterator[Predict]:
+    """Within, the model is in evaluation mode. Afterwards each of its parts is as it was."""
+    device = next(model.parameters()).device
+
+    def predict(objective: Objective, batch: Inputs) -> tuple[Tensor, Tensor]:
+        batch = unguarded(batch)
+        layout, inputs = Layout.of(batch), moved(batch, device)
+        own, scores = objective.own_loss(inputs), None
+        if own.shift == 0:
+            scores = objective.scores(objective.loss(model, inputs, layout)[1], inputs)
+        if scores is None or scores.guesses is None:
+            raise ValueError(
+                f"{own.model_name} does not predict a token at its own position, as a masked "
+                "language model does. Load it with AutoModelForMaskedLM."
+            )
+        return scores.losses.float(), scores.guesses
+
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        with torch.no_grad(), temporarily_installed(unwrapped(model)):
+            yield partial(predict, Objective(model, fast=True))
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def check_ids_fit(model: nn.Module, highest: int, name: str = "The model") -> None:
+    size = getattr(getattr(model, "config", None), "vocab_size", None)
+    if size is not None and highest >= size:
+        raise ValueError(
+            f"{name} has {size:,} ids, and the tokenizer gives the id {highest:,}. Use the model's "
+            "own tokenizer."
+        )

@@ -1,0 +1,108 @@
+"""Brings a flat row's sequences to a model's attention, through transformers' `AttentionInterface`.
+
+A layer looks its function up in its config at every call, and again when checkpointing recomputes
+it. So the layers are pointed to ours for good, and ours passes any other call on. The model's own
+config is left alone.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PretrainedConfig
+
+from .. import compat
+from . import attention_op
+from .attention import Sequences, Settings, eager, portable, variable_length
+from .dry_run import Mismatch
+
+_NAME = "mlm_collator"
+_REPLACEABLE = ("sdpa", "eager")
+
+
+class _Routed:
+    """Stands for a layer's config, and differs only in the attention that it names."""
+
+    def __init__(self, config: PretrainedConfig) -> None:
+        vars(self)["original"] = config
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "original" or name.startswith("__"):  # while being copied or unpickled
+            raise AttributeError(name)
+        value = getattr(self.original, name)
+        return _NAME if name == compat.ATTENTION_NAME and value in _REPLACEABLE else value
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.original, name, value)
+
+
+def route(encoder: nn.Module) -> list[nn.Module]:
+    """Point the attention layers to our function. Returns those that were not pointed yet."""
+    layers = [
+        module
+        for module in encoder.modules()
+        if isinstance(vars(module).get("config"), PretrainedConfig) and hasattr(module, "is_causal")
+    ]
+    for layer in layers:
+        vars(layer)["config"] = _Routed(layer.config)
+    return layers
+
+
+def unroute(layers: list[nn.Module]) -> None:
+    for layer in layers:
+        vars(layer)["config"] = vars(layer)["config"].original
+
+
+def check_routable(encoder: nn.Module) -> None:
+    name = getattr(encoder.config, compat.ATTENTION_NAME)
+    layers = [each for each in encoder.modules() if isinstance(vars(each).get("config"), _Routed)]
+    if not layers:
+        raise Mismatch("its attention does not go through AttentionInterface")
+    if name not in _REPLACEABLE and "flash" not in name:
+        raise Mismatch(f"it uses {name}")
+    if any(layer.is_causal for layer in layers):
+        raise Mismatch("its attention is causal")
+
+
+def attention_arguments(encoder: nn.Module, sequences: Sequences) -> dict[str, Any]:
+    """What an encoder is given with a flat row, in place of a mask that grows with its square."""
+    if "flash" in getattr(encoder.config, compat.ATTENTION_NAME):
+        return {
+            "attention_mask": None,
+            **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), sequences.bounds),
+            **dict.fromkeys(("max_length_q", "max_length_k"), sequences.length_limit),
+        }
+    # transformers takes any mask of four dimensions for finished, and so builds none.
+    finished = torch.zeros(1, 1, 1, 1, device=sequences.device)
+    return {"attention_mask": finished, "sequences": sequences}
+
+
+def _attention(layer: nn.Module, *tensors: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+    if "sequences" in kwargs:
+        return _within_sequences(*tensors[:3], **kwargs), None
+    name = getattr(vars(layer)["config"].original, compat.ATTENTION_NAME)
+    return compat.attention_function(layer, name)(layer, *tensors, **kwargs)
+
+
+def _within_sequences(
+    *tensors: Tensor,
+    sequences: Sequences,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    **others: object,
+) -> Tensor:
+    for name in ("softcap", "s_aux", "position_bias", "head_mask"):
+        if others.get(name) is not None:
+            raise Mismatch(f"its attention takes {name}")
+    query, key, value = (each.squeeze(0).transpose(0, 1) for each in tensors)
+    reach = None if sliding_window is None else sliding_window - 1  # it counts the token itself
+    kernel = portable if dropout and sequences.kernel is variable_length else sequences.kernel
+    if kernel in (portable, eager) and torch.compiler.is_compiling():
+        kernel = attention_op.attend
+    return kernel(query, key, value, sequences, Settings(scaling, dropout, reach))[None]
+
+
+AttentionInterface.register(_NAME, _attention)

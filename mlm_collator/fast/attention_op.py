@@ -1,0 +1,87 @@
+"""The portable attention as one operator, which a compiler need not look into.
+
+Traced, its calls would follow each batch's lengths, and every batch would need a new graph. As an
+operator it leaves the whole model in one. The price is that its backward pass attends again.
+"""
+
+# Annotations are not postponed here, as torch reads them.
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .attention import Sequences, Settings, computing_dtype, portable
+from .dry_run import forked_generators
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, settings: Settings
+) -> Tensor:
+    dtype = computing_dtype(value)
+    seed = torch.randint(2**62, (), device="cpu") if settings.dropout else None
+    tensors = query.to(dtype), key.to(dtype), value.to(dtype)
+    return _forward(*tensors, sequences.host_sizes, seed, *settings)
+
+
+@contextmanager
+def _attending(
+    tensors: tuple[Tensor, ...], sizes: Tensor, seed: Tensor | None, settings: Settings
+) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    """The output, and the inputs by which it can be differentiated.
+
+    Both passes come here, so that they take the same kernel and drop the same weights.
+    """
+    device = tensors[0].device
+    with (
+        torch.inference_mode(False),  # within an operator, only this turns autograd back on
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        forked_generators(device),
+    ):
+        if seed is not None:
+            generators = torch if device.type == "cpu" else torch.get_device_module(device)
+            generators.set_rng_state(torch.Generator(device).manual_seed(int(seed)).get_state())
+        query, key, value = leaves = [each.clone().detach().requires_grad_() for each in tensors]
+        sequences = Sequences(sizes[sizes > 0].numpy(), device, portable)
+        yield portable(query, key, value, sequences, settings), leaves
+
+
+@torch.library.custom_op("mlm_collator::attend", mutates_args=())
+def _forward(
+    query: Tensor, key: Tensor, value: Tensor, sizes: Tensor, seed: Tensor | None,
+    scale: float | None, dropout: float, reach: int | None,
+) -> Tensor:  # fmt: skip
+    with _attending((query, key, value), sizes, seed, Settings(scale, dropout, reach)) as (
+        output,
+        _,
+    ):
+        return output.detach().contiguous()
+
+
+@torch.library.custom_op("mlm_collator::attend_backward", mutates_args=())
+def _backward(
+    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, sizes: Tensor, seed: Tensor | None,
+    scale: float | None, dropout: float, reach: int | None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    with _attending((query, key, value), sizes, seed, Settings(scale, dropout, reach)) as graph:
+        of_query, of_key, of_value = torch.autograd.grad(*graph, gradient)
+    return of_query.contiguous(), of_key.contiguous(), of_value.contiguous()
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:5])
+    ctx.settings = inputs[5:]
+
+
+def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return *_backward(gradient, *ctx.saved_tensors, *ctx.settings), *[None] * 5
+
+
+_forward.register_autograd(_differentiate, setup_context=_remember)
+_forward.register_fake(
+    lambda query, _, value, *__: query.new_empty(*query.shape[:2], value.shape[2])
+)
+_backward.register_fake(lambda _, *inputs: tuple(each.new_empty(each.shape) for each in inputs[:3]))

@@ -1,0 +1,240 @@
+"""The forward pass of a fast model. A call takes one of these routes:
+
+    ordinary       No labels or evaluation mode, and nothing to correct: the model's own `forward`.
+    targets only   Only the loss is wanted. The encoder gets one flat row of real tokens, the head
+                   gets the targets, and the loss is computed here. `logits` is None.
+    flat row       The outputs are wanted, and nobody reads them at the padding, or the rows are
+                   packed. The encoder gets the flat row, and its outputs are padded again.
+    dense mask     The rows are packed, and the encoder cannot take a flat row: the model's own
+                   `forward`, with a mask that keeps the sequences apart.
+
+A saving is taken only if `Findings` has verified it on the model as it is now, and no code of the
+user's could notice it. On every route `BatchLoss` applies weights and divides for the step.
+"""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .. import compat
+from ..columns import GUIDE_COLUMNS, LOSS_WEIGHTS, PACKED, warn_of_unmarked_packing
+from ..guards import Guarded, WeightedLabels, unguarded
+from .batch_layout import Layout, moved, padding_index, sent
+from .dry_run import Forward, Inputs
+from .findings import Findings
+from .hooks import Route, Shortcuts, by_name
+from .loss import BatchLoss, scored_labels
+from .loss_detection import COUNT
+from .outputs import TargetOutput, logits_in, with_loss
+from .unpadding import FlatRow
+from .verify import CHUNKS, LAST_LAYER, TARGETS_ONLY, Savings
+
+_LEAST_PADDING = 0.05  # below this share, one ordinary attention call beats several
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a call is for."""
+
+    layout: Layout | None = None  # None takes the ordinary route
+    loss: BatchLoss | None = None  # given if it may stand in for the logits
+    loss_only: bool = False  # the caller reads no other output
+
+
+class FastForward:
+    """The model holds this, and so do its copies."""
+
+    def __init__(self, model: Any) -> None:
+        self.automatic = False  # whether the user's own calls are fast, or only `serving` ones
+        self.keep_logits = False
+        self._request: Request | None = None
+        self._wrapped: Forward | None = vars(model).get("forward")  # such as Accelerate's autocast
+        self._parameters = list(inspect.signature(model.forward).parameters)
+        has_head = isinstance(model, PreTrainedModel) and model.base_model is not model
+        self.shortcuts = Shortcuts() if has_head else None
+
+    def ordinary(self, model: nn.Module) -> Forward:
+        return self._wrapped or MethodType(type(model).forward, model)
+
+    @contextmanager
+    def serving(self, request: Request) -> Iterator[None]:
+        """For a caller that reaches the model through DDP, FSDP or a compiler."""
+        self._request = request
+        try:
+            yield
+        finally:
+            self._request = None
+
+    def __call__(self, model: nn.Module, *args: Any, **kwargs: Any) -> object:
+        inputs = by_name(self._parameters, args, kwargs)
+        if self._request is None and not self._has_work(model, inputs):
+            return self.ordinary(model)(*args, **self._without_columns(kwargs))
+        return self._call(model, inputs, torch.compiler.is_compiling())
+
+    def _has_work(self, model: nn.Module, inputs: Inputs) -> bool:
+        if inputs.get("position_ids") is not None and (self.automatic or PACKED in inputs):
+            return True  # the rows may be packed
+        if not self.automatic:
+            return False
+        labelled = inputs.get("labels") is not None
+        if inputs.get(COUNT) is not None or (labelled and inputs.get(LOSS_WEIGHTS) is not None):
+            return True
+        saves = self.keep_logits or (labelled and model.training)
+        return saves and not compat.in_func_transform()
+
+    def _without_columns(self, inputs: Inputs) -> dict[str, Any]:
+        """Less those that Trainer passes only because `fast_model`'s signature names them."""
+        extra = [name for name in (PACKED, *GUIDE_COLUMNS) if name not in self._parameters]
+        return {name: inputs[name] for name in inputs if name not in extra}
+
+    @torch.compiler.disable(recursive=False)  # a compiler starts its graphs within the model
+    def _call(self, model: Any, inputs: Inputs, compiling: bool) -> object:
+        call = _Call(self, model, inputs, compiling)
+        forward = self.ordinary(model)
+        if call.route is None or self.shortcuts is None:
+            return call.finish(forward(**call.inputs))
+        return call.finish(self.shortcuts.run(forward, call.inputs, call.route))
+
+
+class _Call:
+    """Chooses one call's route, and turns what the model returns on it into the outputs."""
+
+    @torch.compiler.disable
+    def __init__(self, fast: FastForward, model: Any, inputs: Inputs, compiling: bool) -> None:
+        self._fast, self._model, self._compiling = fast, model, compiling
+        self.inputs, self.route = dict(inputs), None
+        self._own_loss: BatchLoss | None = None  # unless the caller computes the loss
+        self._places: Tensor | None = None  # the targets, if the head gets only those
+        request = fast._request
+        if request is None or request.layout is not None:
+            self._findings = Findings(model, fast.ordinary(model))
+        self._request = request or self._request_of_user()
+        self.inputs = fast._without_columns(self.inputs)
+        if self._request.layout is not None:
+            self.route = self._choose_route(self._request.layout)
+
+    def _request_of_user(self) -> Request:
+        model, given = self._model, self.inputs.get("labels")
+        inputs = unguarded(self.inputs)
+        layout = self._layout(inputs)
+        trains = self._fast.automatic and model.training and isinstance(given, Tensor)
+        if layout is not None and (trains or layout.packed) and inputs["input_ids"].is_cpu:
+            inputs = moved(inputs, self._findings.device)  # only now, so the layout cost no wait
+        own = self._findings.own_loss(inputs) if isinstance(given, Tensor) else None
+        weighted, counted = (inputs.get(name) is not None for name in (LOSS_WEIGHTS, COUNT))
+        lost_weights = isinstance(given, WeightedLabels) and not weighted
+        if own is None and counted:
+            compat.refuse_uncounted_smoothing()
+            inputs = self._findings.signature.accepted(inputs)
+        if own is None:
+            self.inputs = inputs
+            return Request(layout)
+
+        corrects = own.exists and (weighted or counted or (trains and own.plain))
+        if self._fast.automatic and corrects and not lost_weights:
+            self._own_loss = BatchLoss(own, {**inputs, "labels": scored_labels(inputs, own)})
+        self.inputs = own.accepted(inputs) if self._own_loss is None else self._own_loss.inputs()
+        if isinstance(given, Guarded) and (lost_weights or not (own.known or weighted)):
+            # A loss of the user's may expect the pad id, and one without its weights must fail.
+            self.inputs["labels"] = given.to(inputs["labels"].device)
+        skips_logits = trains and not self._fast.keep_logits
+        return Request(layout, self._own_loss if skips_logits else None)
+
+    def _layout(self, inputs: Inputs) -> Layout | None:
+        ids, marker = inputs.get("input_ids"), inputs.get(PACKED)
+        if not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.numel():
+            if marker is not None and torch.as_tensor(marker).any():
+                raise ValueError("Packed rows need input_ids of shape (batch, length).")
+            return None
+        layout = Layout.of(inputs)
+        if layout.packed and marker is None and padding_index(self._model) is not None:
+            warn_of_unmarked_packing()  # even with no restart, its positions will move
+        return layout
+
+    def _choose_route(self, layout: Layout) -> Route | None:
+        fast, findings, request = self._fast, self._findings, self._request
+        labelled = self._model.training and self.inputs.get("labels") is not None
+        if not (request.loss_only or layout.packed or fast.keep_logits or labelled):
+            return None
+        level = logging.WARNING if fast.automatic else logging.INFO
+        if fast.shortcuts is not None:
+            fast.shortcuts.attach(self._model, findings.structure)
+        savings, user = findings.savings(fast.shortcuts, self.inputs, level), findings.user_code
+        if any(user._replace(forward=user.forward and not fast.keep_logits)):
+            findings.log_once(level, "savings that your hooks or code could notice are off")
+
+        covered = findings.cover(self.inputs)
+        at_targets = (
+            TARGETS_ONLY in savings
+            and covered
+            and request.loss is not None
+            and layout.targets is not None
+            and not user.sees_logits
+        )
+        padding_unread = at_targets or request.loss_only or not savings.returns_tokens
+        padding_unread = fast.keep_logits or (padding_unread and not user.forward)
+        unpads = covered and padding_unread and not (user.around or user.head)
+        row = self._flat_row(layout, savings, unpads=unpads and _pays_to_unpad(layout, savings))
+        if not at_targets:
+            return None if row is None else Route(row)
+
+        device = self.inputs.pop("labels").device
+        self._places = sent(layout.scored(savings.shift), device)
+        route = Route.to_targets(layout, row, savings.shift, device, bucketed=self._compiling)
+        route.stops_early = CHUNKS in savings
+        route.narrows = LAST_LAYER in savings and not user.encoder
+        return route
+
+    def _flat_row(self, layout: Layout, savings: Savings, *, unpads: bool) -> FlatRow | None:
+        """If there is none, the inputs get the mask that they need in its place."""
+        inputs, user, shortcuts = self.inputs, self._findings.user_code, self._fast.shortcuts
+        if savings.unpadding is None or user.encoder or shortcuts is None:
+            self.inputs = self._findings.with_dense_mask(inputs, layout)
+            return None
+        shortcuts.route_attention(self._model)
+        if (layout.packed or unpads) and layout.real.any():
+            device = inputs["input_ids"].device
+            return FlatRow(layout, savings.unpadding, device, bucketed=self._compiling)
+        full = layout.sequences is not None and layout.real.all()
+        if full and inputs.get("position_ids") is None and not any(user):
+            inputs["attention_mask"] = None  # transformers would wait for the device to see that
+        return None
+
+    @torch.compiler.disable
+    def finish(self, outputs: Any) -> object:
+        if self._places is not None:
+            return self._target_output(outputs, self._places)
+        loss = None if self._own_loss is None else self._own_loss.of(outputs)
+        return outputs if loss is None else with_loss(outputs, loss)
+
+    def _target_output(self, outputs: Mapping[str, Any], places: Tensor) -> TargetOutput:
+        route, loss, logits = self.route, self._request.loss, logits_in(outputs)
+        assert route is not None
+        assert loss is not None
+        assert logits is not None
+        guess = not self._model.training
+        if route.hidden is None:
+            return loss.of_logits(places, logits[0, : len(places)], guess=guess)
+        hidden = route.hidden[0, : len(places)].to(route.dtype)
+        weight = self._model.get_output_embeddings().weight
+        return loss.of_hidden(places, hidden, weight, logits.flatten(), guess=guess)
+
+
+def _pays_to_unpad(layout: Layout, savings: Savings) -> bool:
+    if layout.sequences is None or not 0 < layout.real.mean() <= 1 - _LEAST_PADDING:
+        return False
+    if not (savings.left_padding or layout.real[:, 0].all()):
+        return False
+    # A target that lies in the padding needs the outputs there.
+    shift = savings.shift
+    return layout.targets is None or bool(layout.real.take(layout.scored(shift) - shift).all())

@@ -1,0 +1,207 @@
+"""Hooks that take a model's own forward pass past the padding and the positions with no target.
+
+The model's code still runs and its weights keep their names, so wrappers and checkpoints notice
+nothing. No `forward` has room for our arguments, so the hooks read them from an attribute that
+their module has during a call. They hold no state, so a module may be copied, moved or shared.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from .. import compat
+from . import attention_dispatch
+from .batch_layout import Layout, bucket, sent
+from .dry_run import Forward, Inputs
+from .unpadding import FlatRow
+
+Hook = Callable[..., Any]
+_ROUTE, _PARAMETERS = "_fast_route", "_fast_parameters"  # attributes of the hooked modules
+
+
+@dataclass
+class Route:
+    """The shortcuts of one call."""
+
+    row: FlatRow | None = None  # the encoder works on this
+    kept: Tensor | None = None  # the head gets only these of the encoder's flat outputs
+    narrows: bool = False  # and so does what follows the last layer's attention
+    last_attention: nn.Module | None = None
+    stops_early: bool = False  # the output layer gets nothing, and so returns just its bias
+    # What the output layer would have had, and the type in which it computes:
+    hidden: Tensor | None = None
+    dtype: torch.dtype | None = None
+
+    @classmethod
+    def to_targets(
+        cls,
+        layout: Layout,
+        row: FlatRow | None,
+        shift: int,
+        device: torch.device,
+        *,
+        bucketed: bool = False,
+    ) -> Route:
+        """The head gets the targets in order, and then spare positions: it needs at least one."""
+        kept = layout.scored(shift) - shift
+        kept = kept if row is None else row.host_places[kept]
+        slots = max(bucket(len(kept)) if bucketed else len(kept), 1)
+        return cls(row, sent(np.pad(kept, (0, slots - len(kept))), device))
+
+
+class Shortcuts:
+    """Keeps the hooks on a model's current parts.
+
+    They stay between calls, as gradient checkpointing calls layers again in the backward pass, and
+    a compiler does not notice a new hook.
+    """
+
+    def __init__(self) -> None:
+        self._structure: object = None  # for which the hooks were attached
+        self._hooked: list[nn.Module] = []
+        self._last_attention: nn.Module | None = None
+        self._handles: list[RemovableHandle] = []
+        self._routed: list[nn.Module] | None = None
+
+    def __reduce__(self) -> tuple[type[Shortcuts], tuple[()]]:
+        return Shortcuts, ()  # a copy attaches anew
+
+    def attach(self, model: Any, structure: object) -> None:
+        if structure is self._structure:
+            return
+        self._structure, self._routed, self._hooked = structure, None, []
+        encoder, output_layer = model.base_model, model.get_output_embeddings()
+        self._hook(encoder, _enter_encoder, _leave_encoder)
+        if getattr(encoder, "pooler", None) is not None and hasattr(encoder, "encoder"):
+            self._hook(encoder.encoder, None, _before_pooler)
+        blocks = [each for name, each in encoder.named_modules() if name.endswith(".attention")]
+        self._last_attention = blocks[-1] if blocks else None
+        if blocks:
+            self._hook(blocks[-1], None, _narrow)
+        if type(output_layer) is nn.Linear:
+            self._hook(output_layer, _take_hidden, _give_bias)
+        vars(encoder)[_PARAMETERS] = list(inspect.signature(encoder.forward).parameters)
+
+    def _hook(self, module: nn.Module, before: Hook | None, after: Hook) -> None:
+        self._hooked.append(module)
+        vars(module)[_ROUTE] = None
+        if _has_hook(module, after):
+            return
+        self._handles.append(module.register_forward_hook(after, with_kwargs=True))
+        if before is not None:
+            self._handles.append(module.register_forward_pre_hook(before, with_kwargs=True))
+
+    def route_attention(self, model: Any) -> None:
+        if self._routed is None:
+            self._routed = attention_dispatch.route(model.base_model)
+
+    def detach(self) -> None:
+        """Take off what this object put on. Another model that shares the modules keeps its own."""
+        for handle in self._handles:
+            handle.remove()
+        attention_dispatch.unroute(self._routed or [])
+        for module in self._hooked:
+            if not any(_has_hook(module, hook) for hook in _OWN_HOOKS):
+                for name in (_ROUTE, _PARAMETERS):
+                    vars(module).pop(name, None)
+
+    @torch.compiler.disable(recursive=False)  # a compiler starts its graphs within `forward`
+    def run(self, forward: Forward, inputs: Inputs, route: Route) -> object:
+        route.last_attention = self._last_attention
+        for module in self._hooked:
+            vars(module)[_ROUTE] = route
+        try:
+            return forward(**inputs)
+        finally:
+            for module in self._hooked:
+                vars(module)[_ROUTE] = None
+
+
+def _enter_encoder(encoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    route = getattr(encoder, _ROUTE)
+    if route is None:
+        return None
+    if route.narrows:  # an argument, unlike the route, is there when checkpointing recomputes
+        kwargs = {**kwargs, "kept": route.kept, "kept_after": route.last_attention}
+    if route.row is None:
+        return args, kwargs
+    return (), route.row.inputs_for(encoder, by_name(getattr(encoder, _PARAMETERS), args, kwargs))
+
+
+def _narrow(attention: nn.Module, args: object, kwargs: dict[str, Any], outputs: Any) -> Any:
+    if kwargs.get("kept_after") is not attention:
+        return None
+    if isinstance(outputs, Tensor):
+        return _select(outputs, kwargs["kept"])
+    return (_select(outputs[0], kwargs["kept"]), *outputs[1:])
+
+
+def _before_pooler(layers: nn.Module, args: object, kwargs: object, outputs: Any) -> Any:
+    route = getattr(layers, _ROUTE)
+    if route is None or route.row is None or route.kept is not None:
+        return None
+    return _restored(outputs, route.row)
+
+
+def _leave_encoder(encoder: nn.Module, args: object, kwargs: object, outputs: Any) -> Any:
+    route = getattr(encoder, _ROUTE)
+    if route is None or (route.kept is None and route.row is None):
+        return None
+    if route.kept is None:
+        return _restored(outputs, route.row)
+    if route.narrows:
+        return None
+    kept = _select(outputs[0], route.kept)
+    if isinstance(outputs, tuple):
+        return (kept, *outputs[1:])
+    return type(outputs)(**{**outputs, next(iter(outputs)): kept})
+
+
+def _take_hidden(layer: nn.Module, args: tuple[Tensor], kwargs: dict[str, Any]) -> Any:
+    route = getattr(layer, _ROUTE)
+    if route is None or not route.stops_early:
+        return None
+    route.hidden = args[0]
+    return (args[0][..., :0, :],), kwargs
+
+
+def _give_bias(layer: nn.Linear, args: object, kwargs: object, nothing: Tensor) -> Tensor | None:
+    """The model may yet add a bias of its own to this, as ESM does."""
+    route = getattr(layer, _ROUTE)
+    if route is None or not route.stops_early:
+        return None
+    route.dtype = nothing.dtype
+    bias = layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias
+    return bias[None, None]
+
+
+_OWN_HOOKS = (_leave_encoder, _before_pooler, _narrow, _give_bias)
+
+
+def _has_hook(module: nn.Module, hook: Hook) -> bool:
+    return any(hook in table.values() for table in compat.hooks(module))
+
+
+def by_name(names: list[str], args: tuple[Any, ...], kwargs: Inputs) -> dict[str, Any]:
+    """A call's arguments, without `dict(zip(...))` or `|`, which torch 2.6 cannot compile."""
+    return {**{names[i]: value for i, value in enumerate(args[: len(names)])}, **kwargs}
+
+
+def _select(hidden: Tensor, kept: Tensor) -> Tensor:
+    return hidden.flatten(0, -2).index_select(0, kept)[None]
+
+
+def _restored(outputs: Any, row: Any) -> Any:
+    if isinstance(outputs, Mapping):
+        return type(outputs)(**{name: _restored(part, row) for name, part in outputs.items()})
+    if isinstance(outputs, tuple):
+        return tuple(_restored(part, row) for part in outputs)
+    return row.restore(outputs) if row.is_flat(outputs) else outputs

@@ -1,0 +1,110 @@
+"""Runs a model for `MLMTrainer` and `score`: through its wrappers, with or without the savings."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..columns import IGNORE_INDEX
+from . import changes
+from .batch_layout import Layout
+from .cross_entropy import Scores, score_logits
+from .dry_run import Inputs
+from .findings import Findings
+from .forward import Request
+from .install import install, installed, unwrapped
+from .loss import BatchLoss
+from .loss_detection import OwnLoss
+from .outputs import TargetOutput, logits_at_targets
+
+
+class Objective:
+    """`model` is the caller's own. The wrapper that synchronises the ranks comes with each call."""
+
+    def __init__(self, model: nn.Module, *, fast: bool) -> None:
+        self.model, self._inner, self._fast = model, unwrapped(model), fast
+        self._wrappers = set(model.modules()) - set(self._inner.modules())  # such as peft's
+        if fast:
+            install(self._inner)
+
+    def own_loss(self, batch: Inputs) -> OwnLoss:
+        own = self._findings().own_loss(batch)
+        if own.binary:
+            raise ValueError(
+                f"{own.model_name} expects binary labels, but the collator's labels are token ids. "
+                "Use a masked-LM class, or wrap it in a module that makes its labels."
+            )
+        return own
+
+    def with_dense_mask(self, inputs: Inputs, layout: Layout) -> dict[str, Any]:
+        """Inputs with which any ordinary forward pass keeps packed sequences apart."""
+        return self._findings().with_dense_mask(inputs, layout)
+
+    def outputs(self, wrapper: nn.Module, inputs: Inputs, layout: Layout) -> Any:
+        return self._run(wrapper, inputs, Request(layout))
+
+    def loss(
+        self,
+        wrapper: nn.Module,
+        inputs: Inputs,
+        layout: Layout,
+        *,
+        loss_only: bool = True,
+        smoothing: float = 0.0,
+        step_weight: Tensor | float | None = None,
+    ) -> tuple[Tensor, Any]:
+        """The batch's `BatchLoss`, and the outputs, which lack logits only if `loss_only`."""
+        own = self.own_loss(inputs)
+        batch_loss = BatchLoss(own, inputs, smoothing, step_weight)
+        features = batch_loss.inputs()
+        if own.sparse and own.plain and not loss_only:
+            del features["labels"]  # so that there are logits everywhere
+        if own.has_decoder_cache:  # T5's decoder has a config in which Trainer leaves it on
+            features.setdefault("use_cache", False)
+        outputs = self._run(
+            wrapper, features, Request(layout, batch_loss if loss_only else None, loss_only)
+        )
+        if (loss := batch_loss.of(outputs)) is None:
+            raise ValueError(
+                f"{own.model_name} returns neither a loss nor logits for each token. Use a "
+                "masked-LM class, or return a loss from its forward."
+            )
+        if isinstance(outputs, TargetOutput):
+            outputs.scores = batch_loss.scores
+        return loss, outputs
+
+    def scores(self, outputs: Any, batch: Inputs) -> Scores | None:
+        """Each target's cross-entropy and likeliest id, if the logits line up with the labels."""
+        if isinstance(outputs, TargetOutput):
+            return outputs.scores
+        labels, shift = batch["labels"], self.own_loss(batch).shift
+        logits = None if shift is None else logits_at_targets(outputs, labels, shift)
+        if logits is None:
+            return None
+        return score_logits(logits, labels[labels != IGNORE_INDEX], 0, guess=True)
+
+    def _run(self, wrapper: nn.Module, inputs: Inputs, request: Request) -> Any:
+        assert request.layout is not None
+        if not self._fast or self._is_intercepted():
+            inputs, request = self.with_dense_mask(inputs, request.layout), Request()
+        return self._serve(wrapper, request, **inputs)
+
+    def _is_intercepted(self) -> bool:
+        """Whether code of the user's runs between this call and the model's `forward`."""
+        return bool(changes.with_user_hooks(self._wrappers)) or self._findings().user_code.around
+
+    def _serve(self, wrapper: nn.Module, request: Request, /, **inputs: Any) -> Any:
+        fast = installed(self._inner)
+        with nullcontext() if fast is None else fast.serving(request):
+            return wrapper(**inputs)
+
+    def _findings(self) -> Findings:
+        fast = installed(self._inner)
+        forward = self._inner.forward if fast is None else fast.ordinary(self._inner)
+        return Findings(self._inner, forward, self._run_sample)
+
+    def _run_sample(self, **inputs: Any) -> Any:
+        with changes.without_user_hooks(self.model):
+            return self._serve(self.model, Request(), **inputs)

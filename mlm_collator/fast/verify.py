@@ -1,0 +1,191 @@
+"""Which savings a model gets. Each is tried once, and kept if it gives the ordinary result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..columns import PACKED
+from . import attention, attention_dispatch
+from .batch_layout import Layout, sent
+from .dry_run import Forward, Inputs, Mismatch, fault_in, undisturbed
+from .hooks import Route, Shortcuts
+from .loss_detection import OwnLoss, read_loss
+from .outputs import logits_in, relative_error, tensors_in
+from .unpadding import FlatRow, Unpadding
+from .verify_inputs import PackedSample, PaddedSample, check_window
+
+NO_PADDING, TARGETS_ONLY, CHUNKS = "no padding", "logits at targets only", "logits in chunks"
+LAST_LAYER, VARIABLE_LENGTH = "last layer at targets only", "variable-length kernel"
+
+
+@dataclass
+class Savings:
+    faults: dict[str, str | None] = field(default_factory=dict)  # by saving; None where it is on
+    unpadding: Unpadding | None = None
+    left_padding: bool = True  # false if the model reads a row's first position, padding or not
+    shift: int = 0
+    returns_tokens: bool = True  # some output has a value for each position
+
+    def __contains__(self, saving: str) -> bool:
+        return saving in self.faults and self.faults[saving] is None
+
+    @property
+    def lacks_a_large_one(self) -> bool:
+        return any(self.faults.get(saving) for saving in (NO_PADDING, TARGETS_ONLY))
+
+    def __str__(self) -> str:
+        on = ", ".join(name for name in self.faults if name in self) or "none"
+        off = [f"{name} ({fault})" for name, fault in self.faults.items() if fault]
+        return f"on: {on}" + (f"; off: {', '.join(off)}" if off else "")
+
+
+class Trials:
+    """The trials of one model, with inputs of the kinds that `like` has."""
+
+    def __init__(
+        self, model: Any, forward: Forward, shortcuts: Shortcuts | None, like: Inputs
+    ) -> None:
+        self._model, self._forward, self._shortcuts, self._like = model, forward, shortcuts, like
+        self._device = like["input_ids"].device
+        self._savings = Savings()
+
+    def run(self) -> Savings:
+        savings, kind = self._savings, self._device.type
+        precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        routed = [] if self._shortcuts is None else attention_dispatch.route(self._model.base_model)
+        with undisturbed(self._model, self._device):
+            if self._try(NO_PADDING, self._unpadding) and attention.offers_variable_length(
+                self._device
+            ):
+                with torch.autocast(kind, precision, enabled=precision is not None):
+                    self._try(VARIABLE_LENGTH, self._variable_length)
+            if "labels" in self._like and self._try(TARGETS_ONLY, self._targets_only):
+                self._try(CHUNKS, self._chunks)
+                self._try(LAST_LAYER, self._last_layer)
+        attention_dispatch.unroute(routed)
+        return savings
+
+    def _try(self, saving: str, trial: Callable[[], None]) -> bool:
+        no_encoder = "it has no transformers encoder with a head on it"
+        self._savings.faults[saving] = no_encoder if self._shortcuts is None else fault_in(trial)
+        return saving in self._savings
+
+    @cached_property
+    def _sample(self) -> PaddedSample:
+        return PaddedSample(self._model, self._forward, self._like, "left")
+
+    def _run(self, inputs: Inputs, route: Route) -> object:
+        assert self._shortcuts is not None
+        plain = {name: values for name, values in inputs.items() if name != PACKED}
+        return self._shortcuts.run(self._forward, plain, route)
+
+    def _unpadded(self, inputs: Inputs, unpadding: Unpadding) -> object:
+        return self._run(inputs, Route(_NoisyRow(Layout.of(inputs), unpadding, self._device)))
+
+    def _unpadding(self) -> None:
+        encoder = self._model.base_model
+        attention_dispatch.check_routable(encoder)
+        check_window(self._model)
+        unpadding = Unpadding.suggested_by(encoder)
+        run = partial(self._unpadded, unpadding=unpadding)
+        if fault_in(partial(self._sample.check, run)):
+            self._sample = PaddedSample(self._model, self._forward, self._like, "right")
+            self._sample.check(run)
+            self._savings.left_padding = False
+        if "position_ids" in self._like:
+            PackedSample(self._model, self._forward, self._like).check(run)
+        self._savings.unpadding = unpadding
+        shape = self._sample.inputs["input_ids"].shape
+        self._savings.returns_tokens = any(
+            each.ndim > 2 or each.shape == shape for each in tensors_in(self._sample.outputs)
+        )
+
+    def _variable_length(self) -> None:
+        """In the precision of the real calls, each layer's attention must be the portable one."""
+        unpadding = self._savings.unpadding
+        assert unpadding is not None
+        if unpadding.kernel is attention.eager:
+            raise Mismatch("the model's attention is eager")
+        errors = []
+
+        def both(*arguments: Any) -> Tensor:
+            expected = attention.portable(*arguments)
+            errors.append(relative_error(attention.variable_length(*arguments), expected))
+            return expected
+
+        self._unpadded(self._sample.inputs, replace(unpadding, kernel=both))
+        if not errors:
+            raise Mismatch("the model's own flash attention takes the sequences")
+        if max(errors) > 2e-2:
+            raise Mismatch(f"its results differ by {max(errors):.2%}")
+        self._savings.unpadding = replace(unpadding, kernel=attention.variable_length)
+
+    def _targets_only(self) -> None:
+        sample, savings = self._sample, self._savings
+        if sample.inputs["labels"].shape != sample.inputs["input_ids"].shape:
+            raise Mismatch("its labels are not one for each token")
+        own = read_loss(
+            OwnLoss.of_signature(self._model, self._forward), self._forward, sample.inputs
+        )
+        if not own.plain or own.shift is None:
+            raise Mismatch("its loss is not just the cross-entropy of its logits")
+        outputs = sample.outputs if isinstance(sample.outputs, Mapping) else {"a tuple": None}
+        if others := outputs.keys() - {"loss", "logits", "cache", "past_key_values"}:
+            raise Mismatch(f"it also returns {', '.join(sorted(others))}")
+        savings.shift = own.shift
+        self._check_at_targets(narrows=False)
+
+    def _last_layer(self) -> None:
+        drops_layers = getattr(self._model.config, "layerdrop", 0)  # which a trial cannot show
+        if drops_layers or fault_in(partial(self._check_at_targets, narrows=True)):
+            raise Mismatch("its layers do not allow it")
+
+    def _check_at_targets(self, *, narrows: bool) -> None:
+        logits = logits_in(self._at_targets(narrows=narrows)[0])
+        self._sample.check_logits(
+            None if logits is None else logits.squeeze(0), self._savings.shift
+        )
+
+    def _at_targets(
+        self, *, stops_early: bool = False, narrows: bool = False
+    ) -> tuple[object, Route]:
+        inputs, unpadding = dict(self._sample.inputs), self._savings.unpadding
+        layout = Layout.of(inputs)
+        del inputs["labels"]
+        row = None if unpadding is None else FlatRow(layout, unpadding, self._device)
+        route = Route.to_targets(layout, row, self._savings.shift, self._device)
+        route.stops_early, route.narrows = stops_early, narrows
+        return self._run(inputs, route), route
+
+    def _chunks(self) -> None:
+        layer = self._model.get_output_embeddings()
+        if type(layer) is not nn.Linear:
+            raise Mismatch("its output layer is not a plain Linear")
+        outputs, route = self._at_targets(stops_early=True)
+        if route.hidden is None:
+            raise Mismatch("it does not call its output layer")
+        bias: Any = logits_in(outputs)
+        logits = nn.functional.linear(route.hidden.to(layer.weight.dtype), layer.weight) + bias
+        self._sample.check_logits(logits[0], self._savings.shift)
+
+        # Small logits pass through a soft cap unchanged, so see that large ones do too.
+        large = torch.linspace(-50, 50, layer.out_features, device=self._device)
+        with layer.register_forward_hook(lambda _, __, output: output + large):
+            raised: Any = logits_in(self._at_targets(stops_early=True)[0])
+        if relative_error(raised, bias + large) > 1e-2:
+            raise Mismatch("it transforms its logits")
+
+
+class _NoisyRow(FlatRow):
+    """Restores the padding as loud noise, so that a head which reads it cannot pass by luck."""
+
+    def restore(self, flat: Tensor) -> Tensor:
+        restored = super().restore(flat)
+        padding = sent(~self.host_real, flat.device).view(*self.shape, 1)
+        return restored + padding * torch.linspace(-30, 30, flat.shape[-1]).to(flat)

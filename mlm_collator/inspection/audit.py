@@ -1,0 +1,243 @@
+"""Measures any collator from the outside, by the inputs and labels that it returns."""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+import torch
+
+from ..batches.reading import as_rows, to_numpy
+from ..checks import integer
+from ..columns import IGNORE_INDEX
+from ..masking import GONE
+from ..ragged import Array, Ragged
+from ..vocabulary import Vocabulary
+from .audit_report import Audit, Comparison, Estimate
+
+_LISTED_WEIGHTS = 6
+
+
+class _Outputs(NamedTuple):
+    inputs: Array  # (positions,) every batch, flattened, end to end
+    labels: Array
+    rows: Ragged  # of positions
+    seconds_per_batch: float
+
+
+@overload
+def audit(collator: Mapping[str, Any], examples: Any, **arguments: Any) -> Comparison: ...
+@overload
+def audit(collator: Callable[..., Any], examples: Any, **arguments: Any) -> Audit: ...
+def audit(collator: Any, examples: Any, **arguments: Any) -> Audit | Comparison:
+    """Run a collator over `examples`, and report the rates that it really delivers.
+
+    Args:
+        collator: Takes a list of examples, and returns `input_ids` and `labels` in a dict or as a
+            pair. labml's `MLM` works too, and so does a dict of collators by name.
+        examples: Rows, lists of ids, a dataset, a dict of columns or, given a tokenizer, texts.
+        arguments: `tokenizer` tells the special tokens, and is by default the collator's.
+            `expected_rate` is what to hold the rate against: by default the collator's own, or
+            0.15. `batch_size` (64) and `repeats` (1) set the calls and the passes.
+
+    Returns:
+        An `Audit`, or for a dict of collators a `Comparison`. Either prints and plots.
+
+    >>> from mlm_collator import MLMCollator
+    >>> collator = MLMCollator.from_ids(vocab_size=200, pad_token_id=0, mask_token_id=1)
+    >>> print(audit(collator, [list(range(100, 200))] * 50).rate)
+    15.00% ± 0.00
+    """
+    collators = collator.values() if isinstance(collator, Mapping) else [collator]
+    if arguments.get("tokenizer") is None:
+        tokenizers = (getattr(each, "tokenizer", None) for each in collators)
+        arguments["tokenizer"] = next((each for each in tokenizers if each is not None), None)
+    rows = as_rows(examples, arguments["tokenizer"])
+    if isinstance(collator, Mapping):
+        return Comparison({name: _audit(c, rows, **arguments) for name, c in collator.items()})
+    return _audit(collator, rows, **arguments)
+
+
+def _audit(
+    collator: Any,
+    rows: list[Any],
+    *,
+    tokenizer: Any,
+    expected_rate: float | None = None,
+    batch_size: int = 64,
+    repeats: int = 1,
+) -> Audit:
+    if getattr(collator, "mlm", True) is False:
+        raise ValueError("This collator has mlm=False, so there is no masking to audit.")
+    collator = without_schedule(collator)
+    batch_size, repeats = integer("batch_size", batch_size, 1), integer("repeats", repeats, 1)
+    batches = [rows[at : at + batch_size] for at in range(0, len(rows), batch_size)] * repeats
+    inputs, labels, positions, seconds = _collate(collator, batches)
+    examples = [row if isinstance(row, Mapping) else {"input_ids": row} for row in rows]
+
+    vocabulary = _vocabulary(collator, tokenizer)
+    pad = getattr(collator, "padding_token", vocabulary.pad_id if vocabulary else None)
+    target: Array = labels != _label_pad(labels, pad)
+    originals = np.where(target, labels, inputs)
+    changed = target & (inputs != labels)
+    mask_id = getattr(collator, "mask_token", vocabulary.mask_id if vocabulary else None)
+    mask_id = mask_id if getattr(collator, "keeps_positions", True) else GONE
+    mask_id = _commonest(inputs[changed]) if mask_id is None else mask_id
+    special = [*(vocabulary.special_ids if vocabulary else _unnamed_specials(examples, originals))]
+    special += [token for token in (pad, mask_id) if token is not None]
+    masked = changed & (inputs == mask_id)
+    random = changed & ~masked
+
+    # What the examples allow, or what is left of them if the collator truncates.
+    spared = [*special, *getattr(collator, "no_mask_tokens", ())]
+    allowed = [np.count_nonzero(_open(example, spared)) for example in examples] * repeats
+
+    def per_row(flags: Array) -> Array:
+        return positions.subset(np.flatnonzero(flags)).sizes
+
+    eligible = np.minimum(allowed, per_row(~np.isin(originals, spared)))
+    if expected_rate is None and hasattr(collator, "plan"):
+        expected_rate = collator.plan.expected_rate(eligible)
+    elif expected_rate is None:
+        stated = getattr(collator, "mlm_probability", getattr(collator, "masking_prob", 0.15))
+        expected_rate = float(stated)
+    return Audit(
+        name=getattr(collator, "__name__", type(collator).__name__),
+        expected_rate=expected_rate,
+        eligible=eligible,
+        treated=np.stack([per_row(masked), per_row(random), per_row(target & ~changed)], axis=1),
+        specials_chosen=int(np.isin(labels[target], special).sum()),
+        specials_inserted=int(np.isin(inputs[random], special).sum()),
+        run_lengths=_run_lengths(target, positions),
+        seconds_per_batch=seconds,
+        by_weight=_by_weight(collator, batches, target, positions),
+    )
+
+
+def without_schedule(collator: Any) -> Any:
+    """No step is being trained here, so a rate schedule gives way to `mlm_probability`."""
+    if getattr(collator, "rate_schedule", None):
+        collator = copy.copy(collator)
+        collator.rate_schedule = None
+    return collator
+
+
+def _by_weight(
+    collator: Any, batches: list[list[Any]], target: Array, rows: Ragged
+) -> dict[str, Estimate]:
+    """The rate at each weight that our collator gives, or in each quarter if there are many."""
+    if not hasattr(collator, "plan"):
+        return {}
+    plan, weights, eligible = collator.plan, [], []
+    for examples in batches:
+        batch = {
+            name: to_numpy(values)
+            for name, values in collator.pad(copy.deepcopy(examples)).items()
+            if hasattr(values, "shape")
+        }
+        if (found := plan.weights(batch)) is None:
+            return {}
+        weights.append(found)
+        eligible.append(plan.eligible(batch).ravel())
+    flat, allowed = np.concatenate(weights), np.concatenate(eligible)
+    if len(flat) != len(target):  # a subclass has made other rows of them
+        return {}
+    tops = np.unique(flat[allowed])
+    if len(tops) > _LISTED_WEIGHTS:
+        tops = np.unique(np.quantile(flat[allowed], [0.25, 0.5, 0.75, 1], method="lower"))
+    bands, rates = tops.searchsorted(flat), {}
+    for band, top in enumerate(tops):
+        members = allowed & (bands == band)
+        low = flat[members].min()
+        counts = (rows.subset(np.flatnonzero(each)).sizes for each in (members & target, members))
+        rates[f"{low:.3g}" + f" to {top:.3g}" * bool(low < top)] = Estimate.of_ratio(*counts)
+    return rates
+
+
+def _collate(collator: Any, batches: list[list[Any]]) -> _Outputs:
+    pairs, seconds = [], []
+    for batch in batches:
+        given: Any = copy.deepcopy(batch)  # some collators write into their examples
+        start = time.perf_counter()
+        if hasattr(collator, "padding_token"):  # labml's class, which takes a padded tensor
+            ids = [torch.tensor(r["input_ids"] if isinstance(r, Mapping) else r) for r in given]
+            given = torch.nn.utils.rnn.pad_sequence(ids, True, collator.padding_token)
+        output = collator(given)
+        seconds.append(time.perf_counter() - start)
+        if not getattr(collator, "keeps_positions", True):
+            output = _in_place(collator, batch)
+        elif isinstance(output, Mapping):
+            output = [output[name] for name in ("input_ids", "labels") if name in output]
+        pair = [to_numpy(part) for part in output] if isinstance(output, list | tuple) else []
+        shapes = [part.shape for part in pair]
+        if len(pair) != 2 or shapes[0] != shapes[1] or shapes[0][:-1] != (len(batch),):
+            raise ValueError(
+                "The collator must return input_ids and labels, in a dict or as a pair, both of "
+                f"shape ({len(batch)}, length); got the shapes {shapes}."
+            )
+        pairs.append(pair)
+    inputs, labels = (np.concatenate(parts, axis=None) for parts in zip(*pairs, strict=True))
+    widths = np.array([len(row) for ids, _ in pairs for row in ids])
+    return _Outputs(inputs, labels, Ragged.of_sizes(widths), float(np.median(seconds)))
+
+
+def _in_place(collator: Any, examples: list[Any]) -> tuple[Array, Array]:
+    """Inputs and labels that line up, for a collator that takes its targets out of the row."""
+    if collator.overrides("__call__", "torch_call", "numpy_call", "mask"):
+        raise TypeError(f"audit cannot line up the labels that {type(collator).__name__} makes.")
+    batch = {k: to_numpy(v) for k, v in collator.pad(copy.deepcopy(examples)).items()}
+    labels = collator.decide(batch).labels(batch["input_ids"].shape, IGNORE_INDEX)
+    return np.where(labels == IGNORE_INDEX, batch["input_ids"], GONE), labels
+
+
+def _vocabulary(collator: Any, tokenizer: Any) -> Vocabulary | None:
+    if isinstance(getattr(collator, "vocabulary", None), Vocabulary):
+        return collator.vocabulary
+    if tokenizer is None:
+        return None
+    return Vocabulary.from_tokenizer(tokenizer)
+
+
+def _label_pad(labels: Array, pad: int | None) -> int | None:
+    if labels.min() < 0:
+        return int(labels.min())
+    return _commonest(labels) if pad is None else pad
+
+
+def _commonest(values: Array) -> int | None:
+    return int(np.bincount(values).argmax()) if len(values) else None
+
+
+def _unnamed_specials(examples: list[Any], seen: Array) -> Iterable[int]:
+    """Padding, which the collator adds, and any id that frames every example and is not inside."""
+    rows = [to_numpy(row["input_ids"])[_open(row, [])] for row in examples]
+    given = np.concatenate([row["input_ids"] for row in examples])
+    yield from np.setdiff1d(seen, given)
+    inside = np.concatenate([row[1:-1] for row in rows])
+    for end in (0, -1):
+        ends = {row[end] for row in rows if len(row)}
+        if len(rows) > 1 and len(ends) == 1:
+            yield from np.setdiff1d(list(ends), inside)
+
+
+def _open(example: Mapping[str, Any], spared: list[int]) -> Array:
+    """Where the example allows a target."""
+    allowed = ~np.isin(example["input_ids"], spared)
+    for name, barred in (
+        ("attention_mask", 0),
+        ("special_tokens_mask", 1),
+        ("labels", IGNORE_INDEX),
+    ):
+        if np.shape(example.get(name, 0)) == allowed.shape:
+            allowed &= np.not_equal(example[name], barred)
+    return allowed
+
+
+def _run_lengths(target: Array, rows: Ragged) -> dict[int, int]:
+    apart = np.insert(target, rows.bounds, False)
+    edges = np.flatnonzero(np.diff(apart))
+    lengths, counts = np.unique(edges[1::2] - edges[::2], return_counts=True)
+    return dict(zip(lengths.tolist(), counts.tolist(), strict=True))

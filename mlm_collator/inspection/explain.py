@@ -1,0 +1,167 @@
+"""One example's way through the masking, as aligned text and as HTML."""
+
+from __future__ import annotations
+
+import html
+import shutil
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..batches.reading import to_numpy
+from ..masking import GONE, Masked, Treatment
+from ..vocabulary import spelled
+from .audit import without_schedule
+
+if TYPE_CHECKING:
+    from ..collators.base import Collator
+
+_TREATMENTS = {"mask": Treatment.MASKED, "random": Treatment.RANDOM, "keep": Treatment.KEPT}
+_COLOURS = {"mask": "#ffd591", "random": "#f7b2c4", "keep": "#b5e3c0"}
+_HTML_WIDTH = 100  # characters to a line of the table
+
+
+def explain(collator: Collator, example: Any) -> Explanation:
+    """Mask one example, and show every stage.
+
+    Args:
+        collator: A collator of this package whose masking is not overridden.
+        example: A text, a list of ids or a row.
+
+    Returns:
+        An `Explanation`, which prints as aligned text and shows in colour in a notebook.
+
+    >>> from mlm_collator import MLMCollator
+    >>> collator = MLMCollator.from_ids(vocab_size=100, pad_token_id=0, mask_token_id=1)
+    >>> sum(explain(collator, list(range(10, 30))).stages["selected"])
+    3
+    """
+    if not hasattr(collator, "decide") or collator.overrides(
+        "__call__", "mask", "torch_call", "numpy_call", "torch_mask_tokens", "numpy_mask_tokens"
+    ):
+        raise TypeError(
+            "explain shows the stages of this package's own masking, which "
+            f"{type(collator).__name__} does not use as it is. audit measures any collator."
+        )
+    if isinstance(example, str):
+        if collator.tokenizer is None:
+            raise ValueError("This collator has no tokenizer. Pass the example as a list of ids.")
+        example = collator.tokenizer(example)
+    batch = {name: to_numpy(values) for name, values in collator.pad([example]).items()}
+    ids, masked = batch["input_ids"], without_schedule(collator).decide(batch)
+    treatments = dict(zip(masked.targets.tolist(), masked.treatments.tolist(), strict=True))
+    positions = range(ids.size)
+    tokens = [spelled(collator.tokenizer, token) for token in ids[0].tolist()]
+    label_pad = str(collator.plan.label_pad)
+    weights = collator.plan.weights(batch)
+    return Explanation(
+        {
+            "tokens": tokens,
+            "eligible": masked.eligible.tolist(),
+            **({} if weights is None else {"weight": [f"{each:.3g}" for each in weights]}),
+            "selected": [at in treatments for at in positions],
+            **{
+                name: [treatments.get(at) == treatment for at in positions]
+                for name, treatment in _TREATMENTS.items()
+            },
+            "inputs": [
+                "" if token == GONE else spelled(collator.tokenizer, token)
+                for token in masked.inputs(ids)[0].tolist()
+            ],
+            "labels": [tokens[at] if at in treatments else label_pad for at in positions],
+            **(
+                {}
+                if masked.loss_weights is None
+                else {"loss weight": _loss_weights(masked, ids.size)}
+            ),
+        }
+    )
+
+
+def _loss_weights(masked: Masked, size: int) -> list[str]:
+    weights = dict(zip(masked.targets.tolist(), np.asarray(masked.loss_weights), strict=True))
+    return [f"{weights.get(at, 0):.3g}" for at in range(size)]
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    stages: dict[str, list[Any]]  # a flag or a token for each position
+
+    def __repr__(self) -> str:
+        margin, blocks = max(map(len, self.stages)), []
+        for positions in self._lines(shutil.get_terminal_size().columns - margin):
+            lines = []
+            for name in self.stages:
+                cells = [_pad(self._cell(name, at), self._column_width(at)) for at in positions]
+                lines.append("  ".join([name.ljust(margin), *cells]).rstrip())
+            blocks.append("\n".join(lines))
+        return "\n\n".join(blocks)
+
+    def _repr_html_(self) -> str:
+        tokens = self.stages["tokens"]
+        text = [token for token, ok in zip(tokens, self.stages["eligible"], strict=True) if ok]
+        direction = "rtl" if 2 * sum(map(_is_right_to_left, text)) > len(text) else "ltr"
+        tables = []
+        for positions in self._lines(_HTML_WIDTH):
+            rows = "".join(
+                f'<tr style="background:none"><th style="text-align:start;padding:2px 8px">{name}'
+                f"</th>{''.join(self._html_cell(name, at) for at in positions)}</tr>"
+                for name in self.stages
+            )
+            style = "border-collapse:collapse;margin-block:0 1em;margin-inline:0 auto"
+            tables.append(f'<table style="{style}">{rows}</table>')
+        # The classes stop notebooks from reading the text between two dollar signs as mathematics.
+        return (
+            f'<div dir="{direction}" class="tex2jax_ignore mathjax_ignore" '
+            f'style="font:14px sans-serif">{"".join(tables)}</div>'
+        )
+
+    def html(self) -> str:
+        """A whole page."""
+        return f'<!doctype html><meta charset="utf-8"><title>Masking</title>{self._repr_html_()}'
+
+    def _html_cell(self, name: str, at: int) -> str:
+        style = "text-align:center;padding:2px 6px;white-space:pre"
+        treatment = next((each for each in _TREATMENTS if self.stages[each][at]), None)
+        if treatment and name in (treatment, "tokens", "inputs", "labels"):
+            style += f";background:{_COLOURS[treatment]};color:#000"
+        elif not treatment and name not in ("tokens", "inputs"):
+            style += ";opacity:.45"
+        return f'<td style="{style}"><bdi>{html.escape(self._cell(name, at))}</bdi></td>'
+
+    def _cell(self, name: str, at: int) -> str:
+        value = self.stages[name][at]
+        return value if isinstance(value, str) else "x" if value else ""
+
+    def _column_width(self, at: int) -> int:
+        return max(_width(self._cell(name, at)) for name in self.stages)
+
+    def _lines(self, room: int) -> Iterator[range]:
+        """The positions, in stretches that fit `room` characters."""
+        start = used = 0
+        for at in range(len(self.stages["tokens"])):
+            width = self._column_width(at) + 2
+            if used and used + width > room:
+                yield range(start, at)
+                start, used = at, 0
+            used += width
+        yield range(start, len(self.stages["tokens"]))
+
+
+def _is_right_to_left(text: str) -> bool:
+    return any(unicodedata.bidirectional(character) in ("R", "AL") for character in text)
+
+
+def _width(text: str) -> int:
+    """The cells that `text` takes in a terminal."""
+    spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me"))
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
+
+
+def _pad(text: str, width: int) -> str:
+    # Left-to-right marks keep a terminal from swapping Arabic neighbours out of their columns.
+    shown = f"\u200e{text}\u200e" if _is_right_to_left(text) else text
+    return shown + " " * (width - _width(text))

@@ -1,1 +1,0 @@
-"""What makes a new model learn fast: its starting weights and its optimizer. Knows no Trainer."""

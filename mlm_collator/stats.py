@@ -1,0 +1,72 @@
+"""Means over tokens, with intervals that come from resampling whole examples."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .ragged import Array
+
+FEWEST_EXAMPLES = 5  # with fewer, resampling says nothing
+_RESAMPLES = 2000
+_MOST_UNITS = 20_000  # more examples are pooled at random into this many, which keeps the interval
+
+
+class Interval(NamedTuple):
+    """A value and its 95% confidence interval."""
+
+    value: float
+    low: float
+    high: float
+
+    @property
+    def margin(self) -> float:
+        return (self.high - self.low) / 2
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether the interval leaves out 0."""
+        return self.low > 0 or self.high < 0
+
+    def __float__(self) -> float:
+        return self.value
+
+    def __format__(self, spec: str) -> str:
+        spec = spec or ".3f"
+        return f"{self.value:{spec}} ± {self.margin:{spec.lstrip('+')}}"
+
+    def __str__(self) -> str:
+        return format(self)
+
+
+def mean_per_token(sums: Array, tokens: Array) -> Interval:
+    """`sums.sum() / tokens.sum()`, given a value of each for every example.
+
+    The tokens of an example rise and fall together, so resampling tokens would promise too much.
+    The interval is symmetric, and widened for few examples as Student's t widens the normal one.
+    """
+    count, value = len(tokens), float(sums.sum() / tokens.sum())
+    if count < FEWEST_EXAMPLES:
+        return Interval(value, -np.inf, np.inf)
+    rng = np.random.default_rng(0)
+    if count > _MOST_UNITS:
+        pools, count = rng.permutation(count) % _MOST_UNITS, _MOST_UNITS
+        sums, tokens = np.bincount(pools, sums), np.bincount(pools, tokens)
+
+    errors = np.empty(_RESAMPLES)
+    for at in range(0, _RESAMPLES, 100):
+        picks = rng.integers(count, size=(100, count))
+        errors[at : at + 100] = sums[picks].sum(1) / tokens[picks].sum(1) - value
+    widening = (1 + 1.21 / (count - 1) + 1.8 / (count - 1) ** 2) * (count / (count - 1)) ** 0.5
+    margin = float(np.quantile(abs(errors), 0.95)) * widening
+    return Interval(value, value - margin, value + margin)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first column to the left, and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    )
