@@ -1,4 +1,4 @@
-"""Means over tokens, with intervals that come from resampling whole examples."""
+"""Confidence intervals, and tables to print them in."""
 
 from __future__ import annotations
 
@@ -39,6 +39,30 @@ class Interval(NamedTuple):
 
     def __str__(self) -> str:
         return format(self)
+
+
+class Share(Interval):
+    """An interval that prints as a percentage."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of_ratio(cls, parts: Array, wholes: Array) -> Share:
+        """Sum over sum. The error comes from how sequences differ, as tokens in one are not
+        independent: a binomial interval would be far too wide for exact counts."""
+        total, count = wholes.sum(), len(wholes)
+        if not total:
+            return cls(np.nan, np.nan, np.nan)
+        value = float(parts.sum() / total)
+        if count == 1:
+            return cls(value, 0.0, 1.0)
+        margin = 1.96 * float(np.std(parts - value * wholes, ddof=1) * np.sqrt(count) / total)
+        return cls(value, value - margin, value + margin)
+
+    def __format__(self, spec: str) -> str:
+        if spec:
+            return super().__format__(spec)
+        return "-" if np.isnan(self.value) else f"{self.value:.2%} ± {100 * self.margin:.2f}"
 
 
 def mean_per_token(sums: Array, tokens: Array) -> Interval:

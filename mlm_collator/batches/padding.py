@@ -1,4 +1,9 @@
-"""Flat columns -> a truncated, padded batch of NumPy arrays."""
+"""Truncate and pad flat columns into a batch of NumPy arrays.
+
+`pad` defines the result and words the errors. `pad_examples` hands the usual batch to the kernel,
+which pads it straight from its lists or Arrow buffers. Usual means that no row has to be cut, and
+that each column has a number for every token or one value for every row.
+"""
 
 from __future__ import annotations
 
@@ -140,7 +145,7 @@ def _widened(values: Array) -> type:
 
 
 def stack(name: str, column: Column) -> Any:
-    """Numbers become an array. Anything else, such as the original text, stays a list."""
+    """Stack a per-row column: numbers become an array, and anything else stays a list."""
     if isinstance(column, Ragged):
         if column.sizes.min() != column.sizes.max():
             raise ValueError(

@@ -1,4 +1,16 @@
-"""The face of a frozen plan: options as attributes, the halves of a call, copies and views."""
+"""Base class of the collators. It holds the options, pads a batch and masks it.
+
+A call is `mask(pad(examples))`, and takes one of these routes:
+
+    fused        `MLMCollator` with no method overridden: pads and masks in NumPy, in one go.
+    two halves   Any other collator, or a subclass: `pad`, then `mask`, which may be overridden.
+    stock hook   A subclass that overrides `torch_mask_tokens`: `mask` hands it the padded ids.
+    scheduled    Under a rate schedule the loader calls only `pad`, and `MLMTrainer` calls `mask`.
+
+Each ends in `Plan.decide`, which depends only on the batch and a `Step`. The step comes from the
+collator's `randomness`, or from a Trainer through `at`. Last, `guard` marks the tensors that a
+plain model would misread.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +18,10 @@ import copy
 import inspect
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, field, fields
 from functools import cache, cached_property
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 import numpy as np
 import torch
@@ -33,20 +45,28 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 _Class = TypeVar("_Class", bound=type)
-_FAMILIES: list[type] = []
+_OWN_CLASSES: list[type] = []
 _OWN_METHODS: set[object] = set()
+_ROWS, _LENGTH = 2000, 128  # of the sample on which a card's rates are measured
 
 
-def family(cls: _Class) -> _Class:
-    """Marks a collator of this package. Its methods are noted now, so that a later assignment to
-    the class counts as an override too."""
-    _FAMILIES.append(cls)
+def collator_class(cls: _Class) -> _Class:
+    """Marks a collator of this package, and writes the `Args` of its docstring from its fields.
+
+    Its methods are noted now, so that a later assignment to the class counts as an override too.
+    """
+    _OWN_CLASSES.append(cls)
     _OWN_METHODS.update(method for _, method in inspect.getmembers(cls, inspect.isfunction))
+    described = [each for each in fields(cast(Any, cls)) if "help" in each.metadata]
+    described.sort(key=lambda each: each.kw_only is True)  # as in the signature
+    arguments = "".join(f"    {each.name}: {each.metadata['help']}\n" for each in described)
+    cls.__doc__ = inspect.cleandoc(cls.__doc__ or "").replace(">>>", f"Args:\n{arguments}\n>>>", 1)
     return cls
 
 
-def family_of(cls: type) -> type:
-    return next((each for each in cls.__mro__ if each in _FAMILIES), cls)
+def own_class(cls: type) -> type:
+    """The collator of this package that `cls` is, or derives from."""
+    return next((each for each in cls.__mro__ if each in _OWN_CLASSES), cls)
 
 
 class Lineage:
@@ -68,25 +88,23 @@ class Lineage:
             vars(collator).setdefault("_ids", original._ids)
 
 
+@dataclass(eq=False, repr=False)
 class Collator:
-    """A subclass declares the options as fields, and turns a padded batch into a model's inputs."""
+    """A subclass inherits its options as fields, and turns a padded batch into a model's inputs."""
 
     __slots__ = ("__dict__", "__weakref__", "_step")  # a view shares all but its step: see `at`
-    _step: Step
 
-    if TYPE_CHECKING:
-        tokenizer: PreTrainedTokenizerBase | None
-        randomness: Randomness
-        seed: int | None
-        max_length: int | None
-        padding: str
-        _ids: Vocabulary  # where there is no tokenizer
+    tokenizer: PreTrainedTokenizerBase = field(
+        metadata={"help": "The tokenizer that made the ids. `from_ids` does without one."}
+    )
+
     # A subclass's fields are some of these options. The others keep their defaults.
     options_type: ClassVar[type[Options]] = Options
     plan_type: ClassVar[type[Plan]] = Plan
     keeps_positions: ClassVar[bool] = True  # a label stands where its token stood
     _snapshot: ClassVar[Snapshot | None] = None
     _plan: ClassVar[Plan | None] = None
+    _ids: ClassVar[Vocabulary]  # where there is no tokenizer
 
     @classmethod
     def from_ids(
@@ -108,7 +126,7 @@ class Collator:
             options: Any other arguments of the constructor.
         """
         vocabulary = Vocabulary.from_ids(vocab_size, pad_token_id, mask_token_id, special_token_ids)
-        return cls(vocabulary, **options)  # type: ignore[call-arg]
+        return cls(vocabulary, **options)
 
     # Collating
 
@@ -270,14 +288,14 @@ class Collator:
         if self.tokenizer is None and getattr(self, "_ids", None) is None:
             name = type(self).__name__
             raise TypeError(f"Expected a tokenizer, got None. {name}.from_ids does without.")
-        vars(self).setdefault("randomness", Fresh())
+        self.randomness: Randomness = vars(self).get("randomness", Fresh())
         options = self.plan.options  # built now, so that errors come early and workers inherit it
         vars(self).update({name: getattr(options, name) for name in self.option_names()})
 
     @classmethod
     @cache
     def option_names(cls) -> tuple[str, ...]:
-        own = getattr(family_of(cls), "__dataclass_fields__", ())
+        own = getattr(own_class(cls), "__dataclass_fields__", ())
         return tuple(option.name for option in fields(cls.options_type) if option.name in own)
 
     @cached_property
@@ -304,8 +322,6 @@ class Collator:
         spellings = None if options.unit == "token" else self.spellings
         return self.plan_type.of(options, vocabulary, spellings)
 
-    masker = plan  # its name in version 0.1
-
     def _read_tokenizer(self) -> Snapshot:
         snapshot = self._snapshot
         if snapshot is None or not snapshot.holds_for(self.tokenizer):
@@ -321,6 +337,82 @@ class Collator:
         elif name == "tokenizer" and value is None and self._snapshot is not None:
             vars(self)["_ids"] = self._snapshot.vocabulary
         super().__setattr__(name, value)
+
+    # Saving, publishing and loading. `hub` does the work.
+
+    def settings(self) -> hub.Settings:
+        """What `mlm_collator.json` holds."""
+        options = {name: getattr(self.options, name) for name in self.option_names()}
+        if (weights := options.get("token_weights")) is not None:
+            options["token_weights"] = [*weights.items()]  # as pairs: JSON's keys are all text
+        return hub.Settings.of(
+            self._class_names(),
+            options,
+            self.vocabulary if self.tokenizer is None else self.tokenizer,
+            fixed_seed=self.randomness.seed if type(self.randomness) is Fixed else None,
+        )
+
+    @classmethod
+    def _class_names(cls) -> list[str]:
+        """From this class up to the one of this package that it derives from."""
+        return [each.__name__ for each in cls.__mro__ if issubclass(each, own_class(cls))]
+
+    def save_pretrained(
+        self, save_directory: str | os.PathLike[str], *, include_code: bool = False
+    ) -> None:
+        """Write the settings and the tokenizer. A model's files in the folder stay as they are.
+
+        Args:
+            save_directory: The folder, which is made if need be.
+            include_code: Also write this package's source, so that pip can install the folder.
+        """
+        hub.save(self.settings(), self.tokenizer, save_directory, include_code=include_code)
+
+    def push_to_hub(self, repo_id: str, **arguments: Any) -> CommitInfo:
+        """Publish the settings, the tokenizer and a card, in one commit.
+
+        Args:
+            repo_id: The repository, which is made if need be.
+            arguments: `private`, `token`, `revision`, `subfolder`, `commit_message`, `create_pr`
+                and `include_code`.
+        """
+        facts = hub.Facts(
+            own_class(type(self)).__name__, self.vocabulary.size, self._delivered_rates()
+        )
+        return hub.push(self.settings(), self.tokenizer, facts, repo_id, **arguments)
+
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: str | os.PathLike[str], **arguments: Any
+    ) -> Self:
+        """Load a collator, running none of the code that lies beside it.
+
+        Args:
+            pretrained_model_name_or_path: A folder or a Hub repository.
+            arguments: `revision`, `subfolder`, `token`, `cache_dir`, `local_files_only` and
+                `force_download`. Any argument of the constructor overrides what was saved.
+        """
+        where = {key: arguments.pop(key) for key in hub.PLACE_ARGUMENTS if key in arguments}
+        place = hub.Place.named(pretrained_model_name_or_path, **where)
+        settings = hub.load_settings(place, cls.options_type, cls._class_names())
+        tokenizer = arguments.pop("tokenizer", None)
+        if tokenizer is None:
+            tokenizer = settings.vocabulary or hub.load_tokenizer(place, settings)
+        collator = cls(tokenizer, **settings.arguments(arguments))
+        return collator if settings.fixed_seed is None else collator.fixed(settings.fixed_seed)
+
+    def _delivered_rates(self) -> tuple[str, str] | None:
+        """How they were measured, and their table."""
+        from ..inspection.audit import audit
+
+        ordinary = np.flatnonzero(self.plan.maskable)
+        if not self.options.mlm or not len(ordinary):
+            return None
+        rows = np.random.default_rng(0).choice(ordinary, (_ROWS, _LENGTH)).tolist()
+        places = list(range(_LENGTH))
+        layout = {"word_ids": places} | ({"position_ids": places} if self.options.packed else {})
+        method = f"Measured on {_ROWS:,} sequences of {_LENGTH} random tokens, each token a word."
+        return method, str(audit(self.fixed(), [{"input_ids": row, **layout} for row in rows]))
 
     def __repr__(self) -> str:
         defaults = asdict(self.options_type())
@@ -352,82 +444,3 @@ def _mark_packing(batch: dict[str, Array], packed: bool) -> None:
             "pack_dataset packed these rows, so with packed=False their sequences would attend to "
             "each other. Drop packed=False, or use the dataset without packing."
         )
-
-
-_ROWS, _LENGTH = 2000, 128  # of the sample on which a card's rates are measured
-
-
-class SharableCollator(Collator):
-    def settings(self) -> hub.Settings:
-        """What `mlm_collator.json` holds."""
-        options = {name: getattr(self.options, name) for name in self.option_names()}
-        if (weights := options.get("token_weights")) is not None:
-            options["token_weights"] = [*weights.items()]  # as pairs: JSON's keys are all text
-        return hub.Settings.of(
-            self._lineage_names(),
-            options,
-            self.vocabulary if self.tokenizer is None else self.tokenizer,
-            fixed_seed=self.randomness.seed if type(self.randomness) is Fixed else None,
-        )
-
-    @classmethod
-    def _lineage_names(cls) -> list[str]:
-        """From this class up to the one of this package that it derives from."""
-        return [each.__name__ for each in cls.__mro__ if issubclass(each, family_of(cls))]
-
-    def save_pretrained(
-        self, save_directory: str | os.PathLike[str], *, include_code: bool = False
-    ) -> None:
-        """Write the settings and the tokenizer. A model's files in the folder stay as they are.
-
-        Args:
-            save_directory: The folder, which is made if need be.
-            include_code: Also write this package's source, so that pip can install the folder.
-        """
-        hub.save(self.settings(), self.tokenizer, save_directory, include_code=include_code)
-
-    def push_to_hub(self, repo_id: str, **arguments: Any) -> CommitInfo:
-        """Publish the settings, the tokenizer and a card, in one commit.
-
-        Args:
-            repo_id: The repository, which is made if need be.
-            arguments: `private`, `token`, `revision`, `subfolder`, `commit_message`, `create_pr`
-                and `include_code`.
-        """
-        facts = hub.Facts(
-            family_of(type(self)).__name__, self.vocabulary.size, self._delivered_rates()
-        )
-        return hub.push(self.settings(), self.tokenizer, facts, repo_id, **arguments)
-
-    @classmethod
-    def from_pretrained(
-        cls, pretrained_model_name_or_path: str | os.PathLike[str], **arguments: Any
-    ) -> Self:
-        """Load a collator, running none of the code that lies beside it.
-
-        Args:
-            pretrained_model_name_or_path: A folder or a Hub repository.
-            arguments: `revision`, `subfolder`, `token`, `cache_dir`, `local_files_only` and
-                `force_download`. Any argument of the constructor overrides what was saved.
-        """
-        where = {key: arguments.pop(key) for key in hub.PLACE_ARGUMENTS if key in arguments}
-        place = hub.Place.named(pretrained_model_name_or_path, **where)
-        settings = hub.load_settings(place, cls.options_type, cls._lineage_names())
-        tokenizer = arguments.pop("tokenizer", None)
-        if tokenizer is None:
-            tokenizer = settings.vocabulary or hub.load_tokenizer(place, settings)
-        collator = cls(tokenizer, **settings.arguments(arguments))  # type: ignore[call-arg]
-        return collator if settings.fixed_seed is None else collator.fixed(settings.fixed_seed)
-
-    def _delivered_rates(self) -> tuple[str, str] | None:
-        """How they were measured, and their table."""
-        from ..inspection.audit import audit
-
-        ordinary = np.flatnonzero(self.plan.maskable)
-        if not self.options.mlm or not len(ordinary):
-            return None
-        rows = np.random.default_rng(0).choice(ordinary, (_ROWS, _LENGTH)).tolist()
-        places = list(range(_LENGTH))
-        layout = {"word_ids": places} | ({"position_ids": places} if self.options.packed else {})
-        method = f"Measured on {_ROWS:,} sequences of {_LENGTH} random tokens, each token a word."
-        return method, str(audit(self.fixed(), [{"input_ids": row, **layout} for row in rows]))

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
 from .. import masking
 from ..columns import LOSS_WEIGHTS, MASK_WEIGHTS, Batch
 from ..masking import Masked
 from ..ragged import Array
-from .base import Lineage, SharableCollator, family
+from .base import Collator, Lineage, collator_class
+from .options import BatchFields
 from .plan import Plan, numbered_sequences
 from .randomness import Step
 
@@ -31,25 +30,16 @@ class DiffusionPlan(Plan):
         return float(((sizes + 1) / 2)[sizes > 0].sum() / max(sizes.sum(), 1))
 
 
-@family
+@collator_class
 @dataclass(eq=False, repr=False)
-class DiffusionCollator(SharableCollator):
+class DiffusionCollator(BatchFields, Collator):
     """Masks each sequence to a random level, and adds the `loss_weights` of masked diffusion.
 
     A sequence with n eligible tokens gets k targets, with k uniform on 1..n, and each weighs n/k.
     The weighted mean loss estimates the diffusion bound on the negative log-likelihood per token,
     without bias. `fast_model` and `MLMTrainer` compute it, and a plain model's loss is refused.
-    It has the methods of `MLMCollator`, but for the stock collator's `torch_mask_tokens`.
-
-    Args:
-        tokenizer: The transformers tokenizer that made the ids. `from_ids` does without one.
-        pad_to_multiple_of: Rounds the batch's width up.
-        return_tensors: "pt" or "np".
-        seed: The seed of the masks. By default `torch.initial_seed()`.
-        max_length: Truncates longer rows, and keeps their closing special token.
-        padding: "longest", or "max_length" to pad every batch to that.
-        no_mask_tokens: More ids that are never targets.
-        packed: As for `MLMCollator`. Each packed sequence gets its own level.
+    Each packed sequence gets its own level. It has the methods of `MLMCollator`, but for the stock
+    collator's `torch_mask_tokens`.
 
     >>> collator = DiffusionCollator.from_ids(vocab_size=50, pad_token_id=0, mask_token_id=1)
     >>> batch = collator([[11, 12, 13, 14], [15]])
@@ -57,15 +47,7 @@ class DiffusionCollator(SharableCollator):
     [4.0, 1.0]
     """
 
-    tokenizer: PreTrainedTokenizerBase
     _: KW_ONLY
-    pad_to_multiple_of: int | None = None
-    return_tensors: str = "pt"
-    seed: int | None = None
-    max_length: int | None = None
-    padding: str = "longest"
-    no_mask_tokens: Iterable[int] = ()
-    packed: bool | None = None
     _lineage: Lineage = Lineage()
 
     plan_type = DiffusionPlan

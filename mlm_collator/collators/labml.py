@@ -15,7 +15,7 @@ from .options import labml_shares
 
 
 class MLM:
-    """Masks a tensor of ids of any shape, with a coin for each position.
+    """Masks a tensor of ids of any shape, with a Bernoulli draw for each position.
 
     A target is replaced by any of the `n_tokens` ids with `randomize_prob`. Failing that it is
     kept with `no_change_prob`, and otherwise masked: 81/10/9 by default. Draws follow
@@ -67,7 +67,7 @@ class MLM:
         flat = ids.reshape(-1)
         shares = labml_shares(self.randomize_prob, self.no_change_prob)
         masked = masking.decide(
-            Ragged(np.array([0, flat.size]), flat),  # coins take no notice of where sequences end
+            Ragged(np.array([0, flat.size]), flat),  # Bernoulli draws need no sequence bounds
             ~np.isin(flat, self.no_mask_tokens),
             masking.Recipe(self.masking_prob, *shares, exact=False),
             masking.Replacements(self.mask_token, np.arange(self.n_tokens)),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, field
 from types import SimpleNamespace
@@ -11,14 +10,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import BatchEncoding, DataCollatorForLanguageModeling, PreTrainedTokenizerBase
+from transformers import BatchEncoding, DataCollatorForLanguageModeling
 
 from ..batches.padding import check_length
 from ..batches.reading import to_numpy
 from ..columns import GUIDE_COLUMNS, PACKED, Batch
 from ..guards import guard, padded_with
 from ..ragged import Array
-from .base import Lineage, SharableCollator, exported, family
+from .base import Collator, Lineage, collator_class, exported
+from .options import BatchFields, MaskingFields, option
 from .randomness import hashed
 
 # The batch whose ids are with a subclass's `torch_mask_tokens`. That method's signature has no room
@@ -45,46 +45,13 @@ class _Lineage(Lineage):
             collator.unit = collator.unit
 
 
-@family
+@collator_class
 @dataclass(eq=False, repr=False)
-class MLMCollator(SharableCollator, DataCollatorForLanguageModeling):
+class MLMCollator(MaskingFields, BatchFields, Collator, DataCollatorForLanguageModeling):
     """Pads tokenized examples into a batch and masks it, at rates that hold in every sequence.
 
     It is a dataclass and a subclass of the stock collator, with the same positional arguments.
     Every argument is also an attribute, which may be changed between calls.
-
-    Args:
-        tokenizer: The transformers tokenizer that made the ids. `from_ids` does without one.
-        mlm: If false, the labels are a copy of the inputs, for causal models. Only padding loses
-            its label, even where it is the EOS token.
-        whole_word_mask: The same as `unit="word"`.
-        mlm_probability: The share of eligible tokens that become targets.
-        mask_replace_prob: The share of targets shown as the mask token.
-        random_replace_prob: The share of targets shown as a random token. The rest are kept.
-        pad_to_multiple_of: Rounds the batch's width up, `max_length` too.
-        return_tensors: "pt" or "np".
-        seed: The seed of the masks. By default `torch.initial_seed()`.
-        strategy: "exact" for counts that hold in each sequence, or "independent" or "labml" for a
-            random draw at each position.
-        label_pad: The label of every other position: an integer, or "pad" for the padding id.
-        unit: What is chosen as a whole: a "token", a "word" or a "span" of words.
-        min_predictions: The fewest targets in a sequence. By default 1 for exact tokens and words,
-            and otherwise 0.
-        max_predictions: The most targets in a sequence. It wins over the minimum and the rate.
-        max_length: Truncates longer rows, and keeps their closing special token.
-        padding: "longest", or "max_length" to pad every batch to that. The tokenizer's
-            `padding_side` sets the side.
-        no_mask_tokens: More ids that are never targets.
-        random_tokens: The ids to draw replacements from. By default all ordinary ids.
-        span_p: The parameter of the geometric distribution of span lengths.
-        min_span_length: The fewest words in a span.
-        max_span_length: The most words drawn for a span.
-        rate_schedule: Maps progress through training, from 0 to 1, to the rate under `MLMTrainer`.
-        rate_schedule_type: "linear" moves evenly from point to point, and "phases" jumps at each.
-        packed: Whether `position_ids` that restart mark packed sequences. By default the dataset's
-            `packed` column decides, and without one they do, with a warning.
-        token_weights: Maps an id, or a tuple of ids that stand in a row, to how much it is favoured
-            as a target. Others weigh 1. A `mask_weights` column multiplies these.
 
     >>> collator = MLMCollator.from_ids(
     ...     vocab_size=500, pad_token_id=2, mask_token_id=1, label_pad="pad", max_length=10,
@@ -97,32 +64,8 @@ class MLMCollator(SharableCollator, DataCollatorForLanguageModeling):
     [[2, 2, 190, 2, 355, 2, 2, 2, 2, 2]]
     """
 
-    tokenizer: PreTrainedTokenizerBase
-    mlm: bool = True
-    whole_word_mask: bool = False
-    mlm_probability: float | None = 0.15
-    mask_replace_prob: float = 0.8
-    random_replace_prob: float = 0.1
-    pad_to_multiple_of: int | None = None
-    return_tensors: str = "pt"
-    seed: int | None = None
+    whole_word_mask: bool = option(False, 'The same as `unit="word"`.')
     _: KW_ONLY
-    strategy: str = "exact"
-    label_pad: int | str = -100
-    unit: str = "token"
-    min_predictions: int | None = None
-    max_predictions: int | None = None
-    max_length: int | None = None
-    padding: str = "longest"
-    no_mask_tokens: Iterable[int] = ()
-    random_tokens: Iterable[int] | None = None
-    span_p: float = 0.2
-    min_span_length: int = 1
-    max_span_length: int = 10
-    rate_schedule: Mapping[float, float] | Sequence[tuple[float, float]] | None = None
-    rate_schedule_type: str = "linear"
-    packed: bool | None = None
-    token_weights: Mapping[Any, float] | None = None
     if hasattr(DataCollatorForLanguageModeling, "tf_experimental_compile"):  # in transformers 4
         tf_experimental_compile: bool = field(default=False, repr=False)
     _lineage: _Lineage = _Lineage()

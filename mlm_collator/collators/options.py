@@ -1,11 +1,16 @@
-"""Every setting of a collator, validated once. The saved file and the flags derive from these."""
+"""Every option of the collators, declared once, with its default and its description.
+
+The collators inherit the `...Fields` classes as their constructors' arguments. Their docstrings,
+the saved file and the command-line flags all derive from the same fields. `Options` is a validated,
+read-only copy of their values.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, FrozenInstanceError, dataclass, field, fields
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,49 +24,109 @@ def option(default: Any, help: str, *choices: str) -> Any:
     return field(default=default, metadata={"help": help, "choices": choices})
 
 
-@dataclass(frozen=True)
-class Options:
-    mlm: bool = option(True, "Mask. If false, the labels are the inputs, for causal models.")
+@dataclass(eq=False, repr=False)
+class BatchFields:
+    """What every collator takes."""
+
+    pad_to_multiple_of: int | None = option(None, "Rounds the batch's width up, `max_length` too.")
+    return_tensors: str = option("pt", '"pt" for torch or "np" for NumPy.', "pt", "np")
+    seed: int | None = option(None, "The seed of the masks. By default `torch.initial_seed()`.")
+    _: KW_ONLY
+    max_length: int | None = option(
+        None, "Truncates longer rows before any masking, and keeps their closing special token."
+    )
+    padding: str = option(
+        "longest",
+        '"longest", or "max_length" to pad every batch to that. The tokenizer sets the side.',
+        "longest",
+        "max_length",
+    )
+    no_mask_tokens: Iterable[int] = option((), "More ids that are never targets.")
+    packed: bool | None = option(
+        None,
+        "Whether `position_ids` that restart mark packed sequences. By default the dataset's "
+        "`packed` column decides, and without one they do, with a warning.",
+    )
+
+
+@dataclass(eq=False, repr=False)
+class RateField:
     mlm_probability: float = option(0.15, "The share of eligible tokens that become targets.")
+
+
+@dataclass(eq=False, repr=False)
+class MaskingFields(RateField):
+    """What `MLMCollator` adds."""
+
+    mlm: bool = option(
+        True,
+        "If false, the labels are a copy of the inputs, for causal models. Only padding loses its "
+        "label, even where it is the EOS token.",
+    )
     mask_replace_prob: float = option(0.8, "The share of targets shown as the mask token.")
-    random_replace_prob: float = option(0.1, "The share of targets shown as a random token.")
-    pad_to_multiple_of: int | None = option(None, "Round a batch's width up to this multiple.")
-    return_tensors: str = option("pt", "Return torch tensors or NumPy arrays.", "pt", "np")
-    seed: int | None = option(None, "The seed of the masks; torch's if unset.")
+    random_replace_prob: float = option(
+        0.1, "The share of targets shown as a random token. The rest are kept."
+    )
+    _: KW_ONLY
     strategy: str = option(
-        "exact", "Counts that hold in each sequence, or coins.", "exact", "labml", "independent"
+        "exact",
+        '"exact" for counts that hold in each sequence, or "independent" or "labml" for a '
+        "Bernoulli draw at each position.",
+        "exact",
+        "labml",
+        "independent",
     )
     label_pad: int | str = option(
-        IGNORE_INDEX, 'The label of other positions: an integer, or "pad" for the padding id.'
+        IGNORE_INDEX, 'The label of every other position: an integer, or "pad" for the padding id.'
     )
-    unit: str = option("token", "What is chosen as a whole.", "token", "word", "span")
+    unit: str = option(
+        "token", "What is chosen together: a token, a word or a span.", "token", "word", "span"
+    )
     min_predictions: int | None = option(
-        None, 'The fewest targets in a sequence; if unset, 1 for "exact" tokens or words, else 0.'
+        None, "The fewest targets in a sequence. By default 1 for exact tokens and words, else 0."
     )
-    max_predictions: int | None = option(None, "The most targets in a sequence.")
-    max_length: int | None = option(None, "Truncate longer rows, keeping the closing token.")
-    padding: str = option("longest", "The width to pad to.", "longest", "max_length")
-    no_mask_tokens: tuple[int, ...] = option((), "More ids that are never targets.")
-    random_tokens: tuple[int, ...] | None = option(None, "The ids to draw replacements from.")
+    max_predictions: int | None = option(
+        None, "The most targets in a sequence. It wins over the minimum and the rate."
+    )
+    random_tokens: Iterable[int] | None = option(
+        None, "The ids to draw replacements from. By default all ordinary ids."
+    )
     span_p: float = option(0.2, "The parameter of the geometric distribution of span lengths.")
     min_span_length: int = option(1, "The fewest words in a span.")
     max_span_length: int = option(10, "The most words drawn for a span.")
-    rate_schedule: tuple[tuple[float, float], ...] | None = option(
-        None, "The training rate, as points of progress (0 to 1) and rate."
+    rate_schedule: Mapping[float, float] | Sequence[tuple[float, float]] | None = option(
+        None, "Maps progress through training, from 0 to 1, to the rate under `MLMTrainer`."
     )
     rate_schedule_type: str = option(
-        "linear", "Move evenly from point to point, or jump at each.", "linear", "phases"
+        "linear",
+        '"linear" moves evenly from point to point, and "phases" jumps at each.',
+        "linear",
+        "phases",
     )
-    packed: bool | None = option(
-        None, "Whether position_ids that restart mark packed sequences; if unset, the data decides."
-    )
-    token_weights: TokenWeights | None = option(
-        None, "How much to favour an id as a target, or ids in a row (ID,ID). Others weigh 1."
+    token_weights: Mapping[Any, float] | None = option(
+        None,
+        "Maps an id, or several ids that stand in a row, to how much it is favoured as a target. "
+        "Others weigh 1. A `mask_weights` column multiplies these.",
     )
 
+
+@dataclass(unsafe_hash=True)
+class Options(MaskingFields, BatchFields):
+    """A collator that lacks one of these fields gets its default."""
+
+    if TYPE_CHECKING:  # what `_normalised` makes of them
+        no_mask_tokens: tuple[int, ...] = field(default=(), kw_only=True)
+        random_tokens: tuple[int, ...] | None = field(default=None, kw_only=True)
+        rate_schedule: tuple[tuple[float, float], ...] | None = field(default=None, kw_only=True)
+        token_weights: TokenWeights | None = field(default=None, kw_only=True)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in vars(self):
+            raise FrozenInstanceError(f"Options are read-only. Set {name} on the collator.")
+        super().__setattr__(name, value)
+
     def __post_init__(self) -> None:
-        for name, value in self._normalised().items():
-            object.__setattr__(self, name, value)
+        vars(self).update(self._normalised())
         for each in fields(self):
             choices, value = each.metadata["choices"], getattr(self, each.name)
             if choices and value not in choices:
@@ -148,17 +213,9 @@ class Options:
         points, rates = zip(*self.rate_schedule, strict=True)
         return float(np.interp(progress, points, rates))
 
-    def most_targets(self, length: int) -> int | None:
-        """A bound on the targets in a sequence of `length` tokens, if these options give one."""
-        if self.strategy != "exact" or self.unit != "token":
-            return None if self.max_predictions is None else min(self.max_predictions, length)
-        rate = max([self.mlm_probability, *dict(self.rate_schedule or ()).values()])
-        most = max(math.ceil(rate * length), self.recipe().at_least)
-        return min(most, self.max_predictions or length, length)
-
 
 def labml_shares(random: float, keep: float) -> tuple[float, float]:
-    """The masked and random shares that labml's two independent coins give, as random wins."""
+    """The masked and random shares that labml's two Bernoulli draws give, as random wins."""
     return (1 - random) * (1 - keep), random
 
 

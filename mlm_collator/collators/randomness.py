@@ -1,7 +1,4 @@
-"""Which step a batch serves. A plan is told, and remembers nothing.
-
-A collator gets its steps from one of three sources: fresh at every call, by epoch, or fixed.
-"""
+"""The `Step` that seeds a batch's masks, and its three sources: fresh, per epoch and fixed."""
 
 from __future__ import annotations
 

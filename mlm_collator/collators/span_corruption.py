@@ -1,9 +1,9 @@
-"""The options and the plan of span corruption: which spans go, and what stands for each."""
+"""The collator of T5's span corruption and BART's infilling, with its options and its plan."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from itertools import count, takewhile
@@ -20,21 +20,31 @@ from ..columns import IGNORE_INDEX, MASK_WEIGHTS, MAX_ROW_LENGTH, PACKED, Batch,
 from ..masking import GONE, Masked, Recipe, Treatment, splice
 from ..ragged import Array, Ragged
 from ..vocabulary import Vocabulary
-from .base import Lineage, SharableCollator, family
-from .options import Options, option
+from .base import Collator, Lineage, collator_class
+from .options import BatchFields, Options, RateField, option
 from .plan import Plan, maskable_ids, numbered_sequences
 from .randomness import Step
 
 SENTINEL = "<extra_id_{}>"
 
 
-@dataclass(frozen=True)
-class SpanOptions(Options):
+@dataclass(eq=False, repr=False)
+class SpanFields(RateField):
     mean_span_length: float = option(3.0, "The mean number of tokens in a hidden span.")
-    infilling: bool = option(False, "BART's format: a mask token for a span, and the whole text.")
-    sentinel_ids: tuple[int, ...] | None = option(None, "In their order of use.")
-    closing_token_id: int | None = option(None, "What ends the labels.")
+    _: KW_ONLY
+    infilling: bool = option(
+        False, "BART's format: each span becomes one mask token, and the labels are the whole text."
+    )
+    sentinel_ids: Sequence[int] | None = option(
+        None, "In their order of use. By default the tokenizer's `<extra_id_0>` and so on."
+    )
+    closing_token_id: int | None = option(
+        None, "What ends the labels. By default the tokenizer's EOS, or else its SEP."
+    )
 
+
+@dataclass(unsafe_hash=True)
+class SpanOptions(SpanFields, Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         length = self.mean_span_length
@@ -157,32 +167,17 @@ def _marks(
         )
     if closing is None or closing in sentinels:
         raise ValueError("The labels need a closing token of their own. Set closing_token_id.")
-    return sentinels, closing
+    return tuple(sentinels), closing
 
 
-@family
+@collator_class
 @dataclass(eq=False, repr=False)
-class SpanCorruptionCollator(SharableCollator):
+class SpanCorruptionCollator(BatchFields, SpanFields, Collator):
     """Replaces spans by sentinels, and makes the labels that a T5 decoder learns to write.
 
     Exactly the floor or the ceiling of p·n tokens are hidden, in spans that never touch. The labels
     are each sentinel followed by its span, and then the closing token. It has the methods of
     `MLMCollator`, but for the stock collator's `torch_mask_tokens`.
-
-    Args:
-        tokenizer: The transformers tokenizer that made the ids. `from_ids` does without one.
-        mlm_probability: The share of eligible tokens that are hidden.
-        mean_span_length: Their mean number in a span.
-        infilling: BART's format: each span becomes one mask token, and the labels are the whole
-            text.
-        sentinel_ids: In their order of use. By default the tokenizer's `<extra_id_0>` and so on.
-        closing_token_id: What ends the labels. By default the tokenizer's EOS, or else its SEP.
-        pad_to_multiple_of: Rounds the batch's width up.
-        return_tensors: "pt" or "np".
-        seed: The seed of the masks. By default `torch.initial_seed()`.
-        max_length: Truncates longer rows, before any span is hidden.
-        padding: "longest", or "max_length" for one shape. The inputs then have that width.
-        no_mask_tokens: More ids that are never targets.
 
     >>> collator = SpanCorruptionCollator.from_ids(
     ...     vocab_size=100, pad_token_id=0, mask_token_id=None, sentinel_ids=[99, 98],
@@ -193,19 +188,7 @@ class SpanCorruptionCollator(SharableCollator):
     ([[99, 12, 13, 98, 17, 18, 1]], [[99, 11, 98, 14, 15, 16, 1]])
     """
 
-    tokenizer: PreTrainedTokenizerBase
-    mlm_probability: float = 0.15
-    mean_span_length: float = 3.0
     _: KW_ONLY
-    infilling: bool = False
-    sentinel_ids: Sequence[int] | None = None
-    closing_token_id: int | None = None
-    pad_to_multiple_of: int | None = None
-    return_tensors: str = "pt"
-    seed: int | None = None
-    max_length: int | None = None
-    padding: str = "longest"
-    no_mask_tokens: Iterable[int] = ()
     _lineage: Lineage = Lineage()
 
     options_type = SpanOptions
@@ -240,7 +223,7 @@ class SpanCorruptionCollator(SharableCollator):
         return 0 if self.tokenizer is None else self.tokenizer.num_special_tokens_to_add()
 
     def _passed_on(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """A column with a value for each token would no longer line up with them."""
+        """The columns to keep. One with a value for each token would no longer line up."""
         shape, kept = tuple(batch["input_ids"].shape), super()._passed_on(batch)
         kept.pop(PACKED, None)
         return {k: v for k, v in kept.items() if tuple(getattr(v, "shape", ()))[:2] != shape}
@@ -276,7 +259,7 @@ class SpanCorruptionCollator(SharableCollator):
         return Ragged(labels.bounds, values)
 
     def _fixed_widths(self) -> tuple[int | None, int | None]:
-        """Of the inputs and the labels. Protected tokens can leave each hidden one by itself."""
+        """The widths of the inputs and the labels. At worst each hidden token is its own span."""
         if self.padding != "max_length":
             return None, None
         length = self.max_length

@@ -36,6 +36,7 @@ def true_or_false(text: str) -> bool:
     return bool(("false", "true").index(text.lower()))
 
 
+_IDS = {"type": int, "nargs": "*", "metavar": "ID"}
 # By an option's annotation.
 _PARSING: dict[str, dict[str, Any]] = {
     "str": {},
@@ -43,13 +44,14 @@ _PARSING: dict[str, dict[str, Any]] = {
     "bool": {"type": true_or_false, "nargs": "?", "const": True},
     "int": {"type": int, "metavar": "N"},
     "int | str": {"type": label_pad, "metavar": "N|pad"},
-    "tuple[int, ...]": {"type": int, "nargs": "*", "metavar": "ID"},
-    "tuple[tuple[float, float], ...]": {
+    "Iterable[int]": _IDS,
+    "Sequence[int]": _IDS,
+    "Mapping[float, float] | Sequence[tuple[float, float]]": {
         "type": progress_and_rate,
         "nargs": "+",
         "metavar": "PROGRESS:RATE",
     },
-    "TokenWeights": {"type": ids_and_weight, "nargs": "+", "metavar": "ID:WEIGHT"},
+    "Mapping[Any, float]": {"type": ids_and_weight, "nargs": "+", "metavar": "ID[,ID]:WEIGHT"},
 }
 
 

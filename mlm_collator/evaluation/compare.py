@@ -1,4 +1,4 @@
-"""Several models on the same fixed masks."""
+"""`compare`: several models on the same fixed masks, and the report of their differences."""
 
 from __future__ import annotations
 
@@ -128,7 +128,7 @@ def _measure(model: nn.Module, batches: Any) -> Measurement:
 
 
 def _check_tokenizers(models: Mapping[str, Any], collator: MLMCollator) -> None:
-    """By the tokenizer that was saved with each model, and failing that by its number of ids."""
+    """Refuse models whose saved tokenizers differ, or failing those, whose vocabulary sizes do."""
     size, tokenizer = collator.vocabulary.size, collator.tokenizer
     vocabulary = None if tokenizer is None else tokenizer.get_vocab()
     ids, unverified = {}, False
@@ -161,7 +161,7 @@ class TokenChange(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Difference:
-    """The second model less the first, on the very same targets. A negative loss is a gain."""
+    """The second model minus the first, on the same targets. A negative loss is a gain."""
 
     names: tuple[str, str]
     first: Measurement

@@ -1,4 +1,7 @@
-"""How a model did on masked examples, kept by example and by token so that two can be paired."""
+"""The metrics of an evaluation, from running sums: no logits are kept.
+
+Sums are kept by example and by token, so that two models can be paired, and by treatment.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +54,10 @@ class Sums:
 
 @dataclass(frozen=True, eq=False)
 class Measurement:
-    """An example is known by its tokens. Its order, its rank and its copies then cannot matter."""
+    """A model's losses and right guesses, summed by example and by token.
+
+    An example is identified by its tokens, so its order, its rank and its copies cannot matter.
+    """
 
     examples: Sums
     tokens: Sums
@@ -60,9 +66,9 @@ class Measurement:
     def of_batch(
         cls, batch: Mapping[str, Any], losses: Any, guesses: Any, *, in_place: bool = True
     ) -> Measurement:
-        """`losses` and `guesses` have a value for each target of the masked batch.
+        """Measure one masked batch. `losses` and `guesses` have a value for each target.
 
-        If its labels are not `in_place`, an example is known by its masked inputs.
+        If its labels are not `in_place`, an example is identified by its masked inputs.
         """
         shown, labels = to_numpy(batch["input_ids"]), to_numpy(batch["labels"])
         scored = labels != IGNORE_INDEX
@@ -124,7 +130,7 @@ def _key(ids: Array) -> np.int64:
     return np.frombuffer(hashlib.blake2b(ids.tobytes(), digest_size=8).digest(), "<i8")[0]
 
 
-class Tally:
+class TreatmentSums:
     """For each treatment: the targets, their weight, and their weighted losses and right guesses.
 
     Labels that are not `in_place` have no treatment. If they have `marks`, such as sentinels, the
@@ -169,17 +175,17 @@ class Tally:
         return metrics
 
 
-def tally_for(collator: Collator) -> Tally:
+def sums_for(collator: Collator) -> TreatmentSums:
     if collator.keeps_positions:
-        return Tally(collator.vocabulary.mask_id)
-    return Tally(None, in_place=False, marks=getattr(collator.plan, "marks", ()))
+        return TreatmentSums(collator.vocabulary.mask_id)
+    return TreatmentSums(None, in_place=False, marks=getattr(collator.plan, "marks", ()))
 
 
 class Evaluation:
     """One rank's part of an evaluation."""
 
-    def __init__(self, tally: Tally) -> None:
-        self._tally, self._ledger, self._lined_up = tally, Ledger(), True
+    def __init__(self, tally: TreatmentSums) -> None:
+        self._sums_by_treatment, self._ledger, self._lined_up = tally, Ledger(), True
         self._loss, self._weight = 0.0, 0.0
 
     def add(self, loss: Tensor, weight: Tensor, scores: Scores | None, batch: Inputs) -> None:
@@ -190,15 +196,17 @@ class Evaluation:
             self._lined_up = False
             return
         losses, guesses = scores.losses.float(), scores.guesses
-        in_place = self._tally.in_place and batch["labels"].shape == batch["input_ids"].shape
-        self._tally.add(losses, guesses, batch)
+        in_place = (
+            self._sums_by_treatment.in_place and batch["labels"].shape == batch["input_ids"].shape
+        )
+        self._sums_by_treatment.add(losses, guesses, batch)
         self._ledger.add(Measurement.of_batch(batch, losses, guesses, in_place=in_place))
 
     @staticmethod
     def metrics(ranks: list[Evaluation]) -> dict[str, float]:
         """The loss that trains, and the metrics of the logits if they lined up with the labels."""
-        weight, tally = ranks[0]._weight, copy.copy(ranks[0]._tally)
-        tally.sums = torch.stack([rank._tally.sums for rank in ranks]).sum(0)
+        weight, tally = ranks[0]._weight, copy.copy(ranks[0]._sums_by_treatment)
+        tally.sums = torch.stack([rank._sums_by_treatment.sums for rank in ranks]).sum(0)
         loss = sum(rank._loss for rank in ranks) / len(ranks) / (weight or 1)
         of_logits = tally.metrics() if all(rank._lined_up for rank in ranks) else {}
         return {"targets": round(weight)} | of_logits | {"loss": loss}

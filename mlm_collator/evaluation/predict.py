@@ -9,10 +9,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ..fast.batch_layout import Layout, moved
+from ..fast.batch_layout import BatchLayout, batch_to
 from ..fast.dry_run import Inputs
 from ..fast.install import temporarily_installed, unwrapped
-from ..fast.runner import Objective
+from ..fast.runner import ModelRunner
 from ..guards import unguarded
 
 Predict = Callable[[Inputs], tuple[Tensor, Tensor]]
@@ -20,15 +20,15 @@ Predict = Callable[[Inputs], tuple[Tensor, Tensor]]
 
 @contextmanager
 def predicting(model: nn.Module) -> Iterator[Predict]:
-    """Within, the model is in evaluation mode. Afterwards each of its parts is as it was."""
+    """Yield a function from a batch to its targets' losses and guesses. The model is restored."""
     device = next(model.parameters()).device
 
-    def predict(objective: Objective, batch: Inputs) -> tuple[Tensor, Tensor]:
+    def predict(runner: ModelRunner, batch: Inputs) -> tuple[Tensor, Tensor]:
         batch = unguarded(batch)
-        layout, inputs = Layout.of(batch), moved(batch, device)
-        own, scores = objective.own_loss(inputs), None
+        layout, inputs = BatchLayout.of(batch), batch_to(batch, device)
+        own, scores = runner.own_loss(inputs), None
         if own.shift == 0:
-            scores = objective.scores(objective.loss(model, inputs, layout)[1], inputs)
+            scores = runner.scores(runner.loss(model, inputs, layout)[1], inputs)
         if scores is None or scores.guesses is None:
             raise ValueError(
                 f"{own.model_name} does not predict a token at its own position, as a masked "
@@ -40,7 +40,7 @@ def predicting(model: nn.Module) -> Iterator[Predict]:
     try:
         model.eval()
         with torch.no_grad(), temporarily_installed(unwrapped(model)):
-            yield partial(predict, Objective(model, fast=True))
+            yield partial(predict, ModelRunner(model, fast=True))
     finally:
         for module, training in modes.items():
             module.training = training

@@ -29,7 +29,7 @@ _LONGEST = 512  # for a model and a tokenizer that state no limit
 
 @dataclass(frozen=True, repr=False, eq=False)
 class TextScores:
-    """Natural logarithms, in the order of the texts."""
+    """The pseudo-log-likelihoods of texts, in nats and in the texts' order."""
 
     token_log_likelihoods: list[Array]  # for each text, a value for each of its `tokens`
     tokens: list[list[str]]
@@ -41,12 +41,12 @@ class TextScores:
 
     @property
     def pseudo_perplexity(self) -> float:
-        """Per token, over all the texts."""
+        """The pseudo-perplexity per token, over all the texts."""
         return self._perplexity(sum(map(len, self.tokens)))
 
     @property
     def pseudo_perplexity_per_word(self) -> float:
-        """The figure that can be held against a model with another tokenizer."""
+        """The pseudo-perplexity per word, which can be compared across tokenizers."""
         return self._perplexity(self.words)
 
     def _perplexity(self, count: int) -> float:
@@ -176,7 +176,7 @@ def _encode(
 
 
 def _word_begins(ids: Array, words: list[int | None] | None, snapshot: Snapshot) -> Array:
-    """By the tokenizer's own words where it knows them, as the published method has it."""
+    """Where words begin: by the tokenizer's `word_ids` if it has them, as in the paper."""
     batch, spellings = {"input_ids": ids}, None
     if words is None:
         spellings = snapshot.spellings

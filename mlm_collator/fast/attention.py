@@ -1,4 +1,4 @@
-"""Attention within each sequence of a flat row, at the cost of the sum of their squares."""
+"""Variable-length attention kernels: each sequence of an unpadded row attends only to itself."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..ragged import Array, Ragged
-from .batch_layout import bucket, sent
+from .batch_layout import bucket, from_host
 
 
-class Settings(NamedTuple):
+class AttentionOptions(NamedTuple):
     scale: float | None
     dropout: float
-    reach: int | None  # how far a token sees to either side, under a sliding window
+    half_window: int | None  # how far a token sees to either side, under a sliding window
 
 
 class Group(NamedTuple):
@@ -41,7 +41,7 @@ class Sequences:
         # For compiled graphs, which would be traced anew for each number of sequences or length:
         self.host_sizes = torch.from_numpy(np.pad(sizes, (0, bucket(len(sizes)) - len(sizes))))
         self.length_limit = 1 << (self.longest - 1).bit_length()
-        self.bounds = sent(Ragged.of_sizes(sizes).bounds.astype(np.int32), device)
+        self.cu_seqlens = from_host(Ragged.of_sizes(sizes).bounds.astype(np.int32), device)
 
     @cached_property
     def groups(self) -> list[Group]:
@@ -50,11 +50,11 @@ class Sequences:
 
 
 # Queries, keys and values of shape (tokens, heads, head size) -> an output of that shape.
-Kernel = Callable[[Tensor, Tensor, Tensor, Sequences, Settings], Tensor]
+Kernel = Callable[[Tensor, Tensor, Tensor, Sequences, AttentionOptions], Tensor]
 
 
 def grouped(sizes: Array, fill: float, device: torch.device) -> Iterator[Group]:
-    """Runs of the descending `sizes` in which each is at least `fill` of the first."""
+    """Split the descending `sizes` into groups, in which each is at least `fill` of the first."""
     while len(sizes):
         width = int(sizes[0])
         members, sizes = np.split(sizes, [np.count_nonzero(sizes >= fill * width)])
@@ -63,14 +63,14 @@ def grouped(sizes: Array, fill: float, device: torch.device) -> Iterator[Group]:
             continue
         real = np.arange(width) < members[:, None]
         padded = (Ragged.of_sizes(members).starts[:, None] + np.arange(width)) * real
-        indices = (sent(each, device) for each in (padded, real, np.flatnonzero(real)))
+        indices = (from_host(each, device) for each in (padded, real, np.flatnonzero(real)))
         yield Group(int(members.sum()), width, *indices)
 
 
-def portable(
-    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, settings: Settings
+def grouped_sdpa(
+    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, settings: AttentionOptions
 ) -> Tensor:
-    """torch's ordinary attention, once for each group of sequences of about one length."""
+    """Call `scaled_dot_product_attention` once for each group of sequences of similar length."""
     sizes = [group.tokens for group in sequences.groups]
     parts = zip(query.split(sizes), key.split(sizes), value.split(sizes), strict=True)
     return torch.cat(
@@ -81,23 +81,23 @@ def portable(
     )
 
 
-def eager(
-    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, settings: Settings
+def math_sdpa(
+    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, settings: AttentionOptions
 ) -> Tensor:
-    """With no fused kernel, so that it has a second derivative, as eager attention does."""
+    """`grouped_sdpa` with no fused kernel, so that it has a second derivative, as eager does."""
     with sdpa_kernel(SDPBackend.MATH):
-        return portable(query, key, value, sequences, settings)
+        return grouped_sdpa(query, key, value, sequences, settings)
 
 
-def _attend(flat: tuple[Tensor, ...], group: Group, settings: Settings) -> Tensor:
+def _attend(flat: tuple[Tensor, ...], group: Group, settings: AttentionOptions) -> Tensor:
     if group.padded is None:
         query, key, value = (each.unflatten(0, (-1, group.width)).transpose(1, 2) for each in flat)
     else:
         query, key, value = (each[group.padded].transpose(1, 2) for each in flat)
     allowed = None if group.real is None else group.real[:, None, None, :]
-    if settings.reach is not None and settings.reach < group.width - 1:
+    if settings.half_window is not None and settings.half_window < group.width - 1:
         near = torch.ones(group.width, group.width, dtype=torch.bool, device=query.device)
-        near = near.triu_(-settings.reach).tril_(settings.reach)
+        near = near.triu_(-settings.half_window).tril_(settings.half_window)
         allowed = near if allowed is None else near & (allowed | ~allowed.mT)  # padding sees all
     output = F.scaled_dot_product_attention(
         query,
@@ -112,16 +112,19 @@ def _attend(flat: tuple[Tensor, ...], group: Group, settings: Settings) -> Tenso
     return output if group.unpadded is None else output[group.unpadded]
 
 
-def variable_length(
-    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, settings: Settings
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, settings: AttentionOptions
 ) -> Tensor:
-    """torch's kernel for GPUs, which takes the whole row at once. It has no dropout."""
+    """Call torch's `varlen_attn`, which takes the whole row at once on a GPU, with no dropout."""
     from torch.nn.attention.varlen import varlen_attn  # only recent releases have it
 
-    reach, dtype = -1 if settings.reach is None else settings.reach, computing_dtype(value)
+    half_window, dtype = (
+        -1 if settings.half_window is None else settings.half_window,
+        computing_dtype(value),
+    )
     query, key, value = (each.to(dtype).contiguous() for each in (query, key, value))
-    bounds, limit = sequences.bounds, sequences.length_limit
-    options: dict[str, Any] = {"scale": settings.scale, "window_size": (reach, reach)}
+    bounds, limit = sequences.cu_seqlens, sequences.length_limit
+    options: dict[str, Any] = {"scale": settings.scale, "window_size": (half_window, half_window)}
     return cast(Tensor, varlen_attn(query, key, value, bounds, bounds, limit, limit, **options))
 
 
@@ -130,5 +133,5 @@ def computing_dtype(values: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else values.dtype
 
 
-def offers_variable_length(device: torch.device) -> bool:
+def has_varlen_attention(device: torch.device) -> bool:
     return device.type == "cuda"

@@ -1,8 +1,8 @@
-"""Brings a flat row's sequences to a model's attention, through transformers' `AttentionInterface`.
+"""Dispatches a model's attention to our kernels, through transformers' `AttentionInterface`.
 
-A layer looks its function up in its config at every call, and again when checkpointing recomputes
-it. So the layers are pointed to ours for good, and ours passes any other call on. The model's own
-config is left alone.
+A layer looks its attention function up in its config at every call, and again when gradient
+checkpointing recomputes it. So the layers keep pointing to ours between calls, and ours passes any
+call without `sequences` on to the original. The model's own config is left alone.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from transformers import AttentionInterface, PretrainedConfig
 
 from .. import compat
 from . import attention_op
-from .attention import Sequences, Settings, eager, portable, variable_length
+from .attention import AttentionOptions, Sequences, grouped_sdpa, math_sdpa, varlen_attention
 from .dry_run import Mismatch
 
 _NAME = "mlm_collator"
@@ -23,7 +23,7 @@ _REPLACEABLE = ("sdpa", "eager")
 
 
 class _Routed:
-    """Stands for a layer's config, and differs only in the attention that it names."""
+    """A proxy for a layer's config, which differs only in its attention implementation."""
 
     def __init__(self, config: PretrainedConfig) -> None:
         vars(self)["original"] = config
@@ -67,11 +67,11 @@ def check_routable(encoder: nn.Module) -> None:
 
 
 def attention_arguments(encoder: nn.Module, sequences: Sequences) -> dict[str, Any]:
-    """What an encoder is given with a flat row, in place of a mask that grows with its square."""
+    """The arguments that tell an encoder where the sequences end, in place of a dense mask."""
     if "flash" in getattr(encoder.config, compat.ATTENTION_NAME):
         return {
             "attention_mask": None,
-            **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), sequences.bounds),
+            **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), sequences.cu_seqlens),
             **dict.fromkeys(("max_length_q", "max_length_k"), sequences.length_limit),
         }
     # transformers takes any mask of four dimensions for finished, and so builds none.
@@ -98,11 +98,15 @@ def _within_sequences(
         if others.get(name) is not None:
             raise Mismatch(f"its attention takes {name}")
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in tensors)
-    reach = None if sliding_window is None else sliding_window - 1  # it counts the token itself
-    kernel = portable if dropout and sequences.kernel is variable_length else sequences.kernel
-    if kernel in (portable, eager) and torch.compiler.is_compiling():
+    half_window = (
+        None if sliding_window is None else sliding_window - 1
+    )  # it counts the token itself
+    kernel = grouped_sdpa if dropout and sequences.kernel is varlen_attention else sequences.kernel
+    if kernel in (grouped_sdpa, math_sdpa) and torch.compiler.is_compiling():
         kernel = attention_op.attend
-    return kernel(query, key, value, sequences, Settings(scaling, dropout, reach))[None]
+    return kernel(query, key, value, sequences, AttentionOptions(scaling, dropout, half_window))[
+        None
+    ]
 
 
 AttentionInterface.register(_NAME, _attention)

@@ -1,10 +1,11 @@
-"""The portable attention as one operator, which a compiler need not look into.
+"""`grouped_sdpa` as a custom operator, which `torch.compile` does not trace into.
 
 Traced, its calls would follow each batch's lengths, and every batch would need a new graph. As an
-operator it leaves the whole model in one. The price is that its backward pass attends again.
+operator it leaves the whole model in one graph. The price is that the backward pass recomputes the
+attention.
 """
 
-# Annotations are not postponed here, as torch reads them.
+# There is no `from __future__ import annotations`, as `custom_op` reads the annotations.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .attention import Sequences, Settings, computing_dtype, portable
+from .attention import AttentionOptions, Sequences, computing_dtype, grouped_sdpa
 from .dry_run import forked_generators
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, settings: Settings
+    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, settings: AttentionOptions
 ) -> Tensor:
     dtype = computing_dtype(value)
     seed = torch.randint(2**62, (), device="cpu") if settings.dropout else None
@@ -28,7 +29,7 @@ def attend(
 
 @contextmanager
 def _attending(
-    tensors: tuple[Tensor, ...], sizes: Tensor, seed: Tensor | None, settings: Settings
+    tensors: tuple[Tensor, ...], sizes: Tensor, seed: Tensor | None, settings: AttentionOptions
 ) -> Iterator[tuple[Tensor, list[Tensor]]]:
     """The output, and the inputs by which it can be differentiated.
 
@@ -45,16 +46,18 @@ def _attending(
             generators = torch if device.type == "cpu" else torch.get_device_module(device)
             generators.set_rng_state(torch.Generator(device).manual_seed(int(seed)).get_state())
         query, key, value = leaves = [each.clone().detach().requires_grad_() for each in tensors]
-        sequences = Sequences(sizes[sizes > 0].numpy(), device, portable)
-        yield portable(query, key, value, sequences, settings), leaves
+        sequences = Sequences(sizes[sizes > 0].numpy(), device, grouped_sdpa)
+        yield grouped_sdpa(query, key, value, sequences, settings), leaves
 
 
 @torch.library.custom_op("mlm_collator::attend", mutates_args=())
 def _forward(
     query: Tensor, key: Tensor, value: Tensor, sizes: Tensor, seed: Tensor | None,
-    scale: float | None, dropout: float, reach: int | None,
+    scale: float | None, dropout: float, half_window: int | None,
 ) -> Tensor:  # fmt: skip
-    with _attending((query, key, value), sizes, seed, Settings(scale, dropout, reach)) as (
+    with _attending(
+        (query, key, value), sizes, seed, AttentionOptions(scale, dropout, half_window)
+    ) as (
         output,
         _,
     ):
@@ -64,9 +67,11 @@ def _forward(
 @torch.library.custom_op("mlm_collator::attend_backward", mutates_args=())
 def _backward(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, sizes: Tensor, seed: Tensor | None,
-    scale: float | None, dropout: float, reach: int | None,
+    scale: float | None, dropout: float, half_window: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    with _attending((query, key, value), sizes, seed, Settings(scale, dropout, reach)) as graph:
+    with _attending(
+        (query, key, value), sizes, seed, AttentionOptions(scale, dropout, half_window)
+    ) as graph:
         of_query, of_key, of_value = torch.autograd.grad(*graph, gradient)
     return of_query.contiguous(), of_key.contiguous(), of_value.contiguous()
 

@@ -1,4 +1,4 @@
-"""Where a batch's tokens, sequences and targets lie. It is worked out on the host."""
+"""Where a batch's tokens, sequences and targets lie, computed on the host; and position ids."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .dry_run import Inputs
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class BatchLayout:
     """Positions are flat indices into the batch."""
 
     real: Array  # (batch, length) whether it is a token and not padding
@@ -25,8 +25,8 @@ class Layout:
     targets: Array | None  # None unless the labels are one for each token
 
     @classmethod
-    def of(cls, inputs: Inputs) -> Layout:
-        """For tensors on an accelerator, this waits for it once."""
+    def of(cls, inputs: Inputs) -> BatchLayout:
+        """Read a batch's layout. Tensors on an accelerator cost one synchronisation."""
         rows, width = shape = inputs["input_ids"].shape
         host = {
             name: inputs[name].numpy(force=True)
@@ -69,16 +69,16 @@ class Layout:
         )
 
 
-def sent(values: Array, device: torch.device) -> Tensor:
+def from_host(values: Array, device: torch.device) -> Tensor:
     return to_device(torch.from_numpy(np.ascontiguousarray(values)), device)
 
 
-def moved(inputs: Inputs, device: torch.device) -> dict[str, Any]:
+def batch_to(inputs: Inputs, device: torch.device) -> dict[str, Any]:
     return recursively_apply(to_device, dict(inputs), device)
 
 
 def to_device(values: Tensor, device: torch.device) -> Tensor:
-    """Only CUDA is not waited for. MPS would read the host's memory after it was freed."""
+    """Copy a tensor, non-blocking only to CUDA: MPS could read host memory that was freed."""
     return values.to(device, non_blocking=device.type == "cuda")
 
 
@@ -89,7 +89,7 @@ def bucket(size: int) -> int:
 
 
 def padding_index(model: nn.Module) -> int | None:
-    """RoBERTa and its kin count positions from this id + 1. None for models that count from 0."""
+    """The id from which RoBERTa-like models count positions, plus one. None for other models."""
     for name, module in model.named_modules():
         if name.rpartition(".")[2] == "embeddings" and not isinstance(module, nn.Embedding):
             return getattr(module, "padding_idx", None)
@@ -108,7 +108,10 @@ def position_limit(model: nn.Module) -> int | None:
 
 
 def own_positions(ids: Tensor, ranks: Tensor, padding_index: int | None) -> Tensor:
-    """`ranks` count from 0 in each sequence. RoBERTa skips its padding id, even amid the text."""
+    """The position ids that a model gives each sequence by itself, from its `ranks` 0, 1, 2...
+
+    RoBERTa skips its padding id, even amid the text.
+    """
     if padding_index is None:
         return ranks
     counted = (ids != padding_index).long()

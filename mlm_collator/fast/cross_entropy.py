@@ -1,6 +1,9 @@
-"""The output layer and its cross-entropy, a chunk of targets at a time.
+"""Fused linear cross-entropy: the output layer and the loss, a chunk of targets at a time.
 
-A chunk's gradients are taken while its logits are at hand, so no logit is kept or computed twice.
+For `hidden` of shape (targets, width) and `weight` of shape (vocabulary, width), only a (chunk,
+vocabulary) block of logits exists at once. Its gradients are computed in the forward pass, while
+the block is at hand, so no logit is stored or computed twice. With BERT's 30,522 ids, a CPU's chunk
+is 2**23 // 30,522 = 274 targets, or 33 MB in float32.
 """
 
 from __future__ import annotations
@@ -18,14 +21,14 @@ _FEWEST_ROWS = 128  # with fewer, the time goes to reading the weights
 
 class Scores(NamedTuple):
     total: Tensor  # the summed loss, with smoothing and weights; the one to differentiate
-    losses: Tensor  # (targets,) without
+    losses: Tensor  # (targets,) with neither
     guesses: Tensor | None  # (targets,)
 
 
 def score_logits(
     logits: Tensor, labels: Tensor, smoothing: float, *, guess: bool, weights: Tensor | None = None
 ) -> Scores:
-    """For logits that exist already. `weights` has a value for each target."""
+    """The cross-entropy of (targets, vocabulary) logits. `weights` has one for each target."""
     log_probabilities = logits.float().log_softmax(1)
     losses = F.nll_loss(log_probabilities, labels, reduction="none")
     terms = losses.lerp(-log_probabilities.mean(1), smoothing) if smoothing else losses
@@ -43,92 +46,96 @@ def score_in_chunks(
     guess: bool,
     weights: Tensor | None = None,
 ) -> Scores:
-    """`score_logits` of `hidden @ weight.T + bias`, multiplied in the type of `hidden`."""
+    """`score_logits` of `hidden @ weight.T + bias`, multiplied in the dtype of `hidden`."""
     guesses = torch.empty_like(labels) if guess else None
     if not torch.is_grad_enabled():
         hidden, weight, bias = hidden.detach(), weight.detach(), bias.detach()
     with torch.autocast(hidden.device.type, enabled=False):
-        total, losses = _Chunked.apply(hidden, weight, bias, labels, smoothing, guesses, weights)
+        total, losses = _FusedLinearCrossEntropy.apply(
+            hidden, weight, bias, labels, smoothing, guesses, weights
+        )
     return Scores(total, losses, guesses)
 
 
-class _Chunked(torch.autograd.Function):
+class _FusedLinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any,
+        ctx: Any,
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor,
         labels: Tensor,
         smoothing: float,
         guesses: Tensor | None,
-        shares: Tensor | None,
+        loss_weights: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        exact = torch.promote_types(hidden.dtype, torch.float32)
-        gradients = of_hidden, of_weight, of_bias = [
-            torch.zeros_like(each, dtype=exact) if needed else None
-            for each, needed in zip((hidden, weight, bias), context.needs_input_grad, strict=False)
+        accumulate_dtype = torch.promote_types(hidden.dtype, torch.float32)
+        gradients = grad_hidden, grad_weight, grad_bias = [
+            torch.zeros_like(each, dtype=accumulate_dtype) if needed else None
+            for each, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
-        context.smoothing, arguments = smoothing, (hidden, weight, bias, labels, shares)
+        ctx.smoothing, arguments = smoothing, (hidden, weight, bias, labels, loss_weights)
         weight, bias = weight.to(hidden.dtype), bias.to(hidden.dtype)
-        losses = hidden.new_empty(len(labels), dtype=exact)
+        losses = hidden.new_empty(len(labels), dtype=accumulate_dtype)
         uniform = torch.zeros_like(losses)  # the losses against a uniform label
         rows = max(CHUNK.get(hidden.device.type, LARGE_CHUNK) // len(weight), _FEWEST_ROWS)
-        room = hidden.new_empty(min(rows, len(labels)), len(weight))
+        buffer = hidden.new_empty(min(rows, len(labels)), len(weight))
 
         for chunk in (slice(start, start + rows) for start in range(0, len(labels), rows)):
-            states, wanted = hidden[chunk], labels[chunk, None]
-            scores = torch.addmm(bias, states, weight.T, out=room[: len(states)]).to(exact)
+            states, targets = hidden[chunk], labels[chunk, None]
+            scores = torch.addmm(bias, states, weight.T, out=buffer[: len(states)]).to(
+                accumulate_dtype
+            )
             if guesses is not None:
                 guesses[chunk] = scores.argmax(1)
             torch.log_softmax(scores, 1, out=scores)
-            losses[chunk] = -scores.gather(1, wanted)[:, 0]
+            losses[chunk] = -scores.gather(1, targets)[:, 0]
             if smoothing:
                 uniform[chunk] = -scores.mean(1)
-            if not any(context.needs_input_grad):
+            if not any(ctx.needs_input_grad):
                 continue
 
-            errors = scores.exp_()  # the gradient of the logits: what is predicted less what is due
-            errors.scatter_add_(1, wanted, errors.new_full(wanted.shape, smoothing - 1))
+            grad_logits = scores.exp_()  # softmax less the one-hot target
+            grad_logits.scatter_add_(1, targets, grad_logits.new_full(targets.shape, smoothing - 1))
             if smoothing:
-                errors -= smoothing / len(weight)
-            if shares is not None:
-                errors *= shares[chunk, None]
-            if of_bias is not None:
-                of_bias += errors.sum(0)
-            errors = errors.to(hidden.dtype)
-            if of_hidden is not None:
-                of_hidden[chunk] = errors @ weight
-            if of_weight is not None and errors.dtype == exact:
-                of_weight.addmm_(errors.T, states)
-            elif of_weight is not None:
-                of_weight += errors.T @ states
+                grad_logits -= smoothing / len(weight)
+            if loss_weights is not None:
+                grad_logits *= loss_weights[chunk, None]
+            if grad_bias is not None:
+                grad_bias += grad_logits.sum(0)
+            grad_logits = grad_logits.to(hidden.dtype)
+            if grad_hidden is not None:
+                grad_hidden[chunk] = grad_logits @ weight
+            if grad_weight is not None and grad_logits.dtype == accumulate_dtype:
+                grad_weight.addmm_(grad_logits.T, states)
+            elif grad_weight is not None:
+                grad_weight += grad_logits.T @ states
 
-        context.save_for_backward(*gradients, *arguments)
-        context.mark_non_differentiable(losses)
+        ctx.save_for_backward(*gradients, *arguments)
+        ctx.mark_non_differentiable(losses)
         terms = losses.lerp(uniform, smoothing) if smoothing else losses
-        return (terms if shares is None else terms * shares).sum(), losses
+        return (terms if loss_weights is None else terms * loss_weights).sum(), losses
 
     @staticmethod
-    def backward(context: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        *gradients, hidden, weight, bias, labels, shares = context.saved_tensors
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        *gradients, hidden, weight, bias, labels, loss_weights = ctx.saved_tensors
         if torch.is_grad_enabled():  # create_graph=True
             gradients = _differentiable_gradients(
-                hidden, weight, bias, labels, shares, context.smoothing
+                hidden, weight, bias, labels, loss_weights, ctx.smoothing
             )
         scaled = (None if each is None else each * scale for each in gradients)
         return *scaled, None, None, None, None
 
 
 def _differentiable_gradients(
-    hidden: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, shares: Tensor | None,
+    hidden: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, loss_weights: Tensor | None,
     smoothing: float,
 ) -> list[Tensor | None]:  # fmt: skip
-    """For a second derivative, which needs all the logits after all."""
+    """Compute the gradients with a graph, for a second derivative. This needs all the logits."""
     # Views end the search here. A tied weight would also be reached through `hidden`.
     views = hidden, weight, bias = [each.view_as(each) for each in (hidden, weight, bias)]
     logits = F.linear(hidden, weight.to(hidden.dtype), bias.to(hidden.dtype))
-    total = score_logits(logits, labels, smoothing, guess=False, weights=shares).total
+    total = score_logits(logits, labels, smoothing, guess=False, weights=loss_weights).total
     learning = [each for each in views if each.requires_grad]
     found = iter(torch.autograd.grad(total, learning, create_graph=True))
     return [next(found) if each.requires_grad else None for each in views]

@@ -1,4 +1,4 @@
-"""Running a model on a sample of our own, so that neither it nor any generator can tell."""
+"""Dry runs: calling a model on a sample, with no effect on it or on any random generator."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ Forward = Callable[..., object]
 
 
 class Mismatch(Exception):
-    """A path does not give the ordinary result. The message says how."""
+    """A saving does not give the ordinary result. The message says how it differs."""
 
 
-def fault_in(trial: Callable[[], object]) -> str | None:
-    """What goes wrong in a trial, if anything. A model may raise whatever it likes."""
+def failure_of(check: Callable[[], object]) -> str | None:
+    """Run a check, and return why it failed, or None. A model may raise any exception."""
     try:
-        trial()
+        check()
     except Mismatch as mismatch:
         return str(mismatch)
     except torch.OutOfMemoryError:
@@ -35,8 +35,8 @@ def fault_in(trial: Callable[[], object]) -> str | None:
 
 
 @contextmanager
-def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """No dropout, gradients, autocast or user's hooks, and afterwards the same model and seeds."""
+def dry_run(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Turn off dropout, gradients, autocast and user's hooks; then restore model and RNGs."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
@@ -47,7 +47,7 @@ def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
         for module in model.modules():
-            stack.callback(_keeper(module))
+            stack.callback(_restorer(module))
         model.eval()
         model.training = True  # for a term that the loss has only in training
         yield
@@ -60,10 +60,11 @@ def forked_generators(device: torch.device) -> AbstractContextManager[None]:
     return torch.random.fork_rng([device], device_type=device.type)
 
 
-def _keeper(module: nn.Module) -> Callable[[], None]:
-    """What puts a module back as it is now.
+def _restorer(module: nn.Module) -> Callable[[], None]:
+    """Return a function that restores a module to its present state.
 
-    Some adapt to their first input: BigBird swaps its attention for good when that is short.
+    Some modules adapt to their first input: BigBird swaps its attention for good when that is
+    short.
     """
     training = module.training
     if type(module).__module__.startswith("torch."):  # such as FSDP's, whose state must move on
@@ -86,13 +87,13 @@ def _keeper(module: nn.Module) -> Callable[[], None]:
 
 
 def logits_for(model: Any, ids: torch.Tensor) -> torch.Tensor:
-    """Of a transformers model. If it has a decoder, that gets the same ids."""
+    """A transformers model's logits for `ids`. If it has a decoder, that gets the same ids."""
     decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     return model(input_ids=ids, **decoder).logits
 
 
 def tolerance(model: nn.Module, run: Callable[[], object]) -> float:
-    """How far two right paths may differ, by the precision that the model shows during `run`."""
+    """The relative error that rounding may cause, by the dtype that the model uses in `run`."""
     dtypes = set()
     layer = next((each for each in model.modules() if isinstance(each, nn.Linear)), nn.Identity())
     with layer.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype)):

@@ -13,13 +13,13 @@ from torch import nn
 
 from ..columns import LOSS_WEIGHTS, PACKED
 from . import changes
-from .attention import offers_variable_length
-from .batch_layout import Layout, moved
-from .dry_run import Forward, Inputs, undisturbed
-from .hooks import Shortcuts
+from .attention import has_varlen_attention
+from .batch_layout import BatchLayout, batch_to
+from .dry_run import Forward, Inputs, dry_run
+from .hooks import SavingHooks
 from .loss_detection import COUNT, OwnLoss, detect_loss
 from .packed_mask import DenseMask
-from .verify import Savings, Trials
+from .verify import Savings, Verifier
 from .verify_inputs import PER_TOKEN
 
 logger = logging.getLogger("mlm_collator")
@@ -74,22 +74,22 @@ class Findings:
         key = frozenset(batch.keys() - {*PER_TOKEN, PACKED, LOSS_WEIGHTS, COUNT})
         key |= {"input_ids"} & batch.keys()
         if key not in self._known.own_losses:
-            with undisturbed(self._model, self.device):
+            with dry_run(self._model, self.device):
                 own = detect_loss(self.signature, self._run, batch, self.device)
             self._known.own_losses[key] = own
         return self._known.own_losses[key]
 
-    def savings(self, shortcuts: Shortcuts | None, inputs: Inputs, level: int) -> Savings:
+    def savings(self, hooks: SavingHooks | None, inputs: Inputs, level: int) -> Savings:
         """`level` is that at which to log the lack of a large saving."""
         like = self._sample_inputs(inputs)
         key = self._circumstances(like)
         if key not in self._known.savings:
-            savings = Trials(self._model, self._forward, shortcuts, moved(like, self.device)).run()
+            savings = Verifier(self._model, self._forward, hooks, batch_to(like, self.device)).run()
             self.log_once(level if savings.lacks_a_large_one else logging.INFO, str(savings))
             self._known.savings[key] = savings
         return self._known.savings[key]
 
-    def with_dense_mask(self, inputs: Inputs, layout: Layout) -> dict[str, Any]:
+    def with_dense_mask(self, inputs: Inputs, layout: BatchLayout) -> dict[str, Any]:
         """Inputs with which the ordinary forward pass keeps packed sequences apart."""
         inputs = {name: values for name, values in inputs.items() if name != PACKED}
         if inputs.get("position_ids") is None:
@@ -97,8 +97,8 @@ class Findings:
         like = self._sample_inputs(inputs)
         key = self._circumstances(like)
         if key not in self._known.dense_masks:  # on every rank, whether or not its rows are packed
-            with undisturbed(self._model, self.device):
-                dense = DenseMask.tried_on(self._model, self._run, moved(like, self.device))
+            with dry_run(self._model, self.device):
+                dense = DenseMask.tried_on(self._model, self._run, batch_to(like, self.device))
             self._known.dense_masks[key] = dense
         dense = self._known.dense_masks[key]
         return dense.convert(self._model, inputs, layout) if layout.packed else inputs
@@ -137,7 +137,7 @@ class Findings:
     def _circumstances(self, like: Inputs) -> Hashable:
         weight = next(self._model.parameters())
         kind = weight.device.type
-        casts = offers_variable_length(weight.device) and torch.is_autocast_enabled(kind)
+        casts = has_varlen_attention(weight.device) and torch.is_autocast_enabled(kind)
         return (
             frozenset((name, getattr(v, "ndim", repr(v is True))) for name, v in like.items()),
             kind,

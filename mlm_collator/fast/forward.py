@@ -29,14 +29,14 @@ from transformers import PreTrainedModel
 from .. import compat
 from ..columns import GUIDE_COLUMNS, LOSS_WEIGHTS, PACKED, warn_of_unmarked_packing
 from ..guards import Guarded, WeightedLabels, unguarded
-from .batch_layout import Layout, moved, padding_index, sent
+from .batch_layout import BatchLayout, batch_to, from_host, padding_index
 from .dry_run import Forward, Inputs
 from .findings import Findings
-from .hooks import Route, Shortcuts, by_name
+from .hooks import Route, SavingHooks, by_name
 from .loss import BatchLoss, scored_labels
 from .loss_detection import COUNT
 from .outputs import TargetOutput, logits_in, with_loss
-from .unpadding import FlatRow
+from .unpadding import UnpaddedRow
 from .verify import CHUNKS, LAST_LAYER, TARGETS_ONLY, Savings
 
 _LEAST_PADDING = 0.05  # below this share, one ordinary attention call beats several
@@ -46,7 +46,7 @@ _LEAST_PADDING = 0.05  # below this share, one ordinary attention call beats sev
 class Request:
     """What a call is for."""
 
-    layout: Layout | None = None  # None takes the ordinary route
+    layout: BatchLayout | None = None  # None takes the ordinary route
     loss: BatchLoss | None = None  # given if it may stand in for the logits
     loss_only: bool = False  # the caller reads no other output
 
@@ -61,7 +61,7 @@ class FastForward:
         self._wrapped: Forward | None = vars(model).get("forward")  # such as Accelerate's autocast
         self._parameters = list(inspect.signature(model.forward).parameters)
         has_head = isinstance(model, PreTrainedModel) and model.base_model is not model
-        self.shortcuts = Shortcuts() if has_head else None
+        self.hooks = SavingHooks() if has_head else None
 
     def ordinary(self, model: nn.Module) -> Forward:
         return self._wrapped or MethodType(type(model).forward, model)
@@ -101,9 +101,9 @@ class FastForward:
     def _call(self, model: Any, inputs: Inputs, compiling: bool) -> object:
         call = _Call(self, model, inputs, compiling)
         forward = self.ordinary(model)
-        if call.route is None or self.shortcuts is None:
+        if call.route is None or self.hooks is None:
             return call.finish(forward(**call.inputs))
-        return call.finish(self.shortcuts.run(forward, call.inputs, call.route))
+        return call.finish(self.hooks.run(forward, call.inputs, call.route))
 
 
 class _Call:
@@ -129,7 +129,7 @@ class _Call:
         layout = self._layout(inputs)
         trains = self._fast.automatic and model.training and isinstance(given, Tensor)
         if layout is not None and (trains or layout.packed) and inputs["input_ids"].is_cpu:
-            inputs = moved(inputs, self._findings.device)  # only now, so the layout cost no wait
+            inputs = batch_to(inputs, self._findings.device)  # only now, so the layout cost no wait
         own = self._findings.own_loss(inputs) if isinstance(given, Tensor) else None
         weighted, counted = (inputs.get(name) is not None for name in (LOSS_WEIGHTS, COUNT))
         lost_weights = isinstance(given, WeightedLabels) and not weighted
@@ -150,26 +150,26 @@ class _Call:
         skips_logits = trains and not self._fast.keep_logits
         return Request(layout, self._own_loss if skips_logits else None)
 
-    def _layout(self, inputs: Inputs) -> Layout | None:
+    def _layout(self, inputs: Inputs) -> BatchLayout | None:
         ids, marker = inputs.get("input_ids"), inputs.get(PACKED)
         if not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.numel():
             if marker is not None and torch.as_tensor(marker).any():
                 raise ValueError("Packed rows need input_ids of shape (batch, length).")
             return None
-        layout = Layout.of(inputs)
+        layout = BatchLayout.of(inputs)
         if layout.packed and marker is None and padding_index(self._model) is not None:
             warn_of_unmarked_packing()  # even with no restart, its positions will move
         return layout
 
-    def _choose_route(self, layout: Layout) -> Route | None:
+    def _choose_route(self, layout: BatchLayout) -> Route | None:
         fast, findings, request = self._fast, self._findings, self._request
         labelled = self._model.training and self.inputs.get("labels") is not None
         if not (request.loss_only or layout.packed or fast.keep_logits or labelled):
             return None
         level = logging.WARNING if fast.automatic else logging.INFO
-        if fast.shortcuts is not None:
-            fast.shortcuts.attach(self._model, findings.structure)
-        savings, user = findings.savings(fast.shortcuts, self.inputs, level), findings.user_code
+        if fast.hooks is not None:
+            fast.hooks.attach(self._model, findings.structure)
+        savings, user = findings.savings(fast.hooks, self.inputs, level), findings.user_code
         if any(user._replace(forward=user.forward and not fast.keep_logits)):
             findings.log_once(level, "savings that your hooks or code could notice are off")
 
@@ -189,22 +189,24 @@ class _Call:
             return None if row is None else Route(row)
 
         device = self.inputs.pop("labels").device
-        self._places = sent(layout.scored(savings.shift), device)
+        self._places = from_host(layout.scored(savings.shift), device)
         route = Route.to_targets(layout, row, savings.shift, device, bucketed=self._compiling)
         route.stops_early = CHUNKS in savings
         route.narrows = LAST_LAYER in savings and not user.encoder
         return route
 
-    def _flat_row(self, layout: Layout, savings: Savings, *, unpads: bool) -> FlatRow | None:
+    def _flat_row(
+        self, layout: BatchLayout, savings: Savings, *, unpads: bool
+    ) -> UnpaddedRow | None:
         """If there is none, the inputs get the mask that they need in its place."""
-        inputs, user, shortcuts = self.inputs, self._findings.user_code, self._fast.shortcuts
-        if savings.unpadding is None or user.encoder or shortcuts is None:
+        inputs, user, hooks = self.inputs, self._findings.user_code, self._fast.hooks
+        if savings.unpadding is None or user.encoder or hooks is None:
             self.inputs = self._findings.with_dense_mask(inputs, layout)
             return None
-        shortcuts.route_attention(self._model)
+        hooks.route_attention(self._model)
         if (layout.packed or unpads) and layout.real.any():
             device = inputs["input_ids"].device
-            return FlatRow(layout, savings.unpadding, device, bucketed=self._compiling)
+            return UnpaddedRow(layout, savings.unpadding, device, bucketed=self._compiling)
         full = layout.sequences is not None and layout.real.all()
         if full and inputs.get("position_ids") is None and not any(user):
             inputs["attention_mask"] = None  # transformers would wait for the device to see that
@@ -230,7 +232,7 @@ class _Call:
         return loss.of_hidden(places, hidden, weight, logits.flatten(), guess=guess)
 
 
-def _pays_to_unpad(layout: Layout, savings: Savings) -> bool:
+def _pays_to_unpad(layout: BatchLayout, savings: Savings) -> bool:
     if layout.sequences is None or not 0 < layout.real.mean() <= 1 - _LEAST_PADDING:
         return False
     if not (savings.left_padding or layout.real[:, 0].all()):

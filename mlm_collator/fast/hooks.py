@@ -1,8 +1,8 @@
-"""Hooks that take a model's own forward pass past the padding and the positions with no target.
+"""Forward hooks that unpad the encoder's inputs, and select the targets before the head.
 
 The model's code still runs and its weights keep their names, so wrappers and checkpoints notice
-nothing. No `forward` has room for our arguments, so the hooks read them from an attribute that
-their module has during a call. They hold no state, so a module may be copied, moved or shared.
+nothing. No `forward` has room for our arguments, so a hook reads them from an attribute that its
+module has during a call. The hooks hold no state, so a module may be copied, moved or shared.
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ from torch.utils.hooks import RemovableHandle
 
 from .. import compat
 from . import attention_dispatch
-from .batch_layout import Layout, bucket, sent
+from .batch_layout import BatchLayout, bucket, from_host
 from .dry_run import Forward, Inputs
-from .unpadding import FlatRow
+from .unpadding import UnpaddedRow
 
 Hook = Callable[..., Any]
 _ROUTE, _PARAMETERS = "_fast_route", "_fast_parameters"  # attributes of the hooked modules
@@ -29,22 +29,22 @@ _ROUTE, _PARAMETERS = "_fast_route", "_fast_parameters"  # attributes of the hoo
 
 @dataclass
 class Route:
-    """The shortcuts of one call."""
+    """The savings that one call takes."""
 
-    row: FlatRow | None = None  # the encoder works on this
+    row: UnpaddedRow | None = None  # the encoder works on this
     kept: Tensor | None = None  # the head gets only these of the encoder's flat outputs
     narrows: bool = False  # and so does what follows the last layer's attention
     last_attention: nn.Module | None = None
     stops_early: bool = False  # the output layer gets nothing, and so returns just its bias
-    # What the output layer would have had, and the type in which it computes:
+    # What the output layer would have had, and the dtype in which it computes:
     hidden: Tensor | None = None
     dtype: torch.dtype | None = None
 
     @classmethod
     def to_targets(
         cls,
-        layout: Layout,
-        row: FlatRow | None,
+        layout: BatchLayout,
+        row: UnpaddedRow | None,
         shift: int,
         device: torch.device,
         *,
@@ -54,10 +54,10 @@ class Route:
         kept = layout.scored(shift) - shift
         kept = kept if row is None else row.host_places[kept]
         slots = max(bucket(len(kept)) if bucketed else len(kept), 1)
-        return cls(row, sent(np.pad(kept, (0, slots - len(kept))), device))
+        return cls(row, from_host(np.pad(kept, (0, slots - len(kept))), device))
 
 
-class Shortcuts:
+class SavingHooks:
     """Keeps the hooks on a model's current parts.
 
     They stay between calls, as gradient checkpointing calls layers again in the backward pass, and
@@ -71,8 +71,8 @@ class Shortcuts:
         self._handles: list[RemovableHandle] = []
         self._routed: list[nn.Module] | None = None
 
-    def __reduce__(self) -> tuple[type[Shortcuts], tuple[()]]:
-        return Shortcuts, ()  # a copy attaches anew
+    def __reduce__(self) -> tuple[type[SavingHooks], tuple[()]]:
+        return SavingHooks, ()  # a copy attaches anew
 
     def attach(self, model: Any, structure: object) -> None:
         if structure is self._structure:
@@ -174,7 +174,7 @@ def _take_hidden(layer: nn.Module, args: tuple[Tensor], kwargs: dict[str, Any]) 
 
 
 def _give_bias(layer: nn.Linear, args: object, kwargs: object, nothing: Tensor) -> Tensor | None:
-    """The model may yet add a bias of its own to this, as ESM does."""
+    """Return the bias in place of the logits. The model may add another, as ESM does."""
     route = getattr(layer, _ROUTE)
     if route is None or not route.stops_early:
         return None

@@ -90,8 +90,8 @@ def temporarily_installed(model: nn.Module) -> Iterator[None]:
                 stack.callback(vars(model).pop, name)
             if "forward" in before:
                 stack.callback(vars(model).update, forward=before["forward"])
-            if fast.shortcuts is not None:
-                stack.callback(fast.shortcuts.detach)
+            if fast.hooks is not None:
+                stack.callback(fast.hooks.detach)
         yield
 
 

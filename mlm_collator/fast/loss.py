@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers.utils import ModelOutput
 
 from ..columns import IGNORE_INDEX, LOSS_WEIGHTS
-from .batch_layout import Layout, to_device
+from .batch_layout import BatchLayout, to_device
 from .cross_entropy import Scores, score_in_chunks, score_logits
 from .dry_run import Inputs
 from .loss_detection import COUNT, OwnLoss
@@ -150,6 +150,6 @@ def scored_labels(batch: Inputs, own: OwnLoss) -> Tensor:
         return labels
     labels = labels.clone()
     labels[:, 0] = IGNORE_INDEX
-    if "position_ids" in batch and Layout.of(batch).packed:
+    if "position_ids" in batch and BatchLayout.of(batch).packed:
         labels[batch["position_ids"] == 0] = IGNORE_INDEX
     return labels

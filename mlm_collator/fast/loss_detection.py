@@ -1,4 +1,4 @@
-"""What a model's own loss is, found by watching it compute one."""
+"""Detects what a model's own loss is, by watching it compute one."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ..columns import IGNORE_INDEX, LOSS_WEIGHTS, PACKED
-from .batch_layout import moved
+from .batch_layout import batch_to
 from .dry_run import Forward, Inputs
 from .outputs import logits_at_targets, logits_in, loss_in, relative_error
 
@@ -61,12 +61,12 @@ class OwnLoss:
 
 
 def detect_loss(unread: OwnLoss, forward: Forward, batch: Inputs, device: torch.device) -> OwnLoss:
-    """From a short sample of a real batch. Call this within `undisturbed`."""
+    """Detect the loss on a short sample of a real batch. Call this within `dry_run`."""
     if "labels" not in unread.accepted(batch):
         return replace(unread, exists=False, shift=0)
     for length in (_SAMPLE_LENGTH, None):  # some models take no other length than their own
         with suppress(Exception):
-            sample = moved(_sample_of(batch, length), device)
+            sample = batch_to(_sample_of(batch, length), device)
             return read_loss(replace(unread, known=True), forward, sample)
     return unread  # the first real call will raise what the model has to say
 
@@ -94,7 +94,7 @@ def read_loss(unread: OwnLoss, forward: Forward, sample: Inputs) -> OwnLoss:
 
 
 class _Watcher(TorchFunctionMode):
-    """Notes which scores are held against which labels."""
+    """Records the logits and the labels of each cross-entropy that is computed."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -39,7 +39,7 @@ def tensors_in(outputs: object) -> Iterator[Tensor]:
 
 
 def loss_in(outputs: object) -> Tensor | None:
-    """A scalar, or under `DataParallel` one for each replica."""
+    """The loss in a model's outputs: a scalar, or under `DataParallel` one for each replica."""
     if isinstance(outputs, Mapping):
         return outputs.get("loss")
     first = next(tensors_in(outputs), None)
@@ -67,7 +67,7 @@ def target_positions(labels: Tensor) -> Tensor:
 
 
 def logits_at_targets(outputs: object, labels: Tensor, shift: int = 0) -> Tensor | None:
-    """(targets, vocabulary), each `shift` positions before its label. None if there are none."""
+    """The (targets, vocabulary) logits, each from `shift` positions before its label, or None."""
     logits, targets = logits_in(outputs), target_positions(labels)
     if logits is None:
         return None

@@ -1,7 +1,7 @@
-"""Packed rows for a model that cannot take a flat row: a mask with a cell for each pair of tokens.
+"""A block-diagonal attention mask, for packed rows in a model that cannot be unpadded.
 
 The format of that mask depends on the model and on the transformers release, and a wrong one often
-raises nothing. So each format is tried on the model at hand, and the first that works is kept.
+raises nothing. So each format is verified on the model at hand, and the first that works is kept.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from ..columns import PACKED
-from .batch_layout import Layout, own_positions, padding_index, sent
-from .dry_run import Forward, Inputs, fault_in
+from .batch_layout import BatchLayout, from_host, own_positions, padding_index
+from .dry_run import Forward, Inputs, failure_of
 from .verify_inputs import PackedSample
 
 Format = Callable[[nn.Module, Tensor], Any]  # (batch, query, key) bool -> an attention_mask
@@ -33,10 +33,10 @@ def _three_dimensional(model: nn.Module, allowed: Tensor) -> Tensor:
 
 
 def _by_layer_type(model: Any, allowed: Tensor) -> dict[str, Tensor]:
-    reach = model.config.local_attention // 2
+    half_window = model.config.local_attention // 2
     return {
         "full_attention": _additive(model, allowed),
-        "sliding_attention": _additive(model, allowed.triu(-reach).tril(reach)),
+        "sliding_attention": _additive(model, allowed.triu(-half_window).tril(half_window)),
     }
 
 
@@ -48,7 +48,7 @@ class DenseMask:
 
     @classmethod
     def tried_on(cls, model: nn.Module, forward: Forward, like: Inputs) -> DenseMask:
-        """Call this within `undisturbed`."""
+        """Find the format that this model reads rightly. Call this within `dry_run`."""
         faults = []
         for format in (_additive, _three_dimensional, _by_layer_type):
             if format is _by_layer_type and not hasattr(
@@ -56,7 +56,7 @@ class DenseMask:
             ):
                 continue
             dense = cls(format, padding_index(model))
-            fault = fault_in(partial(dense._try, model, forward, like))
+            fault = failure_of(partial(dense._try, model, forward, like))
             if fault is None:
                 return dense
             faults.append(f"with the {format.__name__[1:].replace('_', ' ')} mask, {fault}")
@@ -64,12 +64,12 @@ class DenseMask:
 
     def _try(self, model: nn.Module, forward: Forward, like: Inputs) -> None:
         def run(inputs: Inputs) -> object:
-            return forward(**self.convert(model, inputs, Layout.of(inputs)))
+            return forward(**self.convert(model, inputs, BatchLayout.of(inputs)))
 
         PackedSample(model, forward, like).check(run)
 
-    def convert(self, model: nn.Module, inputs: Inputs, layout: Layout) -> dict[str, Any]:
-        """Packed inputs -> those with which the ordinary forward pass keeps the sequences apart."""
+    def convert(self, model: nn.Module, inputs: Inputs, layout: BatchLayout) -> dict[str, Any]:
+        """Return inputs with which the ordinary forward pass keeps packed sequences apart."""
         ids, sequences = inputs["input_ids"], layout.sequences
         converted = {name: values for name, values in inputs.items() if name != PACKED}
         converted["position_ids"] = own_positions(ids, inputs["position_ids"], self.padding_index)
@@ -83,5 +83,5 @@ class DenseMask:
             )
         numbers = np.full(layout.shape, -1)  # so padding sees padding
         numbers.flat[sequences.values] = sequences.spread(np.arange(len(sequences)))
-        each = sent(numbers, ids.device)
+        each = from_host(numbers, ids.device)
         return converted | {"attention_mask": self.format(model, each[:, :, None] == each[:, None])}

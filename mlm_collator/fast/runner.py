@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..columns import IGNORE_INDEX
 from . import changes
-from .batch_layout import Layout
+from .batch_layout import BatchLayout
 from .cross_entropy import Scores, score_logits
 from .dry_run import Inputs
 from .findings import Findings
@@ -20,7 +20,7 @@ from .loss_detection import OwnLoss
 from .outputs import TargetOutput, logits_at_targets
 
 
-class Objective:
+class ModelRunner:
     """`model` is the caller's own. The wrapper that synchronises the ranks comes with each call."""
 
     def __init__(self, model: nn.Module, *, fast: bool) -> None:
@@ -38,18 +38,18 @@ class Objective:
             )
         return own
 
-    def with_dense_mask(self, inputs: Inputs, layout: Layout) -> dict[str, Any]:
+    def with_dense_mask(self, inputs: Inputs, layout: BatchLayout) -> dict[str, Any]:
         """Inputs with which any ordinary forward pass keeps packed sequences apart."""
         return self._findings().with_dense_mask(inputs, layout)
 
-    def outputs(self, wrapper: nn.Module, inputs: Inputs, layout: Layout) -> Any:
+    def outputs(self, wrapper: nn.Module, inputs: Inputs, layout: BatchLayout) -> Any:
         return self._run(wrapper, inputs, Request(layout))
 
     def loss(
         self,
         wrapper: nn.Module,
         inputs: Inputs,
-        layout: Layout,
+        layout: BatchLayout,
         *,
         loss_only: bool = True,
         smoothing: float = 0.0,

@@ -1,4 +1,4 @@
-"""A padded or packed batch as one flat row of real tokens, and an encoder's inputs for that row."""
+"""Unpadding: a padded or packed batch as one flat row of real tokens."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from .. import compat
 from ..ragged import Array, Ragged
 from . import attention_dispatch
-from .attention import Kernel, Sequences, eager, portable
-from .batch_layout import Layout, bucket, own_positions, padding_index, sent
+from .attention import Kernel, Sequences, grouped_sdpa, math_sdpa
+from .batch_layout import BatchLayout, bucket, from_host, own_positions, padding_index
 
 
 @dataclass(frozen=True)
@@ -27,19 +27,26 @@ class Unpadding:
 
     @classmethod
     def suggested_by(cls, encoder: nn.Module) -> Unpadding:
-        """A guess from the encoder's parts, for a trial to judge."""
+        """Guess the settings from the encoder's modules. `Verifier` checks the guess."""
         embeddings = getattr(encoder, "embeddings", nn.Identity())
-        kernel = eager if getattr(encoder.config, compat.ATTENTION_NAME) == "eager" else portable
+        kernel = (
+            math_sdpa if getattr(encoder.config, compat.ATTENTION_NAME) == "eager" else grouped_sdpa
+        )
         if "attention_mask" in inspect.signature(embeddings.forward).parameters:
             return cls(embeds_rows=True, padding_index=None, kernel=kernel)
         return cls(embeds_rows=False, padding_index=padding_index(encoder), kernel=kernel)
 
 
-class FlatRow:
+class UnpaddedRow:
     """The real tokens of a batch, sequence after sequence."""
 
     def __init__(
-        self, layout: Layout, unpadding: Unpadding, device: torch.device, *, bucketed: bool = False
+        self,
+        layout: BatchLayout,
+        unpadding: Unpadding,
+        device: torch.device,
+        *,
+        bucketed: bool = False,
     ) -> None:
         assert layout.sequences is not None
         self.shape, self.packed, self.unpadding = layout.shape, layout.packed, unpadding
@@ -52,11 +59,14 @@ class FlatRow:
         tokens = np.where(real, sequences.values, layout.sequences.values[0])
 
         self.sequences = Sequences(sequences.sizes, device, unpadding.kernel)
-        self._tokens, self._places = sent(tokens, device), sent(self.host_places, device)
-        self._ranks = sent(sequences.ranks[None], device) if self.packed else None
+        self._tokens, self._places = from_host(tokens, device), from_host(self.host_places, device)
+        self._ranks = from_host(sequences.ranks[None], device) if self.packed else None
         if self.packed and unpadding.embeds_rows:
             filled = np.arange(self.sequences.longest) < sequences.sizes[:, None]
-            self._filled, self._in_rows = sent(filled, device), sent(np.flatnonzero(filled), device)
+            self._filled, self._in_rows = (
+                from_host(filled, device),
+                from_host(np.flatnonzero(filled), device),
+            )
 
     def flatten(self, padded: Tensor) -> Tensor:
         """(batch, length, ...) -> (1, tokens, ...)"""
@@ -103,7 +113,7 @@ class FlatRow:
 
 
 def _longest_first(sequences: Ragged, *, bucketed: bool) -> Ragged:
-    """So that equal lengths lie together. Sequences of -1 fill the row up to its bucket."""
+    """Sort the sequences by length. If `bucketed`, sequences of -1 fill the row up."""
     values, sizes = sequences.values, sequences.sizes
     if bucketed and (spare := bucket(len(values)) - len(values)):
         fillers: Array = np.diff([*range(0, spare, sizes.max()), spare])

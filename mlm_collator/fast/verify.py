@@ -1,4 +1,4 @@
-"""Which savings a model gets. Each is tried once, and kept if it gives the ordinary result."""
+"""Verifies each saving on a model. A saving is kept only if it gives the ordinary result."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from ..columns import PACKED
 from . import attention, attention_dispatch
-from .batch_layout import Layout, sent
-from .dry_run import Forward, Inputs, Mismatch, fault_in, undisturbed
-from .hooks import Route, Shortcuts
+from .batch_layout import BatchLayout, from_host
+from .dry_run import Forward, Inputs, Mismatch, dry_run, failure_of
+from .hooks import Route, SavingHooks
 from .loss_detection import OwnLoss, read_loss
 from .outputs import logits_in, relative_error, tensors_in
-from .unpadding import FlatRow, Unpadding
+from .unpadding import UnpaddedRow, Unpadding
 from .verify_inputs import PackedSample, PaddedSample, check_window
 
 NO_PADDING, TARGETS_ONLY, CHUNKS = "no padding", "logits at targets only", "logits in chunks"
@@ -45,35 +45,35 @@ class Savings:
         return f"on: {on}" + (f"; off: {', '.join(off)}" if off else "")
 
 
-class Trials:
-    """The trials of one model, with inputs of the kinds that `like` has."""
+class Verifier:
+    """Checks the savings on one model, with samples that have the same columns as `like`."""
 
     def __init__(
-        self, model: Any, forward: Forward, shortcuts: Shortcuts | None, like: Inputs
+        self, model: Any, forward: Forward, hooks: SavingHooks | None, like: Inputs
     ) -> None:
-        self._model, self._forward, self._shortcuts, self._like = model, forward, shortcuts, like
+        self._model, self._forward, self._hooks, self._like = model, forward, hooks, like
         self._device = like["input_ids"].device
         self._savings = Savings()
 
     def run(self) -> Savings:
         savings, kind = self._savings, self._device.type
         precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        routed = [] if self._shortcuts is None else attention_dispatch.route(self._model.base_model)
-        with undisturbed(self._model, self._device):
-            if self._try(NO_PADDING, self._unpadding) and attention.offers_variable_length(
+        routed = [] if self._hooks is None else attention_dispatch.route(self._model.base_model)
+        with dry_run(self._model, self._device):
+            if self._try(NO_PADDING, self._unpadding) and attention.has_varlen_attention(
                 self._device
             ):
                 with torch.autocast(kind, precision, enabled=precision is not None):
-                    self._try(VARIABLE_LENGTH, self._variable_length)
+                    self._try(VARIABLE_LENGTH, self._varlen_attention)
             if "labels" in self._like and self._try(TARGETS_ONLY, self._targets_only):
                 self._try(CHUNKS, self._chunks)
                 self._try(LAST_LAYER, self._last_layer)
         attention_dispatch.unroute(routed)
         return savings
 
-    def _try(self, saving: str, trial: Callable[[], None]) -> bool:
+    def _try(self, saving: str, check: Callable[[], None]) -> bool:
         no_encoder = "it has no transformers encoder with a head on it"
-        self._savings.faults[saving] = no_encoder if self._shortcuts is None else fault_in(trial)
+        self._savings.faults[saving] = no_encoder if self._hooks is None else failure_of(check)
         return saving in self._savings
 
     @cached_property
@@ -81,12 +81,14 @@ class Trials:
         return PaddedSample(self._model, self._forward, self._like, "left")
 
     def _run(self, inputs: Inputs, route: Route) -> object:
-        assert self._shortcuts is not None
+        assert self._hooks is not None
         plain = {name: values for name, values in inputs.items() if name != PACKED}
-        return self._shortcuts.run(self._forward, plain, route)
+        return self._hooks.run(self._forward, plain, route)
 
     def _unpadded(self, inputs: Inputs, unpadding: Unpadding) -> object:
-        return self._run(inputs, Route(_NoisyRow(Layout.of(inputs), unpadding, self._device)))
+        return self._run(
+            inputs, Route(_NoisyPadding(BatchLayout.of(inputs), unpadding, self._device))
+        )
 
     def _unpadding(self) -> None:
         encoder = self._model.base_model
@@ -94,7 +96,7 @@ class Trials:
         check_window(self._model)
         unpadding = Unpadding.suggested_by(encoder)
         run = partial(self._unpadded, unpadding=unpadding)
-        if fault_in(partial(self._sample.check, run)):
+        if failure_of(partial(self._sample.check, run)):
             self._sample = PaddedSample(self._model, self._forward, self._like, "right")
             self._sample.check(run)
             self._savings.left_padding = False
@@ -106,17 +108,17 @@ class Trials:
             each.ndim > 2 or each.shape == shape for each in tensors_in(self._sample.outputs)
         )
 
-    def _variable_length(self) -> None:
-        """In the precision of the real calls, each layer's attention must be the portable one."""
+    def _varlen_attention(self) -> None:
+        """Hold each layer's `varlen_attention` against `grouped_sdpa`, in the real calls' dtype."""
         unpadding = self._savings.unpadding
         assert unpadding is not None
-        if unpadding.kernel is attention.eager:
+        if unpadding.kernel is attention.math_sdpa:
             raise Mismatch("the model's attention is eager")
         errors = []
 
         def both(*arguments: Any) -> Tensor:
-            expected = attention.portable(*arguments)
-            errors.append(relative_error(attention.variable_length(*arguments), expected))
+            expected = attention.grouped_sdpa(*arguments)
+            errors.append(relative_error(attention.varlen_attention(*arguments), expected))
             return expected
 
         self._unpadded(self._sample.inputs, replace(unpadding, kernel=both))
@@ -124,7 +126,7 @@ class Trials:
             raise Mismatch("the model's own flash attention takes the sequences")
         if max(errors) > 2e-2:
             raise Mismatch(f"its results differ by {max(errors):.2%}")
-        self._savings.unpadding = replace(unpadding, kernel=attention.variable_length)
+        self._savings.unpadding = replace(unpadding, kernel=attention.varlen_attention)
 
     def _targets_only(self) -> None:
         sample, savings = self._sample, self._savings
@@ -142,8 +144,8 @@ class Trials:
         self._check_at_targets(narrows=False)
 
     def _last_layer(self) -> None:
-        drops_layers = getattr(self._model.config, "layerdrop", 0)  # which a trial cannot show
-        if drops_layers or fault_in(partial(self._check_at_targets, narrows=True)):
+        drops_layers = getattr(self._model.config, "layerdrop", 0)  # which a check cannot show
+        if drops_layers or failure_of(partial(self._check_at_targets, narrows=True)):
             raise Mismatch("its layers do not allow it")
 
     def _check_at_targets(self, *, narrows: bool) -> None:
@@ -156,9 +158,9 @@ class Trials:
         self, *, stops_early: bool = False, narrows: bool = False
     ) -> tuple[object, Route]:
         inputs, unpadding = dict(self._sample.inputs), self._savings.unpadding
-        layout = Layout.of(inputs)
+        layout = BatchLayout.of(inputs)
         del inputs["labels"]
-        row = None if unpadding is None else FlatRow(layout, unpadding, self._device)
+        row = None if unpadding is None else UnpaddedRow(layout, unpadding, self._device)
         route = Route.to_targets(layout, row, self._savings.shift, self._device)
         route.stops_early, route.narrows = stops_early, narrows
         return self._run(inputs, route), route
@@ -182,10 +184,10 @@ class Trials:
             raise Mismatch("it transforms its logits")
 
 
-class _NoisyRow(FlatRow):
-    """Restores the padding as loud noise, so that a head which reads it cannot pass by luck."""
+class _NoisyPadding(UnpaddedRow):
+    """Fills the padding with large values, so that a head which reads it cannot pass by luck."""
 
     def restore(self, flat: Tensor) -> Tensor:
         restored = super().restore(flat)
-        padding = sent(~self.host_real, flat.device).view(*self.shape, 1)
+        padding = from_host(~self.host_real, flat.device).view(*self.shape, 1)
         return restored + padding * torch.linspace(-30, 30, flat.shape[-1]).to(flat)

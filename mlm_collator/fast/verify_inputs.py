@@ -1,4 +1,4 @@
-"""A few dozen tokens on which a path must give the ordinary result. Every rank makes the same."""
+"""The samples on which savings are verified: a few dozen tokens, the same on every rank."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def _sequences(model: nn.Module, like: Inputs) -> list[dict[str, Tensor]]:
 
 
 def _others(like: Inputs, rows: int) -> dict[str, Any]:
-    """Flags as they are, and the first values of what has one for each row."""
+    """The sample's other inputs: flags as they are, and the first values of per-row columns."""
     return {
         name: value[torch.arange(rows) % len(value)] if isinstance(value, Tensor) else value
         for name, value in like.items()
@@ -151,7 +151,10 @@ class PackedSample:
 
 
 def _check_unmoved(after: Tensor, before: Tensor) -> None:
-    """After a change to another sequence. Untrained weights leak less than any tolerance."""
+    """Check that outputs ignore a change to another sequence.
+
+    They must match almost exactly, as untrained weights leak less than any relative tolerance.
+    """
     if not torch.allclose(after, before, rtol=0, atol=1e-6):
         raise Mismatch("tokens attend across sequences")
 

@@ -15,8 +15,9 @@ from ..checks import integer
 from ..columns import IGNORE_INDEX
 from ..masking import GONE
 from ..ragged import Array, Ragged
+from ..stats import Share
 from ..vocabulary import Vocabulary
-from .audit_report import Audit, Comparison, Estimate
+from .audit_report import Audit, Comparison
 
 _LISTED_WEIGHTS = 6
 
@@ -118,7 +119,7 @@ def _audit(
 
 
 def without_schedule(collator: Any) -> Any:
-    """No step is being trained here, so a rate schedule gives way to `mlm_probability`."""
+    """A copy of the collator that masks at `mlm_probability`, if it has a rate schedule."""
     if getattr(collator, "rate_schedule", None):
         collator = copy.copy(collator)
         collator.rate_schedule = None
@@ -127,7 +128,7 @@ def without_schedule(collator: Any) -> Any:
 
 def _by_weight(
     collator: Any, batches: list[list[Any]], target: Array, rows: Ragged
-) -> dict[str, Estimate]:
+) -> dict[str, Share]:
     """The rate at each weight that our collator gives, or in each quarter if there are many."""
     if not hasattr(collator, "plan"):
         return {}
@@ -153,7 +154,7 @@ def _by_weight(
         members = allowed & (bands == band)
         low = flat[members].min()
         counts = (rows.subset(np.flatnonzero(each)).sizes for each in (members & target, members))
-        rates[f"{low:.3g}" + f" to {top:.3g}" * bool(low < top)] = Estimate.of_ratio(*counts)
+        rates[f"{low:.3g}" + f" to {top:.3g}" * bool(low < top)] = Share.of_ratio(*counts)
     return rates
 
 
@@ -224,7 +225,7 @@ def _unnamed_specials(examples: list[Any], seen: Array) -> Iterable[int]:
 
 
 def _open(example: Mapping[str, Any], spared: list[int]) -> Array:
-    """Where the example allows a target."""
+    """Which positions the example's own columns allow as targets."""
     allowed = ~np.isin(example["input_ids"], spared)
     for name, barred in (
         ("attention_mask", 0),

@@ -5,44 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from statistics import NormalDist
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..masking import Treatment
 from ..ragged import Array
-from ..stats import table
+from ..stats import Share, table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-class Estimate(NamedTuple):
-    """A share and its 95% confidence interval."""
-
-    value: float
-    low: float
-    high: float
-
-    @classmethod
-    def of_ratio(cls, parts: Array, wholes: Array) -> Estimate:
-        """Sum over sum. The error comes from how sequences differ, as tokens in one are not
-        independent: a binomial interval would be far too wide for exact counts."""
-        total, count = wholes.sum(), len(wholes)
-        if not total:
-            return cls(np.nan, np.nan, np.nan)
-        value = float(parts.sum() / total)
-        if count == 1:
-            return cls(value, 0.0, 1.0)
-        margin = 1.96 * float(np.std(parts - value * wholes, ddof=1) * np.sqrt(count) / total)
-        return cls(value, value - margin, value + margin)
-
-    def __float__(self) -> float:
-        return self.value
-
-    def __str__(self) -> str:
-        margin = 50 * (self.high - self.low)
-        return "-" if np.isnan(self.value) else f"{self.value:.2%} ± {margin:.2f}"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -57,30 +29,30 @@ class Audit:
     specials_inserted: int
     run_lengths: dict[int, int]  # length of a run of neighbouring targets -> how many
     seconds_per_batch: float
-    by_weight: dict[str, Estimate] = field(default_factory=dict)  # the rate at each weight
+    by_weight: dict[str, Share] = field(default_factory=dict)  # the rate at each weight
 
     @property
     def targets(self) -> Array:
         return self.treated.sum(1)
 
     @property
-    def rate(self) -> Estimate:
-        return Estimate.of_ratio(self.targets, self.eligible)
+    def rate(self) -> Share:
+        return Share.of_ratio(self.targets, self.eligible)
 
     @property
-    def masked(self) -> Estimate:
+    def masked(self) -> Share:
         return self.share(Treatment.MASKED)
 
     @property
-    def random(self) -> Estimate:
+    def random(self) -> Share:
         return self.share(Treatment.RANDOM)
 
     @property
-    def kept(self) -> Estimate:
+    def kept(self) -> Share:
         return self.share(Treatment.KEPT)
 
-    def share(self, treatment: Treatment) -> Estimate:
-        return Estimate.of_ratio(self.treated[:, treatment], self.targets)
+    def share(self, treatment: Treatment) -> Share:
+        return Share.of_ratio(self.treated[:, treatment], self.targets)
 
     @property
     def sequence_rates(self) -> Array:

@@ -47,8 +47,8 @@ class Replacements(NamedTuple):
 def treatments(selection: Selection, recipe: Recipe, draws: Draws) -> Array:
     """A `Treatment` for each chosen unit, by where it lands on a dial divided into the shares.
 
-    Coins land anywhere. Exact masking spaces a sequence's targets evenly round the dial and spins
-    it once, so each sector catches the floor or the ceiling of its share.
+    Independent draws land anywhere. Exact masking is systematic sampling: it spaces a sequence's
+    targets evenly round the dial, so each sector catches the floor or the ceiling of its share.
     """
     chosen = selection.units.sequences
     if recipe.exact:

@@ -19,7 +19,7 @@ class Recipe:
     rate: float
     mask_share: float
     random_share: float  # the rest of the targets are kept as they are
-    exact: bool  # counts that hold in each sequence, or else a coin per unit
+    exact: bool  # counts that hold in each sequence, or else a Bernoulli draw per unit
     at_least: int = 0  # targets per sequence
     at_most: int | None = None
     spans: SpanLengths | None = None

@@ -47,7 +47,7 @@ def select_weighted(
     certain, shares, scales = chances(weights, units, due)
     if recipe.exact:
         wanted = _under_points(shares, scales, draws.fractions(Purpose.ARC), sequences)
-    else:  # the piles have used the top bits of the scores, and the coins use the rest
+    else:  # the piles have used the top bits of the scores, and the Bernoulli draws use the rest
         wanted = (scores << _PILE_BITS) * 2.0**-32 < shares * sequences.spread(scales)
     wanted |= certain
 

@@ -1,8 +1,8 @@
-"""Starting weights with which a small BERT uses context from its first steps.
+"""Initialise attention so that each head attends to one nearby position.
 
-From the usual random weights it sits at the token-frequency loss for thousands of steps: attention
-starts out uniform, so no position has a reason to tell its neighbours from the rest. Here each head
-starts out looking at one nearby position, and passing on what it sees. The result is a plain model.
+From the usual random weights a small BERT stays at the unigram loss for thousands of steps:
+attention starts out uniform, so no position has a reason to tell its neighbours from the rest. Here
+each head starts at one offset, and passes on what it sees. The result is a plain model.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _SLOWEST = 0.08  # radians a position. A slower rotation cannot tell neighbours 
 
 @torch.no_grad()
 def start_locally(model: Any, log_frequencies: Tensor) -> None:
-    """Start the output at the frequencies and, in BERT and RoBERTa, attention at the neighbours."""
+    """Initialise the output bias to the log frequencies and, if possible, local attention."""
     start_at_frequencies(model, log_frequencies)
     if model.config.model_type in WITH_POSITIONS:
         look_at_neighbours(model, scale=0.02)
@@ -44,7 +44,7 @@ def reserved_dimensions(model: Any) -> int:
 
 
 def look_at_neighbours(model: Any, scale: float) -> None:
-    """`scale` is the standard deviation of the token embeddings."""
+    """Point each head at its offset. `scale` is the standard deviation of the embeddings."""
     if model.config.model_type in ROTARY:
         _by_rotation(model, scale)
     else:
@@ -117,7 +117,7 @@ class Attention(NamedTuple):
 
 
 def is_known(model: Any) -> bool:
-    """Code from a repository may give a known name to another model."""
+    """Whether this is transformers' own BERT, RoBERTa, XLM-R or ModernBERT, and no namesake."""
     model_type = getattr(getattr(model, "config", None), "model_type", None)
     modules = [model.base_model] if model_type in (*WITH_POSITIONS, *ROTARY) else []
     return any(type(each).__module__.startswith("transformers.models.") for each in modules)
@@ -137,7 +137,7 @@ def attentions(model: Any) -> list[Attention]:
 
 
 def head(model: Any) -> tuple[Tensor, Tensor]:
-    """Between the encoder and the output layer: a linear layer's matrix, and a norm's gain."""
+    """The masked-LM head's dense weight and its layer norm's gain."""
     modules = dict(model.named_modules())
     for name, norm in _HEADS.items():
         if name in modules:

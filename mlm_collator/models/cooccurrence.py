@@ -1,4 +1,4 @@
-"""What a corpus's own counts say about its tokens: which keep the same company, and where."""
+"""Token co-occurrence counts, and the word vectors that a truncated SVD makes of them."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from torch.nn import functional as F
 from ..ragged import Array, Ragged
 
 _MOST_TOKENS = 2**15  # rarer ones occur too seldom in a sample to be placed
-_COMPANY = 1024  # the commonest tokens, by which the others are described
-# Each is a view of a token's company. The near ones tell its part of speech, the last its topic.
-_VIEWS = ((-2,), (-1,), (1,), (2,), (-8, -6, -5, -4, -3, 3, 4, 5, 6, 8))
+_CONTEXTS = 1024  # the commonest tokens, which serve as contexts
+# Context offsets, counted apart. The near ones tell a token's part of speech, the last its topic.
+_OFFSETS = ((-2,), (-1,), (1,), (2,), (-8, -6, -5, -4, -3, 3, 4, 5, 6, 8))
 _EMPHASIS = 0.25  # a token counts by this power of its frequency
 
 
@@ -36,7 +36,7 @@ class Sparse(NamedTuple):
 
 
 class Counts:
-    """Tokens go by their rank in frequency here. `ids` leads back."""
+    """Co-occurrence counts. Tokens are indexed by frequency rank, and `ids` gives their ids."""
 
     def __init__(self, sequences: Ragged) -> None:
         counts = np.bincount(sequences.values)
@@ -62,9 +62,9 @@ class Counts:
         return Sparse(rows, places, counts.astype(np.float64), len(self.ids))
 
     def vectors(self, size: int) -> Tensor:
-        """(tokens, size), of length 1 or 0: a truncated SVD of how surprising their company is."""
-        width = min(_COMPANY, len(self.ids))
-        views = [_surprise(self.pairs(offsets, width)) for offsets in _VIEWS]
+        """Unit vectors of shape (tokens, size), from a truncated SVD of smoothed PMI, or zeros."""
+        width = min(_CONTEXTS, len(self.ids))
+        views = [_smoothed_pmi(self.pairs(offsets, width)) for offsets in _OFFSETS]
         flipped = [view.transposed(width) for view in views]
         emphasis = torch.from_numpy(self.counts ** (2 * _EMPHASIS)).float()[:, None]
         emphasis /= emphasis.sum()
@@ -95,7 +95,7 @@ class Counts:
         return torch.linalg.solve(spread, known.T @ (pairs @ vectors) / total)
 
 
-def _surprise(pairs: Sparse) -> Sparse:
-    """log(1 + observed / expected), which leaves what was never seen at 0."""
+def _smoothed_pmi(pairs: Sparse) -> Sparse:
+    """Smoothed pointwise mutual information: log(1 + observed / expected)."""
     by_row, by_column = (np.bincount(each, pairs.values)[each] for each in pairs[:2])
     return pairs._replace(values=np.log1p(pairs.values * pairs.values.sum() / (by_row * by_column)))

@@ -1,4 +1,4 @@
-"""A new model that begins where counting ends: as a model of each token's neighbours."""
+"""Initialise a new model from token co-occurrence counts."""
 
 from __future__ import annotations
 
@@ -22,17 +22,18 @@ from . import attention_init
 from .cooccurrence import Counts
 
 SAMPLE_TOKENS = 2**22
+# Tuned for the masked loss of a tiny BERT on English Wikipedia. See docs/from_scratch.md.
 _SCALE = 0.14  # the standard deviation of the embeddings, at a width of 128
-_NOISE = 0.1  # tells apart the tokens that keep the very same company
-_PREDICTION = 4.5  # how loudly the first layer passes on what the neighbours predict
-_LATER = 0.5  # and how softly the later layers begin, so as not to drown that
+_NOISE = 0.1  # tells apart the tokens whose contexts are the same
+_PREDICTION = 4.5  # the gain with which the first layer passes on what the neighbours predict
+_LATER = 0.5  # scales the later layers' attention down, so that they do not drown that
 _CONFIDENCE = 0.5  # of the logits. At 1 it is so sure that it starts no better than frequencies.
 
 
 def start_from_counts(model: Any, collator: Collator, examples: Any) -> Any:
     """Set a new model's weights from its training text, as `train.py` does.
 
-    The embeddings start from which tokens keep the same company. Each attention head starts at one
+    The embeddings start from the tokens' co-occurrence counts. Each attention head starts at one
     neighbour, and in the first layer passes on what that neighbour predicts. The output starts at
     the tokens' frequencies. It stays a plain transformers model. Whatever it had learnt is lost.
 

@@ -1,4 +1,4 @@
-"""A masked language model by its name: a whole one, or a `peft` adapter on its base."""
+"""Load a masked language model or a `peft` adapter, and resize it for added tokens."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Base(NamedTuple):
 
 
 def load_masked_lm(name: str) -> Any:
-    """For evaluation: in float32, and on the accelerator if there is one."""
+    """Load a model for evaluation: in float32, and on the accelerator if there is one."""
     base = adapter_base(name)
     if base is None:
         model = whole_model(name, frozen=True, dtype="float32")
@@ -46,9 +46,9 @@ def load_masked_lm(name: str) -> Any:
 def whole_model(
     name: str, *, frozen: bool = False, kind: Any = AutoModelForMaskedLM, **settings: Any
 ) -> Any:
-    """Of the library's report, only missing weights call for action: a pooler may go unused.
+    """Load a model that is no adapter, and warn of missing weights but not of unused ones.
 
-    They are refused if the model stays `frozen`, as nothing would then mend them.
+    Missing weights are refused if the model stays `frozen`, as nothing would then train them.
     """
     with quiet_transformers():
         model, report = kind.from_pretrained(name, output_loading_info=True, **settings)
@@ -64,7 +64,7 @@ def whole_model(
 
 
 def adapter_base(name: str, **hub: Any) -> Base | None:
-    """None if `name` is no adapter."""
+    """The base model that an adapter needs, or None if `name` is no adapter."""
     where = {key: hub[key] for key in _WHERE if key in hub}
     if find_adapter_config_file(name, **where) is None:
         return None
@@ -73,7 +73,7 @@ def adapter_base(name: str, **hub: Any) -> Base | None:
 
 
 def tokenizer_of(name: str) -> PreTrainedTokenizerBase:
-    """A model's own, or that of an adapter's base."""
+    """Load a model's tokenizer, or that of an adapter's base."""
     tokenizer = own_tokenizer(name)
     if tokenizer is None and (base := adapter_base(name)):
         tokenizer = own_tokenizer(base.name, revision=base.revision)
@@ -112,7 +112,7 @@ def quiet_transformers() -> Iterator[None]:
 
 @contextmanager
 def quiet_peft() -> Iterator[None]:
-    """With added tokens it saves the embeddings, and their rows again for a tied output layer."""
+    """Silence peft's warnings about added tokens, whose embeddings it saves twice when tied."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Setting `save_embedding_layers` to `True`")
         warnings.filterwarnings("ignore", r"Found unexpected adapter keys: \['[^']*_delta'\] while")

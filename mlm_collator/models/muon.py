@@ -12,7 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from ..fast.install import unwrapped
 
+# Tuned as the constants of count_init.py were. No large model was tried.
 _RATE = 4e-3  # at a width of 128
+_WIDTH_EXPONENT = 0.75  # a wider model's rate falls by this power of its width
 _VECTOR_FACTOR = 3.0
 _MOMENTUM = 0.95
 
@@ -80,11 +82,11 @@ def has_muon() -> bool:
 
 
 def default_rate(model: Any) -> float:
-    return _RATE * min(128 / model.config.hidden_size, 1) ** 0.75
+    return _RATE * min(128 / model.config.hidden_size, 1) ** _WIDTH_EXPONENT
 
 
 def _parts(model: Any) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-    """The weights that train: those of linear layers, tables with a row for each id, the rest."""
+    """Split the trainable weights into linear layers' matrices, embeddings and the rest."""
     tables = [each for each in model.modules() if isinstance(each, nn.Embedding)]
     by_id = {each.weight for each in [*tables, model.get_output_embeddings()] if each is not None}
     linear = {each.weight for each in model.modules() if isinstance(each, nn.Linear)} - by_id
@@ -141,8 +143,11 @@ class Combined(torch.optim.Optimizer):
 
 
 class _Float32OnCpu(TorchFunctionMode):
-    """Muon multiplies in bfloat16, and has no setting for it. Most CPUs must emulate that type,
-    and the update then takes several times as long as the rest of the step."""
+    """Makes Muon multiply in float32 on a CPU. It uses bfloat16, and has no setting for it.
+
+    Most CPUs must emulate that dtype, and the update then takes several times as long as the rest
+    of the step.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.bfloat16 and args[0].is_cpu:

@@ -14,27 +14,29 @@ from transformers.trainer_utils import has_length
 from .. import compat
 from ..collators.base import Collator
 from ..collators.randomness import Evaluating, Fixed, hashed
-from .dataloader import TrainingFeed, feed_training
-from .streaming import STREAM_STATE, DealtLoader
+from .dataloader import TrainingCollate, set_training_collate
+from .streaming import STREAM_STATE, ShardedStreamLoader
 
 
 class EpochCallback(TrainerCallback):
-    """Has the training loader mask by seed, epoch and example, and tells it the epoch."""
+    """Makes the training loader mask by seed, epoch and example, and tells it the epoch."""
 
     collator: Collator | None = None
-    feed: TrainingFeed | None = None
-    dealt: DealtLoader | None = None
-    checkpoint: Path | None = None  # that a dealt stream carries on from
+    feed: TrainingCollate | None = None
+    sharded_loader: ShardedStreamLoader | None = None
+    checkpoint: Path | None = None  # that a sharded stream resumes from
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         loader = kwargs["train_dataloader"]
-        self.feed = None if self.collator is None else feed_training(loader, self.collator, args)
-        self.dealt = loader if isinstance(loader, DealtLoader) else None
-        self._replaying = self.dealt is not None and self.checkpoint is not None
-        if self.dealt is not None:
-            self._epochs = self.dealt.passes(state, self.checkpoint)
+        self.feed = (
+            None if self.collator is None else set_training_collate(loader, self.collator, args)
+        )
+        self.sharded_loader = loader if isinstance(loader, ShardedStreamLoader) else None
+        self._replaying = self.sharded_loader is not None and self.checkpoint is not None
+        if self.sharded_loader is not None:
+            self._epochs = self.sharded_loader.passes(state, self.checkpoint)
         elif has_length(loader):
             steps_per_epoch = max(-(-len(loader) // args.gradient_accumulation_steps), 1)
             self._epochs = count(state.global_step // steps_per_epoch)
@@ -65,10 +67,10 @@ class EpochCallback(TrainerCallback):
             control.should_training_stop = state.global_step >= state.max_steps
 
     def _passes(self, loader: Any, args: TrainingArguments, state: TrainerState) -> Iterator[int]:
-        """Number the passes over a stream that is not dealt, and replay it for a resumed run.
+        """Number the passes over a stream that is not sharded, and replay it for a resumed run.
 
         Trainer resumes by skipping every batch seen so far within the first pass. If the run was
-        in a later one, that skips the whole pass, and the next is steered to the saved place.
+        in a later one, that skips the whole pass, and the next is steered to the saved position.
         """
         saved = state.stateful_callbacks.get(STREAM_STATE, {"epoch": 0, "first_step": 0})
         epoch = saved["epoch"]

@@ -1,4 +1,4 @@
-"""Makes a loader that Trainer has built mask for the right step."""
+"""Adapts Trainer's data loaders, so that the collator knows the epoch and each row's number."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ..ragged import Array
 
 
 @dataclass(frozen=True)
-class _Feed:
+class _Collate:
     """A loader's `collate_fn`. It holds the user's own collator, so it follows any change to it."""
 
     collator: Collator
@@ -39,7 +39,7 @@ class _Feed:
 
 
 @dataclass(frozen=True)
-class EvaluationFeed(_Feed):
+class EvaluationCollate(_Collate):
     def __call__(self, rows: Any) -> Mapping[str, Any]:
         own = self.collator.randomness
         step = (own if isinstance(own, Fixed) else Fixed(seed=0)).step()
@@ -47,7 +47,7 @@ class EvaluationFeed(_Feed):
 
 
 @dataclass(frozen=True)
-class TrainingFeed(_Feed):
+class TrainingCollate(_Collate):
     epochs: PerEpoch
     # A worker cannot know which step will use its batch. So under a rate schedule it only pads,
     # and the trainer calls `finish`.
@@ -74,12 +74,14 @@ class TrainingFeed(_Feed):
         return self.epochs.step(self.collator.options.seed, 0)._replace(examples=numbers)
 
 
-def feed_training(loader: Any, collator: Collator, args: TrainingArguments) -> TrainingFeed | None:
-    """Give the loader numbered rows and a feed, once. None if `collator` is not what it calls."""
+def set_training_collate(
+    loader: Any, collator: Collator, args: TrainingArguments
+) -> TrainingCollate | None:
+    """Give a loader numbered rows and a `TrainingCollate`. None if it has another collator."""
     inner = compat.torch_loader(loader)
     collate, columns = compat.split_column_filter(inner.collate_fn)
     if collate is not collator:
-        return collate if isinstance(collate, TrainingFeed) else None
+        return collate if isinstance(collate, TrainingCollate) else None
     scheduled = bool(collator.options.rate_schedule)
     if scheduled and collator.overrides("__call__", "torch_call"):
         raise ValueError(
@@ -88,13 +90,13 @@ def feed_training(loader: Any, collator: Collator, args: TrainingArguments) -> T
         )
     if inner.batch_sampler is not None:
         compat.set_dataset(inner, numbered(inner.dataset, args.process_index, args.world_size))
-    feed = inner.collate_fn = TrainingFeed(collator, columns, PerEpoch(args.seed), scheduled)
+    feed = inner.collate_fn = TrainingCollate(collator, columns, PerEpoch(args.seed), scheduled)
     return feed
 
 
-def feed_evaluation(loader: Any, collator: Collator) -> None:
+def set_evaluation_collate(loader: Any, collator: Collator) -> None:
     inner = compat.torch_loader(loader)
-    inner.collate_fn = EvaluationFeed(collator, compat.split_column_filter(inner.collate_fn)[1])
+    inner.collate_fn = EvaluationCollate(collator, compat.split_column_filter(inner.collate_fn)[1])
     inner.generator = torch.Generator()  # starting a loader draws a seed; this spares dropout's
 
 
@@ -125,7 +127,7 @@ def numbered(dataset: Any, rank: int, ranks: int) -> Any:
 
 
 def separate(batch: Any) -> tuple[Array | None, Any]:
-    """What a loader fetched -> the rows' numbers, if it has them, and the rows."""
+    """Split what a loader fetched into the rows' numbers, if it has them, and the rows."""
     if isinstance(batch, Numbered):
         return np.asarray(batch.numbers, np.int64), batch.rows
     if isinstance(batch, list) and batch and isinstance(batch[0], Numbered):

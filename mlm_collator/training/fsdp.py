@@ -1,7 +1,7 @@
-"""Has FSDP shard a masked language model by its layers, and keep the rest in one unit.
+"""Makes FSDP shard a masked language model by its layers, and keep the rest in one unit.
 
-Left alone, Accelerate gives the embeddings and the output layer units of their own, as suits a
-decoder. That parts BERT's tied weights and its two names for one bias, and fails.
+By default Accelerate gives the embeddings and the output layer units of their own, as suits a
+decoder. That separates BERT's tied weights and its two names for one bias, and fails.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _GETTERS = ("get_input_embeddings", "get_output_embeddings")
 
 @contextmanager
 def sharding_by_layer(accelerator: Accelerator, model: Any) -> Iterator[None]:
-    """Within this, `accelerator.prepare` does so."""
+    """Within this, `accelerator.prepare` wraps each layer and leaves the embeddings alone."""
     plugin, prepare = accelerator.state.fsdp_plugin, accelerator.prepare
     if plugin.transformer_cls_names_to_wrap is None:
         plugin.transformer_cls_names_to_wrap = sorted(_layer_classes(model)) or None

@@ -1,4 +1,4 @@
-"""A loader for a stream whose shards are dealt out, so that each rank reads only its own."""
+"""Streams on several ranks: sharded among them where possible, or else read by each."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from transformers import TrainerState, TrainingArguments
 from transformers.trainer_utils import has_length
 
 from ..columns import IGNORE_INDEX
-from .dataloader import Numbered, TrainingFeed
-from .stream_position import Place, Reader
+from .dataloader import Numbered, TrainingCollate
+from .stream_position import StreamPosition, StreamReader
 
 Batch = Mapping[str, Any]
 
@@ -28,7 +28,7 @@ Batch = Mapping[str, Any]
 STREAM_STATE = "mlm_collator.stream"
 
 
-def can_be_dealt(stream: object, accelerator: Accelerator) -> bool:
+def can_shard(stream: object, accelerator: Accelerator) -> bool:
     settings = accelerator.dataloader_config
     return (
         isinstance(stream, IterableDataset)
@@ -40,42 +40,42 @@ def can_be_dealt(stream: object, accelerator: Accelerator) -> bool:
     )
 
 
-def was_dealt(checkpoint: Path) -> bool:
-    """If not, the run carries on as it began: that is the only way to give it the same rows."""
+def was_sharded(checkpoint: Path) -> bool:
+    """Whether a checkpoint's stream was sharded. A resume must read it in the same way."""
     path = checkpoint / "trainer_state.json"
     state = json.loads(path.read_bytes()) if path.exists() else {}
     return "readers" in (state.get("stateful_callbacks") or {}).get(STREAM_STATE, {})
 
 
 @dataclass
-class _Share(IterableDataset[Any]):
-    """One pass over a rank's shards, as (worker, its place, batch)."""
+class _RankBatches(IterableDataset[Any]):
+    """One pass over a rank's shards, as (worker, its position, batch)."""
 
     stream: Any
-    feed: TrainingFeed
+    feed: TrainingCollate
     rank: int
     ranks: int
     batch_size: int
     drop_last: bool
-    places: dict[int, Place]  # by worker, and the one whose batch was used last comes last
+    positions: dict[int, StreamPosition]  # by worker, the one whose batch was used last at the end
 
-    def __iter__(self) -> Iterator[tuple[int, Place, Batch] | None]:
+    def __iter__(self) -> Iterator[tuple[int, StreamPosition, Batch] | None]:
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        if worker <= next(reversed(self.places), -1):
+        if worker <= next(reversed(self.positions), -1):
             yield None  # a loader begins with its first worker, whose turn it is not
-        reader = Reader(self.stream, self.places.get(worker, Place()))
+        reader = StreamReader(self.stream, self.positions.get(worker, StreamPosition()))
         while rows := list(islice(reader, self.batch_size)):
             if len(rows) == self.batch_size or not self.drop_last:
-                places = np.arange(reader.place.given - len(rows), reader.place.given)
-                numbers = (places * workers + worker) * self.ranks + self.rank
-                yield worker, reader.place, self.feed(Numbered(numbers, rows))
+                indices = np.arange(reader.position.rows - len(rows), reader.position.rows)
+                numbers = (indices * workers + worker) * self.ranks + self.rank
+                yield worker, reader.position, self.feed(Numbered(numbers, rows))
 
 
-class DealtLoader(DataLoader[Any]):
-    """A pass lasts until the last rank runs dry. Until then the others get targetless batches."""
+class ShardedStreamLoader(DataLoader[Any]):
+    """Each rank reads its own shards. One that runs out gets batches with no target."""
 
-    collate_fn: TrainingFeed
+    collate_fn: TrainingCollate
 
     def __init__(
         self, stream: Any, like: DataLoader[Any], args: TrainingArguments, accelerator: Accelerator
@@ -84,16 +84,16 @@ class DealtLoader(DataLoader[Any]):
         if args.world_size > 1:
             stream = stream.shard(args.world_size, args.process_index, contiguous=False)
         super().__init__(stream, like.batch_size, collate_fn=like.collate_fn, **_settings(like))
-        self._places: dict[int, Place] = {}
+        self._positions: dict[int, StreamPosition] = {}
 
     def passes(self, state: TrainerState, checkpoint: Path | None) -> Iterator[int]:
         """Set up each pass in turn, the first from where `checkpoint` was, and give its number."""
         readers = [self._args.world_size, max(self.num_workers, 1)]
         saved = state.stateful_callbacks.get(STREAM_STATE, {"epoch": 0})
-        first, places = saved["epoch"], {}
+        first, positions = saved["epoch"], {}
         if checkpoint is not None and saved["readers"] == readers:
             listed = json.loads(self._file(checkpoint).read_bytes())
-            places = {worker: Place(*place) for worker, *place in listed}
+            positions = {worker: StreamPosition(*position) for worker, *position in listed}
         elif checkpoint is not None:
             first += 1
             warnings.warn(
@@ -103,15 +103,15 @@ class DealtLoader(DataLoader[Any]):
             )
         for epoch in count(first):
             state.stateful_callbacks[STREAM_STATE] = {"epoch": epoch, "readers": readers}
-            self._places = places if epoch == first else {}
+            self._positions = positions if epoch == first else {}
             if hasattr(self.dataset, "set_epoch"):
                 self.dataset.set_epoch(epoch)
             yield epoch
 
-    def save_places(self, checkpoint: Path) -> None:
-        """Each rank writes its own, as it does its generators."""
+    def save_positions(self, checkpoint: Path) -> None:
+        """Write this rank's positions into a checkpoint."""
         checkpoint.mkdir(parents=True, exist_ok=True)
-        listed = [[worker, *place] for worker, place in self._places.items()]
+        listed = [[worker, *position] for worker, position in self._positions.items()]
         self._file(checkpoint).write_text(json.dumps(listed))
 
     def _file(self, checkpoint: Path) -> Path:
@@ -138,12 +138,12 @@ class DealtLoader(DataLoader[Any]):
         assert self.batch_size is not None
         args = self._args
         sizes = args.process_index, args.world_size, self.batch_size, args.dataloader_drop_last
-        share = _Share(self.dataset, self.collate_fn, *sizes, dict(self._places))
+        share = _RankBatches(self.dataset, self.collate_fn, *sizes, dict(self._positions))
         for fetched in DataLoader(share, None, collate_fn=_as_it_is, **_settings(self)):
             if fetched is not None:
-                worker, place, batch = fetched
-                self._places.pop(worker, None)
-                self._places[worker] = place
+                worker, position, batch = fetched
+                self._positions.pop(worker, None)
+                self._positions[worker] = position
                 yield batch
 
     def _without_targets(self, batch: Batch) -> Batch:
@@ -167,8 +167,8 @@ def _as_it_is(fetched: object) -> object:
 class SharedStream(IterableDataset[Any]):
     """A stream that every rank reads in full, keeping only its own batches.
 
-    Given a `datasets` stream itself, Accelerate may deal out whole shards, with no care for ranks
-    that run dry at different steps.
+    Given a `datasets` stream itself, Accelerate may give each rank its own shards, although they
+    run out at different steps.
     """
 
     def __init__(self, stream: Any) -> None:

@@ -1,9 +1,9 @@
-"""The half of `MLMTrainer` that makes batches: their masks, their columns and their rate."""
+"""`MLMTrainer`: repeatable masks, and one loss that is right however a step is divided."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,146 +19,26 @@ from transformers.trainer_utils import default_compute_objective, get_last_check
 
 from .. import compat, hub
 from ..batches.arrow import FastDataset
-from ..collators.base import SharableCollator
+from ..collators.base import Collator
 from ..columns import COLLATOR_COLUMNS, IGNORE_INDEX, LOSS_WEIGHTS, PACKED
 from ..compat import overriding
-from ..evaluation.metrics import Evaluation, Measurement, Tally, tally_for
-from ..fast.batch_layout import Layout, moved, to_device
+from ..evaluation.metrics import Evaluation, Measurement, TreatmentSums, sums_for
+from ..fast.batch_layout import BatchLayout, batch_to, to_device
 from ..fast.dry_run import Inputs
 from ..fast.loss import scored_labels, target_weights
 from ..fast.loss_detection import OwnLoss
 from ..fast.outputs import loss_in
-from ..fast.runner import Objective
+from ..fast.runner import ModelRunner
 from ..guards import unguarded
 from . import dataloader, streaming
 from .callback import EpochCallback, MaskingCallback
 from .fsdp import sharding_by_layer
 
-
-class LoadingTrainer(Trainer):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if getattr(self.data_collator, "mlm", True) is False:
-            raise ValueError("MLMTrainer needs mlm=True. Train a causal model with Trainer.")
-        if self.accelerator.dataloader_config.dispatch_batches is None:
-            self.accelerator.dataloader_config.dispatch_batches = False  # it needs equal widths
-        self._epochs = EpochCallback()
-        self._rate: float | None = None  # of the latest step, under a schedule
-        self.add_callback(self._epochs)
-
-    @property
-    def _collator(self) -> SharableCollator | None:
-        return self.data_collator if isinstance(self.data_collator, SharableCollator) else None
-
-    def train(
-        self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        self.remove_callback(MaskingCallback)  # its work is done here, and its limits do not apply
-        named = resume_from_checkpoint
-        found = get_last_checkpoint(self.args.output_dir) if named is True else named
-        checkpoint = Path(found) if found and not self.args.ignore_data_skip else None
-        self._epochs.collator, self._epochs.checkpoint = self._collator, checkpoint
-        # A dealt stream finds its own place, so Trainer must skip no batches.
-        with overriding(self.args, **{"ignore_data_skip": True} if self._deals() else {}):
-            return super().train(named, *args, **kwargs)
-
-    def _deals(self) -> bool:
-        checkpoint = self._epochs.checkpoint
-        return (
-            self._collator is not None
-            and streaming.can_be_dealt(self.train_dataset, self.accelerator)
-            and (checkpoint is None or streaming.was_dealt(checkpoint))
-        )
-
-    def get_train_dataloader(self) -> DataLoader[Any]:
-        collator, rows = self._collator, _unwrapped(self.train_dataset)
-        if collator is None:
-            compat.keep_columns(self, [PACKED])
-            return super().get_train_dataloader()
-        if self._is_shared_stream(rows) and not has_length(rows):
-            rows = streaming.SharedStream(rows)
-        with overriding(self, train_dataset=rows):
-            loader = self._loader(super().get_train_dataloader, collator)
-        dataloader.feed_training(loader, collator, self.args)
-        if self._deals():
-            like = compat.torch_loader(loader)
-            return streaming.DealtLoader(self.train_dataset, like, self.args, self.accelerator)
-        return loader
-
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
-        if eval_dataset is None or isinstance(eval_dataset, str):
-            rows = self.eval_dataset if eval_dataset is None else self.eval_dataset[eval_dataset]
-        else:
-            rows = eval_dataset
-        return self._evaluation_loader(super().get_eval_dataloader, rows)
-
-    def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
-        return self._evaluation_loader(super().get_test_dataloader, test_dataset)
-
-    def _evaluation_loader(
-        self, build: Callable[[Any], DataLoader[Any]], rows: Any
-    ) -> DataLoader[Any]:
-        self.remove_callback(MaskingCallback)
-        collator, rows = self._collator, _unwrapped(rows)
-        # Evaluation scores every row of the dataset that it was given, never a cached loader's.
-        with overriding(self.args, dataloader_drop_last=False, dataloader_persistent_workers=False):
-            if collator is None:
-                compat.keep_columns(self, [PACKED])
-                return build(rows)
-            if self._is_shared_stream(rows):
-                rows = streaming.EvenStream(rows, self.args.eval_batch_size * self.args.world_size)
-            loader = self._loader(lambda: build(rows), collator)
-        dataloader.feed_evaluation(loader, collator)
-        return loader
-
-    def _loader(
-        self, build: Callable[[], DataLoader[Any]], collator: SharableCollator
-    ) -> DataLoader[Any]:
-        compat.keep_columns(self, COLLATOR_COLUMNS)
-        loader = build()
-        dataloader.read_arrow(loader, collator)
-        compat.stay_on_host(loader)  # until its targets are counted
-        return loader
-
-    def _is_shared_stream(self, rows: object) -> bool:
-        return isinstance(rows, IterableDataset) and self.args.world_size > 1
-
-    def _next_batches(self, batches: Iterator[Any], count: int) -> list[Mapping[str, Any]]:
-        """An optimizer step's batches, masked at its rate."""
-        feed, fetched = self._epochs.feed, list(islice(batches, count))
-        if feed is None:
-            return fetched
-        progress = self.state.global_step / max(self.state.max_steps, 1)
-        if fetched:
-            self._rate = feed.collator.options.rate_at(progress) if feed.pads_only else None
-        return [feed.finish(batch, progress) for batch in fetched]
-
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "loss" in logs and self._rate is not None:
-            logs["mlm_probability"] = self._rate
-        super().log(logs, *args, **kwargs)
-
-    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        if self._collator is not None and self.args.should_save:  # first, so that a push has it
-            folder = Path(output_dir or self.args.output_dir)
-            folder.mkdir(parents=True, exist_ok=True)
-            hub.save_settings(self._collator.settings(), folder)
-        if self._epochs.dealt is not None and self.is_in_train and output_dir is not None:
-            self._epochs.dealt.save_places(Path(output_dir))
-        with compat.saving_on_any_machine(self.model):
-            super().save_model(output_dir, *args, **kwargs)
-
-
-def _unwrapped(rows: Any) -> Any:
-    """Trainer's column filter and samplers know a `datasets.Dataset`, and not our wrapper."""
-    return rows.dataset if isinstance(rows, FastDataset) else rows
-
-
 _CACHES = ("cache", "past_key_values")
 _LAYOUT = "layout"  # an input of our own, which brings what the host worked out to `compute_loss`
 
 
-class MLMTrainer(LoadingTrainer):
+class MLMTrainer(Trainer):
     """A Trainer whose loss is the mean over all targets of a step, however the step is split.
 
     It trains and evaluates with the same loss: the model's own, or a `compute_loss` override's, or
@@ -187,15 +67,89 @@ class MLMTrainer(LoadingTrainer):
 
     def __init__(self, *args: Any, fast_model: bool = True, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if getattr(self.data_collator, "mlm", True) is False:
+            raise ValueError("MLMTrainer needs mlm=True. Train a causal model with Trainer.")
+        if self.accelerator.dataloader_config.dispatch_batches is None:
+            self.accelerator.dataloader_config.dispatch_batches = False  # it needs equal widths
+        self._epochs = EpochCallback()
+        self._rate: float | None = None  # of the latest step, under a schedule
+        self.add_callback(self._epochs)
         compat.take_loss_as_share(self)
         if (self.args.metric_for_best_model or "").endswith("perplexity"):
             self.args.greater_is_better = False  # Trainer assumes that only a loss should fall
         # DataParallel splits a batch among replicas, where a layout of the whole means nothing.
         self._fast = fast_model and self.args.n_gpu <= 1
         # Made before Accelerate wraps `forward` in autocast, which the checks could not turn off.
-        self._latest_objective = Objective(self.model, fast=self._fast)
-        self._evaluation = Evaluation(Tally(mask_id=None))
+        self._latest_runner = ModelRunner(self.model, fast=self._fast)
+        self._evaluation = Evaluation(TreatmentSums(mask_id=None))
         self._added_metrics: set[str] = set()
+
+    # Data loaders
+
+    @property
+    def _collator(self) -> Collator | None:
+        return self.data_collator if isinstance(self.data_collator, Collator) else None
+
+    def _shards_stream(self) -> bool:
+        checkpoint = self._epochs.checkpoint
+        return (
+            self._collator is not None
+            and streaming.can_shard(self.train_dataset, self.accelerator)
+            and (checkpoint is None or streaming.was_sharded(checkpoint))
+        )
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        collator, rows = self._collator, _unwrapped(self.train_dataset)
+        if collator is None:
+            compat.keep_columns(self, [PACKED])
+            return super().get_train_dataloader()
+        if self._is_shared_stream(rows) and not has_length(rows):
+            rows = streaming.SharedStream(rows)
+        with overriding(self, train_dataset=rows):
+            loader = self._loader(super().get_train_dataloader, collator)
+        dataloader.set_training_collate(loader, collator, self.args)
+        if self._shards_stream():
+            like = compat.torch_loader(loader)
+            return streaming.ShardedStreamLoader(
+                self.train_dataset, like, self.args, self.accelerator
+            )
+        return loader
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
+        if eval_dataset is None or isinstance(eval_dataset, str):
+            rows = self.eval_dataset if eval_dataset is None else self.eval_dataset[eval_dataset]
+        else:
+            rows = eval_dataset
+        return self._evaluation_loader(super().get_eval_dataloader, rows)
+
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
+        return self._evaluation_loader(super().get_test_dataloader, test_dataset)
+
+    def _evaluation_loader(
+        self, build: Callable[[Any], DataLoader[Any]], rows: Any
+    ) -> DataLoader[Any]:
+        self.remove_callback(MaskingCallback)
+        collator, rows = self._collator, _unwrapped(rows)
+        # Evaluation scores every row of the dataset that it was given, never a cached loader's.
+        with overriding(self.args, dataloader_drop_last=False, dataloader_persistent_workers=False):
+            if collator is None:
+                compat.keep_columns(self, [PACKED])
+                return build(rows)
+            if self._is_shared_stream(rows):
+                rows = streaming.EvenStream(rows, self.args.eval_batch_size * self.args.world_size)
+            loader = self._loader(lambda: build(rows), collator)
+        dataloader.set_evaluation_collate(loader, collator)
+        return loader
+
+    def _loader(self, build: Callable[[], DataLoader[Any]], collator: Collator) -> DataLoader[Any]:
+        compat.keep_columns(self, COLLATOR_COLUMNS)
+        loader = build()
+        dataloader.read_arrow(loader, collator)
+        compat.stay_on_host(loader)  # until its targets are counted
+        return loader
+
+    def _is_shared_stream(self, rows: object) -> bool:
+        return isinstance(rows, IterableDataset) and self.args.world_size > 1
 
     # The loss
 
@@ -214,7 +168,7 @@ class MLMTrainer(LoadingTrainer):
         self, model: nn.Module, inputs: Inputs, targets: Tensor | int | None, *, loss_only: bool
     ) -> tuple[Tensor, Any]:
         inputs = dict(inputs if _LAYOUT in inputs else self._with_layout(inputs))
-        layout, objective = inputs.pop(_LAYOUT), self._objective
+        layout, runner = inputs.pop(_LAYOUT), self._runner
         ranks = 1 if targets is None else self.accelerator.num_processes  # DDP will average them
         targets = target_weights(inputs).sum() if targets is None else targets
 
@@ -225,12 +179,12 @@ class MLMTrainer(LoadingTrainer):
                     "compute_loss, whose inputs hold them."
                 )
             labels = inputs.pop("labels")
-            outputs = objective.outputs(model, inputs, layout)
+            outputs = runner.outputs(model, inputs, layout)
             loss = self.compute_loss_func(outputs, labels, num_items_in_batch=targets)
             return loss * ranks, outputs
         smoothing = self.args.label_smoothing_factor if model.training else 0.0
         weight = targets / ranks
-        return objective.loss(
+        return runner.loss(
             model, inputs, layout, loss_only=loss_only, smoothing=smoothing, step_weight=weight
         )
 
@@ -239,13 +193,13 @@ class MLMTrainer(LoadingTrainer):
         return getattr(self.compute_loss, "__func__", None) is not MLMTrainer.compute_loss
 
     @property
-    def _objective(self) -> Objective:
-        if self._latest_objective.model is not self.model:
-            self._latest_objective = Objective(self.model, fast=self._fast)
-        return self._latest_objective
+    def _runner(self) -> ModelRunner:
+        if self._latest_runner.model is not self.model:
+            self._latest_runner = ModelRunner(self.model, fast=self._fast)
+        return self._latest_runner
 
     def _own_loss(self, batch: Inputs) -> OwnLoss:
-        own = self._objective.own_loss(batch)
+        own = self._runner.own_loss(batch)
         lacking = [name for name in self.label_names if name not in batch]
         if lacking and not own.exists and not self._has_users_loss:
             raise ValueError(
@@ -282,20 +236,20 @@ class MLMTrainer(LoadingTrainer):
 
     def _with_layout(self, batch: Inputs) -> dict[str, Any]:
         inputs = self._scored(batch)
-        return inputs | {_LAYOUT: Layout.of(inputs)}
+        return inputs | {_LAYOUT: BatchLayout.of(inputs)}
 
     def _for_compute_loss(self, batch: Inputs) -> dict[str, Any]:
         inputs = self._sent(self._with_layout(batch))
         if not self._has_own_compute_loss:
             return inputs
         layout = inputs.pop(_LAYOUT)  # an override may hand its inputs to any model
-        return self._objective.with_dense_mask(inputs, layout)
+        return self._runner.with_dense_mask(inputs, layout)
 
     def _sent(self, batch: Inputs) -> dict[str, Any]:
-        return moved(batch, self.args.device)
+        return batch_to(batch, self.args.device)
 
     def _count_targets(self, batches: list[Inputs]) -> Tensor:
-        """On all ranks, each with its loss weight."""
+        """Count the targets on all ranks, each with its loss weight."""
         counts = [target_weights(self._scored(batch)).sum() for batch in batches]
         return self.accelerator.reduce(
             to_device(torch.stack(counts).sum(), self.args.device), "sum"
@@ -309,18 +263,27 @@ class MLMTrainer(LoadingTrainer):
 
     # Training
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        self.remove_callback(MaskingCallback)  # its work is done here, and its limits do not apply
+        named = resume_from_checkpoint
+        found = get_last_checkpoint(self.args.output_dir) if named is True else named
+        checkpoint = Path(found) if found and not self.args.ignore_data_skip else None
+        self._epochs.collator, self._epochs.checkpoint = self._collator, checkpoint
         self._forget_evaluation_setup()
-        with (
-            sharding_by_layer(self.accelerator, self.model)
-            if self.is_fsdp_enabled
-            else nullcontext()
-        ):
-            output = super().train(*args, **kwargs)
+        with ExitStack() as stack:
+            if (
+                self._shards_stream()
+            ):  # such a stream finds its own position, so Trainer must skip nothing
+                stack.enter_context(overriding(self.args, ignore_data_skip=True))
+            if self.is_fsdp_enabled:
+                stack.enter_context(sharding_by_layer(self.accelerator, self.model))
+            output = super().train(named, *args, **kwargs)
         return output._replace(training_loss=output.metrics["train_loss"])
 
     def _forget_evaluation_setup(self) -> None:
-        """If the model was prepared to evaluate, nothing would synchronise the ranks."""
+        """Have Accelerate prepare the model again. One prepared to evaluate has no DDP."""
         if self.args.world_size == 1 or self.is_fsdp_enabled or self.is_deepspeed_enabled:
             return
         if not any(
@@ -332,18 +295,36 @@ class MLMTrainer(LoadingTrainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Inputs], Tensor | None]:
-        """One optimizer step's batches, and the number of their targets on all ranks."""
-        batches = self._next_batches(epoch_iterator, num_batches)
-        return batches, self._count_targets(batches) if batches else None
+        """One optimizer step's batches, masked at its rate, and their targets on all ranks."""
+        feed, batches = self._epochs.feed, list(islice(epoch_iterator, num_batches))
+        if not batches:
+            return [], None
+        if feed is not None:
+            progress = self.state.global_step / max(self.state.max_steps, 1)
+            self._rate = feed.collator.options.rate_at(progress) if feed.pads_only else None
+            batches = [feed.finish(batch, progress) for batch in batches]
+        return batches, self._count_targets(batches)
 
     def training_step(self, model: nn.Module, inputs: Inputs, *args: Any, **kwargs: Any) -> Tensor:
         return super().training_step(model, self._for_compute_loss(inputs), *args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs and self._rate is not None:
+            logs["mlm_probability"] = self._rate
         if "train_loss" in logs:  # Trainer adds the steps since its last log from this rank alone
             own = torch.tensor(logs["train_loss"], device=self.args.device)
             logs["train_loss"] = self.accelerator.reduce(own, "mean").item()
         super().log(logs, *args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if self._collator is not None and self.args.should_save:  # first, so that a push has it
+            folder = Path(output_dir or self.args.output_dir)
+            folder.mkdir(parents=True, exist_ok=True)
+            hub.save_settings(self._collator.settings(), folder)
+        if self._epochs.sharded_loader is not None and self.is_in_train and output_dir is not None:
+            self._epochs.sharded_loader.save_positions(Path(output_dir))
+        with compat.saving_on_any_machine(self.model):
+            super().save_model(output_dir, *args, **kwargs)
 
     def hyperparameter_search(
         self,
@@ -356,7 +337,7 @@ class MLMTrainer(LoadingTrainer):
         return super().hyperparameter_search(hp_space, objective, *args, **kwargs)
 
     def _default_objective(self, metrics: dict[str, float]) -> float:
-        """Trainer's, which is the sum of any metrics but the loss, and so must not see ours."""
+        """Trainer's default objective sums all metrics but the loss, so hide ours from it."""
         hidden = {*self._added_metrics, "eval_model_preparation_time"} - {"eval_loss"}
         return default_compute_objective({k: v for k, v in metrics.items() if k not in hidden})
 
@@ -383,9 +364,11 @@ class MLMTrainer(LoadingTrainer):
 
     def _new_evaluation(self) -> Evaluation:
         if self._collator is not None:
-            return Evaluation(tally_for(self._collator))
+            return Evaluation(sums_for(self._collator))
         in_place = not getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)
-        return Evaluation(Tally(self._special_id("mask") if in_place else None, in_place=in_place))
+        return Evaluation(
+            TreatmentSums(self._special_id("mask") if in_place else None, in_place=in_place)
+        )
 
     @torch.no_grad()
     def prediction_step(
@@ -404,7 +387,7 @@ class MLMTrainer(LoadingTrainer):
 
         # Nothing shows how a loss function of the user's reads a decoder's logits.
         unclear = self.compute_loss_func is not None and self._own_loss(batch).shift
-        scores = None if unclear else self._objective.scores(outputs, batch | {"labels": labels})
+        scores = None if unclear else self._runner.scores(outputs, batch | {"labels": labels})
         self._evaluation.add(loss, targets, scores, batch | {"labels": labels.cpu()})
         if prediction_loss_only:
             return loss, None, None
@@ -426,7 +409,7 @@ class MLMTrainer(LoadingTrainer):
         return torch.as_tensor(result[0], device=self.args.device).mean(), result[1]
 
     def _without_repeats(self, labels: Tensor) -> Tensor:
-        """No target in the rows that Accelerate repeated to give every rank a last batch."""
+        """Remove the targets from rows that Accelerate repeated to fill the last batch."""
         if self.args.world_size == 1:
             return labels
         rows = torch.arange(len(labels)) + len(labels) * self.args.process_index
@@ -441,6 +424,11 @@ class MLMTrainer(LoadingTrainer):
             return [outputs[name] for name in outputs if name not in ("loss", *ignore_keys)]
         parts = outputs if isinstance(outputs, tuple | list) else [outputs]
         return parts if loss_in(outputs) is None else parts[1:]
+
+
+def _unwrapped(rows: Any) -> Any:
+    """Unwrap a `FastDataset`, which Trainer's column filter and samplers do not know."""
+    return rows.dataset if isinstance(rows, FastDataset) else rows
 
 
 def _one_or_all(parts: Iterable[Any]) -> Any:

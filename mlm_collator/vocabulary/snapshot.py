@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 
 class Snapshot:
-    """Reading a large vocabulary takes a second. `with_spellings` spares doing it twice."""
+    """A cache of what was read from a tokenizer, which takes a second for a large one.
+
+    `with_spellings` reads the spellings in the same pass.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, *, with_spellings: bool) -> None:
         tokens = tokens_by_id(tokenizer)

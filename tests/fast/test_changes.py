@@ -187,7 +187,7 @@ def test_what_the_checks_found_keeps_no_model_alive():
 def test_a_check_under_autocast_leaves_no_weight_without_its_gradient():
     model, batch = tiny_model(), padded()
     with torch.autocast("cpu", torch.bfloat16):
-        with dry_run.undisturbed(model, torch.device("cpu")), torch.autocast("cpu", torch.bfloat16):
+        with dry_run.dry_run(model, torch.device("cpu")), torch.autocast("cpu", torch.bfloat16):
             model(**batch)
         loss = model(**batch).loss
     assert gradients(model, loss).keys() == dict(model.named_parameters()).keys()

@@ -11,17 +11,17 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from mlm_collator import pack_dataset
 from mlm_collator.fast import attention, attention_op
 from mlm_collator.fast import cross_entropy as chunked
-from mlm_collator.fast.attention import Sequences, Settings
+from mlm_collator.fast.attention import AttentionOptions, Sequences
 
 SIZES, CPU = np.array([20, 17, 16, 9, 9, 2, 1]), torch.device("cpu")
 
 
-def by_definition(query, key, value, bounds, scale=None, reach=None):
+def by_definition(query, key, value, bounds, scale=None, half_window=None):
     places = torch.arange(len(query))
     numbers = torch.bucketize(places, bounds, right=True)
     allowed = numbers[:, None] == numbers
-    if reach is not None:
-        allowed &= (places[:, None] - places).abs() <= reach
+    if half_window is not None:
+        allowed &= (places[:, None] - places).abs() <= half_window
     heads = (each.transpose(0, 1) for each in (query, key, value))
     return scaled_dot_product_attention(*heads, allowed, scale=scale, enable_gqa=True).transpose(
         0, 1
@@ -34,23 +34,25 @@ def random_inputs(key_heads=4):
     return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
 
 
-@pytest.mark.parametrize("reach", [None, 3])
+@pytest.mark.parametrize("half_window", [None, 3])
 @pytest.mark.parametrize("key_heads", [4, 2])
 @pytest.mark.parametrize(
     ("kernel", "fill"),
     [
-        (attention.portable, 1),
-        (attention.portable, 0.75),
-        (attention.portable, 0),
+        (attention.grouped_sdpa, 1),
+        (attention.grouped_sdpa, 0.75),
+        (attention.grouped_sdpa, 0),
         (attention_op.attend, 1),
     ],
 )
-def test_attention_stays_within_sequences_however_they_are_grouped(reach, key_heads, kernel, fill):
+def test_attention_stays_within_sequences_however_they_are_grouped(
+    half_window, key_heads, kernel, fill
+):
     inputs, sequences = random_inputs(key_heads), Sequences(SIZES, CPU, kernel)
     sequences.groups = list(attention.grouped(SIZES, fill, CPU))
     outputs = (
-        kernel(*inputs, sequences, Settings(0.3, 0.0, reach)),
-        by_definition(*inputs, sequences.bounds, 0.3, reach),
+        kernel(*inputs, sequences, AttentionOptions(0.3, 0.0, half_window)),
+        by_definition(*inputs, sequences.cu_seqlens, 0.3, half_window),
     )
     torch.testing.assert_close(
         *[(y, torch.autograd.grad(y.square().sum(), inputs)) for y in outputs]
@@ -60,11 +62,13 @@ def test_attention_stays_within_sequences_however_they_are_grouped(reach, key_he
 def test_the_opaque_backward_pass_drops_the_weights_that_the_forward_pass_dropped():
     def attend(*inputs):
         torch.manual_seed(1)
-        return attention_op.attend(*inputs, Sequences(SIZES, CPU, None), Settings(None, 0.5, None))
+        return attention_op.attend(
+            *inputs, Sequences(SIZES, CPU, None), AttentionOptions(None, 0.5, None)
+        )
 
     inputs = random_inputs()
     assert not torch.allclose(
-        attend(*inputs), by_definition(*inputs, Sequences(SIZES, CPU, None).bounds)
+        attend(*inputs), by_definition(*inputs, Sequences(SIZES, CPU, None).cu_seqlens)
     )
     assert torch.autograd.gradcheck(attend, inputs, fast_mode=True)
 
@@ -98,11 +102,11 @@ def test_the_variable_length_kernel_is_used_only_if_it_agrees(monkeypatch, is_ri
         calls.append(len(query))
         assert bounds.dtype == torch.int32
         assert longest >= bounds.diff().max()
-        reach = window_size[0] if window_size[0] >= 0 and is_right else None
-        return by_definition(query, key, value, bounds, scale, reach)
+        half_window = window_size[0] if window_size[0] >= 0 and is_right else None
+        return by_definition(query, key, value, bounds, scale, half_window)
 
     monkeypatch.setattr(varlen, "varlen_attn", stand_in)
-    monkeypatch.setattr(attention, "offers_variable_length", lambda _: True)
+    monkeypatch.setattr(attention, "has_varlen_attention", lambda _: True)
     assert_same_step(*twins("modernbert"), padded())
     assert (padded()["attention_mask"].sum() in calls) == is_right
 

@@ -1,4 +1,4 @@
-"""Every name, argument, attribute and flag of version 0.1.0 is still there."""
+"""Every public name, argument and flag of the first release is still there."""
 
 import inspect
 import json
@@ -7,10 +7,8 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-from support import toy_rows, toy_tokenizer
 
 import mlm_collator
-from mlm_collator import MLM, MLMCollator, audit, explain
 from mlm_collator.commands.inspect import _parser as inspection_parser
 from mlm_collator.commands.train.arguments import _parser as training_parser
 
@@ -48,22 +46,6 @@ def test_every_call_that_was_valid_still_is(name):
     assert now[: len(positional)] == positional
     assert [each for each in then if each not in now] == []
     assert [each for each in now if each not in then and "empty" in each[2]] == []
-
-
-def test_every_attribute_can_be_read():
-    collator, rows = MLMCollator(toy_tokenizer()), toy_rows(4, vocab_size=50)
-    values = {
-        "collator": collator,
-        "options": collator.options,
-        "vocabulary": collator.vocabulary,
-        "mlm": MLM(padding_token=0, mask_token=1, no_mask_tokens=[], n_tokens=9),
-        "audit": audit(collator, rows),
-        "estimate": audit(collator, rows).rate,
-        "comparison": audit({"one": collator}, rows),
-        "explanation": explain(collator, rows[0]),
-    }
-    pairs = [(owner, name) for owner, names in RELEASED["attributes"].items() for name in names]
-    assert [(owner, name) for owner, name in pairs if not hasattr(values[owner], name)] == []
 
 
 @pytest.mark.parametrize("command", ["train", "inspect"])

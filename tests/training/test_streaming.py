@@ -1,4 +1,4 @@
-"""A stream resumes from its saved place, without reading what came before."""
+"""A stream resumes from its saved position, without reading what came before."""
 
 import json
 
@@ -77,7 +77,7 @@ def test_a_checkpoint_that_notes_no_place_is_replayed(tmp_path, monkeypatch):
     """As those of version 0.1 are."""
     whole = trainer_on(counted_stream([]), tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(streaming, "can_be_dealt", lambda *_: False)
+        patch.setattr(streaming, "can_shard", lambda *_: False)
         whole.train()
     assert not list(tmp_path.glob("*/stream_state*"))
     resumed_like(whole, counted_stream([]), tmp_path, 15)

@@ -65,7 +65,7 @@ def _data(job: Job, setup: Setup) -> dict[str, Any]:
         "sampling weights": data.file_weights,
         "validation": validation or None,
         "size": console.describe_data(setup.corpus),
-        "rows": f"{data.row_kind} of up to {setup.collator.max_length:,} tokens",
+        "rows": f"{data.row_kind} of up to {setup.collator.options.max_length:,} tokens",
     }
 
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from ...collators.base import Collator
 from ...columns import IGNORE_INDEX
-from ...evaluation.metrics import tally_for
+from ...evaluation.metrics import sums_for
 from ...stats import table
 
 Metrics = Mapping[str, float]
@@ -39,7 +39,7 @@ def frequency_baseline(guess: torch.Tensor, rows: Dataset, collator: Collator) -
         counts: Any = sum(wanted.bincount(minlength=len(guess)) for _, wanted in batches())
         special = counts / counts.sum() * ~torch.from_numpy(collator.plan.maskable)
         guess = (guess.exp() * (1 - special.sum()) + special).log()
-    tally = tally_for(collator)
+    tally = sums_for(collator)
     for batch, wanted in batches():
         tally.add(-guess[wanted], guess.argmax(), batch)
     return tally.metrics()
