@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -57,6 +58,19 @@ def _transformers_version() -> tuple[int, ...]:
     return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2]))
 
 
+def frames(*prefixes: str) -> Iterator[FrameType]:
+    """The calls in progress in these modules or packages, innermost first. Each ends with a dot."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if module_of(frame).startswith(prefixes):
+            yield frame
+        frame = frame.f_back
+
+
+def module_of(frame: FrameType) -> str:
+    return f"{frame.f_globals.get('__name__')}."
+
+
 # datasets
 
 
@@ -68,6 +82,13 @@ def row_mapping(dataset: datasets.Dataset) -> datasets.table.Table | None:
 # transformers' models
 
 ATTENTION_NAME = "_attn_implementation"  # of a config. There is a public setter, but no getter.
+
+
+def registered_loss(model: nn.Module) -> object:
+    """What the model's `loss_function` falls back on. Reading that property may log a warning."""
+    from transformers.loss.loss_utils import LOSS_MAPPING
+
+    return LOSS_MAPPING.get(getattr(model, "loss_type", None))
 
 
 def attention_function(layer: nn.Module, name: str) -> Callable[..., Any]:
@@ -89,11 +110,6 @@ def saving_on_any_machine(model: nn.Module) -> AbstractContextManager[None]:
     return overriding(model, should_save_on_this_rank=lambda is_main_process: is_main_process)
 
 
-def ask_for_step_count(model: nn.Module) -> None:
-    """Have Trainer pass `num_items_in_batch`, even to a `forward` that takes no **kwargs."""
-    vars(model).setdefault("accepts_loss_kwargs", True)
-
-
 # Trainer
 
 
@@ -109,23 +125,29 @@ def take_loss_as_share(trainer: Trainer) -> None:
     trainer.model_accepts_loss_kwargs = True
 
 
-def refuse_uncounted_smoothing() -> None:
-    """For a model that was given `num_items_in_batch` and no labels, which Trainer may smooth.
+def calling_trainer() -> Any:
+    """The Trainer that is inspecting a model right now, or None. It never tells the model."""
+    frame = next(frames("transformers.trainer."), None)
+    return None if frame is None else frame.f_locals.get("self")
 
-    In transformers 4 Trainer then divides neither by that count nor by the accumulation steps, and
-    only the call stack shows that this is the caller.
+
+class WantsStepCount:
+    """As a model's `accepts_loss_kwargs`, this makes Trainer pass `num_items_in_batch`.
+
+    Trainer then no longer divides by the accumulation steps. So it is true only for a Trainer whose
+    own `compute_loss` hands the count on, and otherwise what it would be for the plain model.
     """
-    frame = inspect.currentframe() if _transformers_version() < (5,) else None
-    while frame is not None:
-        trainer = frame.f_locals.get("self") if frame.f_code.co_name == "compute_loss" else None
-        if trainer is not None and getattr(trainer, "label_smoother", None):
-            parts = trainer.args.gradient_accumulation_steps * trainer.args.world_size
-            if parts > 1 and trainer.compute_loss_func is None:
-                raise ValueError(
-                    "In transformers 4, Trainer multiplies a smoothed loss by the accumulation "
-                    "steps and the ranks, with fast_model too. Use MLMTrainer, or transformers 5."
-                )
-        frame = frame.f_back
+
+    def __init__(self, plain: bool) -> None:
+        self.plain = plain
+
+    def __bool__(self) -> bool:
+        trainer = calling_trainer()
+        if trainer is None or trainer.compute_loss_func is not None:
+            return self.plain
+        if trainer.label_smoother is not None and _transformers_version() < (5,):
+            return False  # its label smoother takes no count
+        return self.plain or trainer.compute_loss.__module__.startswith("transformers.")
 
 
 def split_column_filter(collate: Any) -> tuple[Any, list[str] | None]:

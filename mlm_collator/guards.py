@@ -13,9 +13,7 @@ the guards off with `unguarded`.
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
-from types import FrameType
 from typing import Any, ClassVar
 
 import torch
@@ -27,6 +25,7 @@ from .columns import IGNORE_INDEX, LOSS_WEIGHTS, PACKED, packed_sequences
 _LOSSES = ("cross_entropy", "nll_loss")
 _READS = ("item", "tolist", "numpy", "__array__", "__float__", "__bool__", "__format__", "__repr__")
 _MODEL_CODE = ("transformers.models.", "transformers_modules.")  # the second is the Hub's code
+_MODEL_OR_TRAINER = ("transformers.", "mlm_collator.fast.")
 _UNWEIGHTED = (
     f"This loss leaves out the batch's {LOSS_WEIGHTS}. Pass them to fast_model(model), use "
     'MLMTrainer, or multiply them with a loss that has reduction="none".'
@@ -53,7 +52,7 @@ class Guarded(Tensor):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
-        if _caller() == "torch.nn.parallel._functions":  # which scatters plain tensors
+        if _caller() == "torch.nn.parallel._functions.":  # which scatters plain tensors
             raise ValueError(
                 "DataParallel cannot pass this batch on to fast_model. Start a process for each "
                 "GPU with accelerate launch, or use MLMTrainer."
@@ -82,31 +81,38 @@ class Guarded(Tensor):
 class PaddedLabels(Guarded):
     """Labels that hold `pad` in place of -100.
 
-    Within a transformers model or a Trainer, they give -100 to whatever looks for it. Anywhere else
-    they are what they seem, and a loss must be told to ignore `pad`.
+    Within a transformers model, a fast model or a Trainer, they give -100 to whatever looks for it.
+    Anywhere else they are what they seem, and a loss must be told to ignore `pad`.
     """
 
     pad: int
 
     @classmethod
     def apply(cls, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        ignored = kwargs.get("ignore_index") if name in _LOSSES else None
-        # Trainer compares labels with -100 to count a step's targets, and to smooth them.
-        compared = args[1] if name.strip("_") in ("eq", "ne") and len(args) > 1 else None
-        expects_default = IGNORE_INDEX in (n for n in (ignored, compared) if type(n) is int)
-        if expects_default and any(_frames("transformers.")):
+        if _looks_for_ignore_index(name, args, kwargs) and any(compat.frames(*_MODEL_OR_TRAINER)):
             args = tuple(map(_unguarded, args))
         elif name in _LOSSES and _counts_padding(args[1], **kwargs):
             raise ValueError(
                 f"These labels are padded with the id {args[1].pad}, which this loss counts as a "
                 f"target. Give it ignore_index={args[1].pad}, or use the loss of fast_model(model)."
             )
-        elif any(frame.f_code.co_name == "broadcast" for frame in _frames("accelerate.")):
+        elif any(frame.f_code.co_name == "broadcast" for frame in compat.frames("accelerate.")):
             raise ValueError(
                 "Labels padded with the pad id cannot be sent to fast_model on another rank. Set "
                 'accelerator_config={"dispatch_batches": False}, or use MLMTrainer.'
             )
         return super().apply(name, func, args, kwargs)
+
+
+def _looks_for_ignore_index(name: str, args: Any, kwargs: Any) -> bool:
+    """Whether an operation tells targets by -100: a loss, `labels.ne(-100)` or `labels >= 0`."""
+    if name in _LOSSES:
+        return kwargs["ignore_index"] == IGNORE_INDEX
+    if len(args) != 2 or type(args[1]) is not int:
+        return False
+    if name.strip("_") in ("eq", "ne"):
+        return args[1] == IGNORE_INDEX
+    return name.strip("_") in ("ge", "gt", "le", "lt") and args[1] <= 0
 
 
 def _counts_padding(
@@ -171,8 +177,8 @@ class PackedInput(Guarded):
 
     @classmethod
     def apply(cls, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        tracing = any(_frames("torch._dynamo.convert_frame"))  # the real call is yet to come
-        for frame in () if tracing else _frames(*_MODEL_CODE):
+        tracing = any(compat.frames("torch._dynamo.convert_frame."))  # the real call is yet to come
+        for frame in () if tracing else compat.frames(*_MODEL_CODE):
             arguments = {**frame.f_locals.get("kwargs", {}), **frame.f_locals}
             if isinstance(arguments.get("attention_mask"), cls):
                 raise ValueError(
@@ -192,7 +198,9 @@ def guard(batch: dict[str, Any], label_pad: int) -> None:
     if not isinstance(labels, Tensor):
         return
     if LOSS_WEIGHTS in batch:
-        batch["labels"] = _unguarded(padded_with(labels, label_pad)).as_subclass(WeightedLabels)
+        labels = _unguarded(labels)
+        ignored = labels.masked_fill(labels == label_pad, IGNORE_INDEX)
+        batch["labels"] = ignored.as_subclass(WeightedLabels)
     elif label_pad != IGNORE_INDEX:
         batch["labels"] = padded_with(labels, label_pad)
     if "position_ids" in batch and _is_packed(batch):
@@ -236,20 +244,8 @@ def _tensors(values: Any) -> Iterator[Any]:
         yield from each if isinstance(each, tuple | list) else [each]
 
 
-def _frames(*prefixes: str) -> Iterator[FrameType]:
-    """The calls in progress in modules whose names start so, innermost first."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if _module_of(frame).startswith(prefixes):
-            yield frame
-        frame = frame.f_back
-
-
 def _caller() -> str:
     """The module whose code asked for the current torch operation."""
-    plumbing = (__name__, "torch._", "torch.overrides")
-    return next(name for name in map(_module_of, _frames("")) if not name.startswith(plumbing))
-
-
-def _module_of(frame: FrameType) -> str:
-    return frame.f_globals.get("__name__") or ""
+    plumbing = (__name__, compat.__name__, "torch._", "torch.overrides.")
+    modules = map(compat.module_of, compat.frames(""))
+    return next(name for name in modules if not name.startswith(plumbing))

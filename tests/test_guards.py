@@ -17,15 +17,18 @@ from support import (
     tiny_model,
     toy_collator,
     toy_rows,
+    toy_tokenizer,
+    toy_trainer,
     training_arguments,
     weights,
+    with_words,
 )
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel.scatter_gather import scatter
 from torch.utils.data import DataLoader
 from transformers import Trainer
 
-from mlm_collator import MLM, DiffusionCollator, fast_model, pack_dataset
+from mlm_collator import MLM, DiffusionCollator, MLMTrainer, fast_model, pack_dataset
 
 ROWS = datasets.Dataset.from_list(toy_rows(16, 3, 25))
 KINDS = {
@@ -186,6 +189,60 @@ def test_a_model_that_ignores_the_pad_id_by_itself_gets_it_under_fast_model_too(
 
     model, batch = Labml(model_of().config), batch_of("pad labels")
     torch.testing.assert_close(model(**batch), fast_model(model)(**batch))
+
+
+@pytest.mark.parametrize("is_target", [lambda y: y != PAD, lambda y: y != -100, lambda y: y >= 0])
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_models_loss_function_may_find_its_targets_in_any_usual_way(is_target, fast):
+    def loss_function(logits, labels, **_):
+        losses = cross_entropy(logits.mT, labels, reduction="none")
+        return (losses * is_target(labels)).sum() / is_target(labels).sum()
+
+    model = fast_model(model_of("modernbert")) if fast else model_of("modernbert")
+    expected = model(**batch_of("ordinary")).loss
+    model.loss_function = loss_function
+    torch.testing.assert_close(model(**batch_of("pad labels")).loss, expected)
+
+
+def test_fast_model_refuses_packed_rows_without_their_positions():
+    batch = batch_of("packed")
+    with pytest.raises(ValueError, match="needs their position_ids"):
+        fast_model(model_of())(batch["input_ids"], batch["attention_mask"], labels=batch["labels"])
+
+
+def test_a_model_that_mlm_trainer_has_used_still_refuses_an_unweighted_loss(tmp_path):
+    model, batch = toy_trainer(tmp_path).model, KINDS["diffusion"][0](KINDS["packed"][1][:])
+    with pytest.raises(ValueError, match="fast_model"):
+        model(**batch).loss.backward()
+
+
+class Narrow(transformers.BertForMaskedLM):
+    def forward(self, input_ids, attention_mask=None, labels=None):
+        return super().forward(input_ids, attention_mask, labels=labels)
+
+
+class Overriding(Trainer):
+    def compute_loss(self, model, inputs, **_):
+        return model(**inputs).loss
+
+
+@pytest.mark.parametrize(("kind", "slack"), [(Trainer, 1e-5), (Overriding, 0.05)])
+def test_a_model_that_takes_no_count_gets_the_steps_mean_or_trainers_own(tmp_path, kind, slack):
+    model = Narrow(model_of().config)
+    rows = [row | {"position_ids": [*range(len(row["input_ids"]))]} for row in ROWS]
+    expected = model(**batch_of("ordinary")).loss.item()
+    settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4, "max_steps": 1}
+    args = training_arguments(tmp_path, **settings)
+    trainer = kind(fast_model(model), args, toy_collator().fixed(), rows)
+    assert trainer.train().training_loss == pytest.approx(expected, rel=slack)
+
+
+@pytest.mark.parametrize("kind", [Trainer, MLMTrainer])
+def test_the_stock_collator_gets_no_column_that_it_cannot_pad(tmp_path, kind):
+    rows = datasets.Dataset.from_list(with_words(toy_rows(8, vocab_size=50)))
+    collator = transformers.DataCollatorForLanguageModeling(toy_tokenizer())
+    trainer = kind(fast_model(tiny_model()), training_arguments(tmp_path), collator, rows)
+    assert "word_ids" not in next(iter(trainer.get_train_dataloader()))
 
 
 def test_a_loop_that_weighs_the_logits_by_itself_may_still_pass_the_labels():

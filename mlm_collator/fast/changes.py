@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
+from transformers import GenerationConfig
 
 from .. import compat
 
@@ -29,6 +30,11 @@ _HARMLESS_HOOKS = (
     "deepspeed.", "transformers.modeling_utils.", "transformers.utils.",
 )  # fmt: skip
 
+# Attributes that change by themselves, or on one rank alone, as when a model is saved.
+_NO_SETTINGS = {"training", "max_seq_len_cached", *vars(GenerationConfig())} - {
+    "output_hidden_states"
+}
+
 
 class UserCode(NamedTuple):
     """Where a user's hooks, modules and functions run."""
@@ -42,6 +48,11 @@ class UserCode(NamedTuple):
     def sees_logits(self) -> bool:
         return self.around or self.forward or self.head
 
+    @property
+    def sees_padding(self) -> bool:
+        """Whether it reads outputs at the padding that `keep_logits` cannot give up for it."""
+        return self.around or self.head
+
     def __or__(self, other: UserCode) -> UserCode:
         return UserCode(*map(max, self, other))
 
@@ -54,53 +65,71 @@ def modules_of(model: nn.Module) -> list[nn.Module]:
     return modules
 
 
-def structure(modules: list[nn.Module], forward: Callable[..., object]) -> list[object]:
-    """Equal for two calls unless a module, a function or a flag of the config was replaced.
+class Structure(NamedTuple):
+    """Equal for two calls unless a part of the model was replaced. It keeps no module alive."""
 
-    It keeps no module alive. `forward` is the first module's own, which `fast_model` hides.
-    """
-    model, *parts = modules
-    config = getattr(model, "config", None)
-    return [
-        id(getattr(forward, "__func__", forward)),
-        [id(each) for each in _functions(model) if not _origin(each).startswith(_OURS)],
-        getattr(model, "loss_type", None),
-        getattr(config, compat.ATTENTION_NAME, None),
-        [item for item in getattr(config, "__dict__", {}).items() if type(item[1]) is bool],
-        *map(weakref.ref, parts),
-        *[id(type(part).forward) for part in parts],
-        *[id(each) for part in parts for each in filter(callable, vars(part).values())],
-    ]
+    modules: list[weakref.ref[nn.Module]]
+    functions: list[int]  # by their ids
+    settings: list[object]  # flags and sizes
+
+    @classmethod
+    def of(cls, modules: list[nn.Module], forward: Callable[..., object]) -> Structure:
+        """`forward` is the first module's own, which `fast_model` hides."""
+        model, *parts = modules
+        functions = [
+            getattr(forward, "__func__", forward),
+            *(each for each in _model_functions(model) if not _origin(each).startswith(_OURS)),
+            *(type(each) for each in modules),
+            *(type(part).forward for part in parts),
+            *(each for part in parts for each in _attribute_functions(part)),
+        ]
+        config = getattr(model, "config", None)
+        owners = [each for each in modules if type(each).__module__.startswith("transformers.")]
+        settings = [
+            value
+            for owner in (config, *owners)
+            for name, value in getattr(owner, "__dict__", {}).items()
+            if type(value) in (bool, int) and name[0] != "_" and name not in _NO_SETTINGS
+        ]
+        named = [
+            getattr(config, name, None) for name in (compat.ATTENTION_NAME, "output_attentions")
+        ]
+        return cls([*map(weakref.ref, parts)], [*map(id, functions)], [*settings, *named])
 
 
 def user_functions(model: nn.Module, forward: Callable[..., object]) -> UserCode:
-    """Modules and functions from no known library. They change only with the `structure`."""
-    in_encoder, in_head = _halves(model)
+    """Modules and functions from no known library. They change only with the `Structure`."""
+    in_encoder, in_head = _encoder_and_head(model)
+
+    def any_users(functions: Iterable[object]) -> bool:
+        return any(_is_users(each, _LIBRARIES) for each in functions)
 
     def any_in(modules: Iterable[nn.Module]) -> bool:
         return any(
-            _is_users(each, _LIBRARIES)
-            for module in modules
-            for each in (type(module).forward, *_functions(module))
+            any_users([type(each).forward, *_overrides(each), *_attribute_functions(each)])
+            for each in modules
         )
 
-    outermost = vars(model).get("forward")
-    others = (each for each in _functions(model) if each not in (outermost, forward))
+    outermost = vars(model).get("forward", forward)
+    forwards = (outermost, forward, type(model).forward)
+    others = [
+        each for each in (*_model_functions(model), *_overrides(model)) if each not in forwards
+    ]
     return UserCode(
-        around=outermost not in (None, forward) and _is_users(outermost, _LIBRARIES),
-        forward=_is_users(forward, _LIBRARIES),
-        head=any_in(in_head) or any(_is_users(each, _LIBRARIES) for each in others),
+        around=outermost is not forward and any_users([outermost]),
+        forward=any_users([forward]),
+        head=any_in(in_head) or any_users(others),
         encoder=any_in(in_encoder),
     )
 
 
 def user_hooks(modules: list[nn.Module]) -> UserCode:
-    """These come and go without a change of `structure`, so each call looks for them."""
+    """These come and go without a change of `Structure`, so each call looks for them."""
     if _has_users_hook(compat.global_hooks()):
         return UserCode(around=True, encoder=True)
     if not (hooked := with_user_hooks(modules)):
         return UserCode()
-    in_encoder, in_head = _halves(modules[0])
+    in_encoder, in_head = _encoder_and_head(modules[0])
     return UserCode(
         around=modules[0] in hooked,
         head=not hooked.isdisjoint(in_head),
@@ -125,15 +154,29 @@ def without_user_hooks(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _halves(model: nn.Module) -> tuple[set[nn.Module], set[nn.Module]]:
-    """The encoder's modules and the head's. The encoder itself is in both, as it feeds the head."""
-    encoder = getattr(model, "base_model", model)
-    in_encoder = set(encoder.modules()) - {model}
-    return in_encoder, set(model.modules()) - (in_encoder - {encoder}) - {model}
+def _encoder_and_head(model: nn.Module) -> tuple[set[nn.Module], set[nn.Module]]:
+    """The modules of each. The encoder itself is in both, as its outputs feed the head."""
+    encoder, parts = getattr(model, "base_model", model), set(model.modules()) - {model}
+    in_encoder = parts & set(encoder.modules())
+    return in_encoder, {each for each in parts if each is encoder or each not in in_encoder}
 
 
-def _functions(module: nn.Module) -> Iterator[Callable[..., object]]:
+def _attribute_functions(module: nn.Module) -> Iterator[object]:
     return filter(callable, vars(module).values())
+
+
+def _model_functions(model: nn.Module) -> list[object]:
+    return [*_attribute_functions(model), *filter(None, [compat.registered_loss(model)])]
+
+
+def _overrides(module: nn.Module) -> Iterator[object]:
+    """The methods and properties with which a user's subclass replaces those of a library."""
+    for kind in type(module).__mro__:
+        if not f"{kind.__module__}.".startswith((*_LIBRARIES, "builtins.")):
+            for name, value in vars(kind).items():
+                function = getattr(value, "fget", getattr(value, "__func__", value))
+                if callable(function) and name != "__init__" and hasattr(kind.__base__, name):
+                    yield function
 
 
 def _has_users_hook(tables: Iterable[compat.Hooks]) -> bool:

@@ -31,7 +31,7 @@ _HEEDED = ("input_ids", "position_ids", "shift_labels", "ignore_index", "cu_seq_
 
 @dataclass
 class _Results:
-    structure: list[object]
+    structure: changes.Structure
     user_functions: changes.UserCode
     signature: OwnLoss
     logged: set[str]
@@ -54,16 +54,20 @@ class Findings:
     def __init__(self, model: Any, forward: Forward, run: Forward | None = None) -> None:
         self._model, self._forward, self._run = model, forward, run or forward
         modules = changes.modules_of(model)
-        structure, known = changes.structure(modules, forward), _RESULTS.get(model)
-        if known is None or known.structure != structure:
-            known = _RESULTS[model] = _Results(
+        structure, results = changes.Structure.of(modules, forward), _RESULTS.get(model)
+        if results is None or results.structure != structure:
+            results = _RESULTS[model] = _Results(
                 structure,
                 changes.user_functions(model, forward),
                 OwnLoss.of_signature(model, forward),
-                set() if known is None else known.logged,
+                set() if results is None else results.logged,
             )
-        self._known, self.structure, self.signature = known, known.structure, known.signature
-        self.user_code = known.user_functions | changes.user_hooks(modules)
+        self._results, self.structure, self.signature = (
+            results,
+            results.structure,
+            results.signature,
+        )
+        self.user_code = results.user_functions | changes.user_hooks(modules)
 
     @property
     def device(self) -> torch.device:
@@ -71,23 +75,23 @@ class Findings:
 
     def own_loss(self, batch: Inputs) -> OwnLoss:
         """A column beside the usual ones, such as a second head's labels, may change the loss."""
-        key = frozenset(batch.keys() - {*PER_TOKEN, PACKED, LOSS_WEIGHTS, COUNT})
-        key |= {"input_ids"} & batch.keys()
-        if key not in self._known.own_losses:
+        unusual = frozenset(batch.keys() - {*PER_TOKEN, PACKED, LOSS_WEIGHTS, COUNT})
+        key = unusual, "input_ids" in batch
+        if key not in self._results.own_losses:
             with dry_run(self._model, self.device):
                 own = detect_loss(self.signature, self._run, batch, self.device)
-            self._known.own_losses[key] = own
-        return self._known.own_losses[key]
+            self._results.own_losses[key] = own
+        return self._results.own_losses[key]
 
     def savings(self, hooks: SavingHooks | None, inputs: Inputs, level: int) -> Savings:
         """`level` is that at which to log the lack of a large saving."""
         like = self._sample_inputs(inputs)
         key = self._circumstances(like)
-        if key not in self._known.savings:
+        if key not in self._results.savings:
             savings = Verifier(self._model, self._forward, hooks, batch_to(like, self.device)).run()
             self.log_once(level if savings.lacks_a_large_one else logging.INFO, str(savings))
-            self._known.savings[key] = savings
-        return self._known.savings[key]
+            self._results.savings[key] = savings
+        return self._results.savings[key]
 
     def with_dense_mask(self, inputs: Inputs, layout: BatchLayout) -> dict[str, Any]:
         """Inputs with which the ordinary forward pass keeps packed sequences apart."""
@@ -96,11 +100,13 @@ class Findings:
             return inputs
         like = self._sample_inputs(inputs)
         key = self._circumstances(like)
-        if key not in self._known.dense_masks:  # on every rank, whether or not its rows are packed
+        if (
+            key not in self._results.dense_masks
+        ):  # on every rank, whether or not its rows are packed
             with dry_run(self._model, self.device):
                 dense = DenseMask.tried_on(self._model, self._run, batch_to(like, self.device))
-            self._known.dense_masks[key] = dense
-        dense = self._known.dense_masks[key]
+            self._results.dense_masks[key] = dense
+        dense = self._results.dense_masks[key]
         return dense.convert(self._model, inputs, layout) if layout.packed else inputs
 
     def cover(self, inputs: Inputs) -> bool:
@@ -108,8 +114,8 @@ class Findings:
         return self._heeded(inputs).keys() <= self._sample_inputs(inputs).keys()
 
     def log_once(self, level: int, text: str) -> None:
-        if text not in self._known.logged:
-            self._known.logged.add(text)
+        if text not in self._results.logged:
+            self._results.logged.add(text)
             logger.log(level, "fast_model(%s): %s.", type(self._model).__name__, text)
 
     def _heeded(self, inputs: Inputs) -> dict[str, Any]:
@@ -135,11 +141,13 @@ class Findings:
         }
 
     def _circumstances(self, like: Inputs) -> Hashable:
+        """What a check depends on, beside the model: the kinds of input, the device, the dtype."""
         weight = next(self._model.parameters())
         kind = weight.device.type
         casts = has_varlen_attention(weight.device) and torch.is_autocast_enabled(kind)
         return (
-            frozenset((name, getattr(v, "ndim", repr(v is True))) for name, v in like.items()),
+            frozenset((name, value.ndim) for name, value in like.items() if hasattr(value, "ndim")),
+            frozenset((name, value) for name, value in like.items() if isinstance(value, bool)),
             kind,
             weight.dtype,
             torch.get_autocast_dtype(kind) if casts else None,  # a GPU kernel's check depends on it

@@ -19,6 +19,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from types import MethodType
 from typing import Any
 
@@ -28,7 +29,7 @@ from transformers import PreTrainedModel
 
 from .. import compat
 from ..columns import GUIDE_COLUMNS, LOSS_WEIGHTS, PACKED, warn_of_unmarked_packing
-from ..guards import Guarded, WeightedLabels, unguarded
+from ..guards import Guarded, PackedInput, WeightedLabels, unguarded
 from .batch_layout import BatchLayout, batch_to, from_host, padding_index
 from .dry_run import Forward, Inputs
 from .findings import Findings
@@ -49,6 +50,9 @@ class Request:
     layout: BatchLayout | None = None  # None takes the ordinary route
     loss: BatchLoss | None = None  # given if it may stand in for the logits
     loss_only: bool = False  # the caller reads no other output
+
+
+ORDINARY = Request()
 
 
 class FastForward:
@@ -113,45 +117,56 @@ class _Call:
     def __init__(self, fast: FastForward, model: Any, inputs: Inputs, compiling: bool) -> None:
         self._fast, self._model, self._compiling = fast, model, compiling
         self.inputs, self.route = dict(inputs), None
-        self._own_loss: BatchLoss | None = None  # unless the caller computes the loss
+        self._loss: BatchLoss | None = None  # unless the caller computes it, or the model's stands
         self._places: Tensor | None = None  # the targets, if the head gets only those
-        request = fast._request
-        if request is None or request.layout is not None:
-            self._findings = Findings(model, fast.ordinary(model))
-        self._request = request or self._request_of_user()
+        self._request = fast._request or self._request_of_user()
         self.inputs = fast._without_columns(self.inputs)
         if self._request.layout is not None:
             self.route = self._choose_route(self._request.layout)
 
-    def _request_of_user(self) -> Request:
-        model, given = self._model, self.inputs.get("labels")
-        inputs = unguarded(self.inputs)
-        layout = self._layout(inputs)
-        trains = self._fast.automatic and model.training and isinstance(given, Tensor)
-        if layout is not None and (trains or layout.packed) and inputs["input_ids"].is_cpu:
-            inputs = batch_to(inputs, self._findings.device)  # only now, so the layout cost no wait
-        own = self._findings.own_loss(inputs) if isinstance(given, Tensor) else None
-        weighted, counted = (inputs.get(name) is not None for name in (LOSS_WEIGHTS, COUNT))
-        lost_weights = isinstance(given, WeightedLabels) and not weighted
-        if own is None and counted:
-            compat.refuse_uncounted_smoothing()
-            inputs = self._findings.signature.accepted(inputs)
-        if own is None:
-            self.inputs = inputs
-            return Request(layout)
+    @cached_property
+    def _findings(self) -> Findings:
+        return Findings(self._model, self._fast.ordinary(self._model))
 
-        corrects = own.exists and (weighted or counted or (trains and own.plain))
-        if self._fast.automatic and corrects and not lost_weights:
-            self._own_loss = BatchLoss(own, {**inputs, "labels": scored_labels(inputs, own)})
-        self.inputs = own.accepted(inputs) if self._own_loss is None else self._own_loss.inputs()
-        if isinstance(given, Guarded) and (lost_weights or not (own.known or weighted)):
-            # A loss of the user's may expect the pad id, and one without its weights must fail.
-            self.inputs["labels"] = given.to(inputs["labels"].device)
-        skips_logits = trains and not self._fast.keep_logits
-        return Request(layout, self._own_loss if skips_logits else None)
+    def _request_of_user(self) -> Request:
+        """What the mode and the inputs ask for. This also prepares the inputs and their loss."""
+        labels, inputs = self.inputs.get("labels"), unguarded(self.inputs)
+        layout = self._layout(inputs)
+        trains = self._fast.automatic and self._model.training and isinstance(labels, Tensor)
+        if layout is not None and (trains or layout.packed) and inputs["input_ids"].is_cpu:
+            inputs = batch_to(inputs, self._findings.device)  # now that the layout is read
+        signature = self._findings.signature
+        if not (signature.takes("position_ids") or (layout is not None and layout.shares_rows)):
+            inputs.pop("position_ids", None)  # which only our signature made Trainer keep
+
+        if self._fast.automatic and isinstance(labels, Tensor):
+            self._loss = self._batch_loss(inputs, trains=trains)
+        self.inputs = signature.accepted(inputs) if self._loss is None else self._loss.inputs()
+        if isinstance(labels, Guarded) and self._needs_guard(labels) and "labels" in self.inputs:
+            self.inputs["labels"] = labels.to(inputs["labels"].device)
+        return Request(layout, self._loss if trains and not self._fast.keep_logits else None)
+
+    def _batch_loss(self, inputs: Inputs, *, trains: bool) -> BatchLoss | None:
+        """None where the model's own loss needs no correction and can have no saving."""
+        weighted, counted = (inputs.get(name) is not None for name in (LOSS_WEIGHTS, COUNT))
+        if isinstance(self.inputs["labels"], WeightedLabels) and not weighted:
+            return None  # the caller has kept the weights back
+        own = self._findings.own_loss(inputs)
+        if own.exists and (weighted or counted or (trains and own.plain)):
+            return BatchLoss(own, {**inputs, "labels": scored_labels(inputs, own)})
+        return None
+
+    def _needs_guard(self, labels: Guarded) -> bool:
+        """An unweighted loss must still fail, and a loss of the user's may look for the pad id."""
+        if isinstance(labels, WeightedLabels):
+            return self._loss is None and not self._findings.signature.takes_weights
+        return self._findings.user_code.sees_logits
 
     def _layout(self, inputs: Inputs) -> BatchLayout | None:
         ids, marker = inputs.get("input_ids"), inputs.get(PACKED)
+        has_packed_mask = isinstance(self.inputs.get("attention_mask"), PackedInput)
+        if has_packed_mask and inputs.get("position_ids") is None:
+            raise ValueError("These rows are packed, so fast_model needs their position_ids too.")
         if not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.numel():
             if marker is not None and torch.as_tensor(marker).any():
                 raise ValueError("Packed rows need input_ids of shape (batch, length).")
@@ -170,7 +185,7 @@ class _Call:
         if fast.hooks is not None:
             fast.hooks.attach(self._model, findings.structure)
         savings, user = findings.savings(fast.hooks, self.inputs, level), findings.user_code
-        if any(user._replace(forward=user.forward and not fast.keep_logits)):
+        if user.sees_padding or user.encoder or (user.forward and not fast.keep_logits):
             findings.log_once(level, "savings that your hooks or code could notice are off")
 
         covered = findings.cover(self.inputs)
@@ -181,10 +196,10 @@ class _Call:
             and layout.targets is not None
             and not user.sees_logits
         )
-        padding_unread = at_targets or request.loss_only or not savings.returns_tokens
-        padding_unread = fast.keep_logits or (padding_unread and not user.forward)
-        unpads = covered and padding_unread and not (user.around or user.head)
-        row = self._flat_row(layout, savings, unpads=unpads and _pays_to_unpad(layout, savings))
+        unread = at_targets or request.loss_only or not savings.returns_tokens
+        given_up = fast.keep_logits or (unread and not user.forward)  # the outputs at the padding
+        may_unpad = covered and given_up and not user.sees_padding
+        row = self._unpad_or_mask(layout, savings, may_unpad=may_unpad)
         if not at_targets:
             return None if row is None else Route(row)
 
@@ -195,16 +210,16 @@ class _Call:
         route.narrows = LAST_LAYER in savings and not user.encoder
         return route
 
-    def _flat_row(
-        self, layout: BatchLayout, savings: Savings, *, unpads: bool
+    def _unpad_or_mask(
+        self, layout: BatchLayout, savings: Savings, *, may_unpad: bool
     ) -> UnpaddedRow | None:
-        """If there is none, the inputs get the mask that they need in its place."""
+        """Return the encoder's flat row, or else give the inputs the mask that they need."""
         inputs, user, hooks = self.inputs, self._findings.user_code, self._fast.hooks
         if savings.unpadding is None or user.encoder or hooks is None:
             self.inputs = self._findings.with_dense_mask(inputs, layout)
             return None
         hooks.route_attention(self._model)
-        if (layout.packed or unpads) and layout.real.any():
+        if (layout.packed or (may_unpad and _pays_to_unpad(layout, savings))) and layout.real.any():
             device = inputs["input_ids"].device
             return UnpaddedRow(layout, savings.unpadding, device, bucketed=self._compiling)
         full = layout.sequences is not None and layout.real.all()
@@ -216,7 +231,7 @@ class _Call:
     def finish(self, outputs: Any) -> object:
         if self._places is not None:
             return self._target_output(outputs, self._places)
-        loss = None if self._own_loss is None else self._own_loss.of(outputs)
+        loss = None if self._loss is None else self._loss.of(outputs)
         return outputs if loss is None else with_loss(outputs, loss)
 
     def _target_output(self, outputs: Mapping[str, Any], places: Tensor) -> TargetOutput:

@@ -56,7 +56,9 @@ def fast_model(model: Model, *, keep_logits: bool = False) -> Model:
     inner = unwrapped(model)
     fast = install(inner)
     fast.automatic, fast.keep_logits = True, keep_logits
-    compat.ask_for_step_count(inner)
+    takes_count = OwnLoss.of_signature(inner, fast.ordinary(inner)).takes_any_keyword
+    wants_count = compat.WantsStepCount(getattr(type(inner), "accepts_loss_kwargs", takes_count))
+    vars(inner).setdefault("accepts_loss_kwargs", wants_count)
     return model
 
 
@@ -99,16 +101,23 @@ class _Forward:
     """Its signature adds the collators' columns to the model's own, so that Trainer keeps them."""
 
     def __init__(self, original: inspect.Signature) -> None:
+        own = [each.replace(annotation=each.empty) for each in original.parameters.values()]
+        self._own, self.__name__ = {each.name: each for each in own}, "forward"
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        collator = getattr(compat.calling_trainer(), "data_collator", None)
+        is_stock = type(collator).__module__.startswith("transformers.")  # and could not pad them
         kinds = inspect.Parameter
-        own = {name: p.replace(annotation=p.empty) for name, p in original.parameters.items()}
-        added = [name for name in COLLATOR_COLUMNS if name not in own]
+        added = [
+            name for name in ([PACKED] if is_stock else COLLATOR_COLUMNS) if name not in self._own
+        ]
         parameters = [
             kinds("self", kinds.POSITIONAL_ONLY),
-            *own.values(),
+            *self._own.values(),
             *(kinds(name, kinds.KEYWORD_ONLY, default=None) for name in added),
         ]
-        self.__signature__ = inspect.Signature(sorted(parameters, key=lambda p: p.kind))
-        self.__name__ = "forward"
+        return inspect.Signature(sorted(parameters, key=lambda p: p.kind))
 
     def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> object:
         return getattr(model, _ATTRIBUTE)(model, *args, **kwargs)

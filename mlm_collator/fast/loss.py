@@ -8,7 +8,7 @@ model's ordinary outputs, or, where the head ran at the targets only, from what 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -38,7 +38,7 @@ class BatchLoss:
     batch: Inputs
     smoothing: float = 0.0
     step_weight: Tensor | float | None = None
-    scores: Scores | None = None  # of each target, if the head ran at the targets only
+    scores: Scores | None = field(default=None, init=False)  # if the head ran at the targets only
 
     def __post_init__(self) -> None:
         own, labels, count = self.own, self.batch["labels"], self.batch.get(COUNT)
@@ -55,8 +55,8 @@ class BatchLoss:
                     "gradients or to train on several ranks."
                 )
             count = None
-        divisors = (self.step_weight, count, self._weights.sum())
-        divisor = torch.as_tensor(next(each for each in divisors if each is not None))
+        divisor = self.step_weight if self.step_weight is not None else count
+        divisor = self._weights.sum() if divisor is None else torch.as_tensor(divisor)
         self._divisor = divisor.reshape(()).clamp(min=_TINY)
 
     def _check_adjustments(self) -> None:

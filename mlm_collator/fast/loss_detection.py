@@ -31,7 +31,6 @@ class OwnLoss:
     parameters: frozenset[str]
     takes_any_keyword: bool
     has_decoder_cache: bool
-    known: bool = False  # the model ran on a sample whose labels are padded with -100
     exists: bool = True
     shift: int | None = None  # the logits at i predict the label at i + shift; None if unknown
     plain: bool = False  # it is the mean cross-entropy of those logits, and nothing more
@@ -54,10 +53,14 @@ class OwnLoss:
     def takes_weights(self) -> bool:
         return LOSS_WEIGHTS in self.parameters
 
+    def takes(self, name: str) -> bool:
+        return self.takes_any_keyword or name in self.parameters
+
     def accepted(self, inputs: Inputs) -> dict[str, Any]:
         """The inputs, less those about the loss that the model has no parameter for."""
-        optional = {LOSS_WEIGHTS} if self.takes_any_keyword else {LOSS_WEIGHTS, "labels", COUNT}
-        return {name: inputs[name] for name in inputs if name not in optional - self.parameters}
+        refused = [name for name in ("labels", COUNT) if not self.takes(name)]
+        refused += [] if self.takes_weights else [LOSS_WEIGHTS]
+        return {name: inputs[name] for name in inputs if name not in refused}
 
 
 def detect_loss(unread: OwnLoss, forward: Forward, batch: Inputs, device: torch.device) -> OwnLoss:
@@ -67,7 +70,7 @@ def detect_loss(unread: OwnLoss, forward: Forward, batch: Inputs, device: torch.
     for length in (_SAMPLE_LENGTH, None):  # some models take no other length than their own
         with suppress(Exception):
             sample = batch_to(_sample_of(batch, length), device)
-            return read_loss(replace(unread, known=True), forward, sample)
+            return read_loss(unread, forward, sample)
     return unread  # the first real call will raise what the model has to say
 
 

@@ -13,7 +13,7 @@ from .batch_layout import BatchLayout
 from .cross_entropy import Scores, score_logits
 from .dry_run import Inputs
 from .findings import Findings
-from .forward import Request
+from .forward import ORDINARY, Request
 from .install import install, installed, unwrapped
 from .loss import BatchLoss
 from .loss_detection import OwnLoss
@@ -43,7 +43,7 @@ class ModelRunner:
         return self._findings().with_dense_mask(inputs, layout)
 
     def outputs(self, wrapper: nn.Module, inputs: Inputs, layout: BatchLayout) -> Any:
-        return self._run(wrapper, inputs, Request(layout))
+        return self._call(wrapper, inputs, Request(layout))
 
     def loss(
         self,
@@ -63,7 +63,7 @@ class ModelRunner:
             del features["labels"]  # so that there are logits everywhere
         if own.has_decoder_cache:  # T5's decoder has a config in which Trainer leaves it on
             features.setdefault("use_cache", False)
-        outputs = self._run(
+        outputs = self._call(
             wrapper, features, Request(layout, batch_loss if loss_only else None, loss_only)
         )
         if (loss := batch_loss.of(outputs)) is None:
@@ -85,17 +85,17 @@ class ModelRunner:
             return None
         return score_logits(logits, labels[labels != IGNORE_INDEX], 0, guess=True)
 
-    def _run(self, wrapper: nn.Module, inputs: Inputs, request: Request) -> Any:
+    def _call(self, wrapper: nn.Module, inputs: Inputs, request: Request) -> Any:
         assert request.layout is not None
         if not self._fast or self._is_intercepted():
-            inputs, request = self.with_dense_mask(inputs, request.layout), Request()
-        return self._serve(wrapper, request, **inputs)
+            inputs, request = self.with_dense_mask(inputs, request.layout), ORDINARY
+        return self._call_with(wrapper, request, **inputs)
 
     def _is_intercepted(self) -> bool:
         """Whether code of the user's runs between this call and the model's `forward`."""
         return bool(changes.with_user_hooks(self._wrappers)) or self._findings().user_code.around
 
-    def _serve(self, wrapper: nn.Module, request: Request, /, **inputs: Any) -> Any:
+    def _call_with(self, wrapper: nn.Module, request: Request, /, **inputs: Any) -> Any:
         fast = installed(self._inner)
         with nullcontext() if fast is None else fast.serving(request):
             return wrapper(**inputs)
@@ -103,8 +103,8 @@ class ModelRunner:
     def _findings(self) -> Findings:
         fast = installed(self._inner)
         forward = self._inner.forward if fast is None else fast.ordinary(self._inner)
-        return Findings(self._inner, forward, self._run_sample)
+        return Findings(self._inner, forward, self._call_for_check)
 
-    def _run_sample(self, **inputs: Any) -> Any:
+    def _call_for_check(self, **inputs: Any) -> Any:
         with changes.without_user_hooks(self.model):
-            return self._serve(self.model, Request(), **inputs)
+            return self._call_with(self.model, ORDINARY, **inputs)

@@ -102,6 +102,16 @@ def mix_up_in_a_layers_forward(model):
     layer.forward = in_training_only
 
 
+def mix_up_in_a_subclass_of_a_layer(model):
+    layer = layers(model)[0]
+
+    class Mixing(type(layer)):
+        def __call__(self, states, *args, **kwargs):
+            return super().__call__(states + self.training * states.flip(0), *args, **kwargs)
+
+    layer.__class__ = Mixing
+
+
 def scale_gradients_by_position(model):
     def hook(layer, gradients):
         return (gradients[0] * torch.linspace(0, 2, gradients[0].shape[1])[:, None],)
@@ -155,5 +165,10 @@ BY_SEQUENCE = [
     squash_a_layer,
     replace_the_loss_function,
 ]
-BY_BATCH = [mix_up_a_layer, mix_up_in_a_layers_forward, scale_gradients_by_position]
+BY_BATCH = [
+    mix_up_a_layer,
+    mix_up_in_a_layers_forward,
+    mix_up_in_a_subclass_of_a_layer,
+    scale_gradients_by_position,
+]
 NEW_TERMS = [add_a_z_loss, add_a_loss_on_the_first_state, add_a_term_around_forward]

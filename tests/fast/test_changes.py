@@ -21,6 +21,7 @@ from checks import (
 from support import gradients, rows_through, tiny_model, toy_collator, toy_rows, toy_trainer
 from torch.nn.modules.module import register_module_forward_hook
 from transformers import BertForMaskedLM
+from transformers.loss.loss_utils import LOSS_MAPPING
 
 from mlm_collator import compare, fast_model
 from mlm_collator.fast import batch_layout, dry_run
@@ -38,6 +39,34 @@ def test_a_changed_model_gets_its_savings_back(change):
     with rows_through(fast.bert.encoder.layer[-1].intermediate.dense) as seen:
         assert positions_computed(fast, padded()) == tokens(padded())
     assert seen[-1] == (padded()["labels"] != -100).sum()
+
+
+def narrow_the_window(model, monkeypatch):
+    model.config.local_attention = 4
+
+
+def register_another_loss(model, monkeypatch):
+    stock = LOSS_MAPPING[model.loss_type]
+    monkeypatch.setitem(LOSS_MAPPING, model.loss_type, lambda *a, **k: 2 * stock(*a, **k))
+
+
+def override_the_loss_function(model, monkeypatch):
+    class Doubled(type(model)):
+        def loss_function(self, *args, **kwargs):
+            return 2 * LOSS_MAPPING[self.loss_type](*args, **kwargs)
+
+    model.__class__ = Doubled
+
+
+@pytest.mark.parametrize(
+    "change", [narrow_the_window, register_another_loss, override_the_loss_function]
+)
+def test_settings_and_losses_that_change_elsewhere_are_noticed(change, monkeypatch):
+    fast, ordinary = twins("modernbert")
+    fast(**padded())
+    for model in (fast, ordinary):
+        change(model, monkeypatch)
+    assert_same_step(fast, ordinary, padded())
 
 
 def modules_of(model):

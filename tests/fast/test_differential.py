@@ -47,6 +47,8 @@ def draw(seed):
     accumulation = 1 if outside else choose([1, 2])
     replaces_loss = change in (*surgery.NEW_TERMS, surgery.replace_the_loss_function)
     smoothing = choose([0, 0, 0.1]) if "Trainer" in loop and not replaces_loss else 0
+    if OLD and smoothing and "MLM" not in loop:  # its smoother averages each batch by itself
+        accumulation = 1
     attention, used_before = choose([None, "eager"]), choose([True, True, False])
     return Case(family, attention, change, used_before, batches, loop, accumulation, smoothing)
 
@@ -56,7 +58,7 @@ def refusal(case):
     weighted, ours = "diffusion" in case.batches, "MLMTrainer" in case.loop
     if "plain" in case.loop:
         return "fast_model" if weighted or "packed" in case.batches else None
-    if not ours and case.smoothing and (weighted or (OLD and case.accumulation > 1)):
+    if not ours and case.smoothing and weighted:
         return "fast_model.*MLMTrainer"
     if (
         weighted
