@@ -198,6 +198,15 @@ def torch_loader(loader: Any) -> DataLoader[Any]:
     return loader.base_dataloader if type(loader).__module__.startswith("accelerate.") else loader
 
 
+def is_dispatching_batches() -> bool:
+    """Whether this rank is fetching a batch to broadcast, as it does under `dispatch_batches`."""
+    callers = [frame.f_code.co_name for frame in frames("accelerate.data_loader.")]
+    if not (callers and torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    require(sys.modules["accelerate.data_loader"].DataLoaderDispatcher, "_fetch_batches")
+    return "_fetch_batches" in callers
+
+
 def stay_on_host(loader: Any) -> None:
     """Trainer prepares its loaders with no way to pass `device_placement=False`."""
     require(loader, "device")
@@ -241,6 +250,11 @@ def global_hooks() -> tuple[Hooks, ...]:
 def uncompiled(function: Callable[..., Any]) -> Any:
     """`torch.compiler.disable`, less its import of the compiler, which takes a worker seconds."""
     return torch._disable_dynamo(function)
+
+
+def scatter_module() -> str:
+    """Where `DataParallel` splits its inputs among the replicas."""
+    return f"{torch.nn.parallel._functions.Scatter.__module__}."
 
 
 def in_func_transform() -> bool:

@@ -52,7 +52,7 @@ class Guarded(Tensor):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
-        if _caller() == "torch.nn.parallel._functions.":  # which scatters plain tensors
+        if _caller() == compat.scatter_module():  # which makes plain tensors
             raise ValueError(
                 "DataParallel cannot pass this batch on to fast_model. Start a process for each "
                 "GPU with accelerate launch, or use MLMTrainer."
@@ -96,10 +96,10 @@ class PaddedLabels(Guarded):
                 f"These labels are padded with the id {args[1].pad}, which this loss counts as a "
                 f"target. Give it ignore_index={args[1].pad}, or use the loss of fast_model(model)."
             )
-        elif any(frame.f_code.co_name == "broadcast" for frame in compat.frames("accelerate.")):
+        elif compat.is_dispatching_batches():
             raise ValueError(
                 "Labels padded with the pad id cannot be sent to fast_model on another rank. Set "
-                'accelerator_config={"dispatch_batches": False}, or use MLMTrainer.'
+                'accelerator_config={"dispatch_batches": False}.'
             )
         return super().apply(name, func, args, kwargs)
 

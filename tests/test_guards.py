@@ -147,6 +147,8 @@ def test_a_stock_trainer_stops_before_any_update(tmp_path, kind, workers, action
 
 @pytest.mark.parametrize("fast", [False, True])
 def test_compiled_models_are_right_or_refused_too(fast):
+    if not fast and torch.__version__ < "2.7" and transformers.__version__ >= "5":
+        pytest.skip("transformers' own masking code does not compile on this torch")
     torch._dynamo.reset()
     expected = call(model_of(), batch_of("ordinary")).loss
     model = torch.compile(fast_model(model_of()) if fast else model_of(), backend="aot_eager")
@@ -298,8 +300,6 @@ def test_on_two_ranks(tmp_path):
 
 
 def on_each_rank(folder):
-    from accelerate import PartialState
-
     expected = call(model_of(), batch_of("ordinary")).loss.item()
     packed = pack_dataset(ROWS, 35)
     for kind, rows in (("ordinary", ROWS), ("pad labels", ROWS), ("packed", packed)):
@@ -316,11 +316,11 @@ def on_each_rank(folder):
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             trainer_for(folder, kind, model, 4, rows).train()
-    if PartialState().is_main_process:  # which alone collates a stream, and sends its batches on
-        from accelerate.utils import broadcast
-
+    stream = datasets.Dataset.from_list(toy_rows(16, 9, 9)).to_iterable_dataset()
+    trainer = trainer_for(folder, "pad labels", model_of(), 4, stream)
+    if trainer.is_world_process_zero():  # which alone collates a stream, and sends its batches on
         with pytest.raises(ValueError, match="dispatch_batches"):
-            broadcast(batch_of("pad labels")["labels"])
+            next(iter(trainer.get_train_dataloader()))
     print("right or refused", flush=True)
 
 

@@ -24,7 +24,7 @@ from tokenizers.models import WordPiece
 from transformers import AutoModelForMaskedLM, pipeline
 
 from mlm_collator import MLMTrainer
-from mlm_collator.commands.inspect import main as mlm_collator
+from mlm_collator.cli.main import main as mlm_collator
 from mlm_collator.commands.train import summary
 from mlm_collator.commands.train.arguments import parse
 from mlm_collator.commands.train.assembly import set_up

@@ -6,7 +6,7 @@ from support import load_tokenizer, toy_collator, toy_rows, toy_text, toy_tokeni
 from transformers import DataCollatorForLanguageModeling
 
 from mlm_collator import MLMCollator, explain
-from mlm_collator.commands.inspect import main
+from mlm_collator.cli.main import main
 
 
 def test_the_stages_are_those_of_a_real_call():

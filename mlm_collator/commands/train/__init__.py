@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from ..flags import one_line_errors, print_any_text
+from ...cli.flags import one_line_errors, print_any_text
 from .signals import Terminated
 
 

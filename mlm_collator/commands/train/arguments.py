@@ -17,9 +17,9 @@ from transformers import HfArgumentParser, TrainingArguments
 
 from ... import compat
 from ...checks import integer
+from ...cli.flags import add_masking_flags, true_or_false
 from ...collators.span_corruption import SpanOptions
 from ...corpus.cache import digest
-from ..flags import add_masking_flags, true_or_false
 from .groups import WEIGHT_FLAGS, AdaptationArguments, DataArguments, ModelArguments
 from .objectives import OBJECTIVES, Task
 

@@ -1,0 +1,1 @@
+"""The `mlm-collator` command, and the flags that it shares with `train.py`."""

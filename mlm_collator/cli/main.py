@@ -1,0 +1,202 @@
+"""The `mlm-collator` command: `audit` (the default), `score` and `compare`.
+
+The libraries are imported late, so that --help and a mistyped path need not wait for them.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ..checks import integer
+from ..corpus import files
+from ..corpus.formats import Reading
+from .flags import add_masking_flags, check_writable, one_line_errors, print_any_text
+
+_MODEL = "A folder or a name on the Hub. It may be a peft adapter."
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    print_any_text()
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser, commands = _parser()
+    if words and words[0] not in (*commands, "-h", "--help"):
+        words.insert(0, "audit")
+    flags = vars(parser.parse_args(words))
+    with one_line_errors():
+        flags.pop("run")(_take_texts(flags), **flags)
+
+
+def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The command's parser, and each subcommand's by its name."""
+    parser = argparse.ArgumentParser(prog="mlm-collator", epilog="The default is audit.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, run: Callable[..., None]) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        command.set_defaults(run=run)
+        return command
+
+    audit = add("audit", _audit)
+    audit.add_argument("tokenizer", help="A tokenizer's folder, or its name on the Hub.")
+    _add_text_flags(audit, lines=10_000)
+    audit.add_argument("--max_length", type=int, default=512, help="Tokens to keep of each.")
+    audit.add_argument("--seed", type=int, default=0, help="The seed of the masks.")
+    audit.add_argument("--html", type=Path, help="Also write the explanation as a page.")
+    audit.add_argument("--plot", type=Path, help="Also draw the audit, as PNG, SVG or PDF.")
+    add_masking_flags(audit)
+
+    score = add("score", _score)
+    score.add_argument("model", help=_MODEL)
+    _add_text_flags(score, lines=None)
+    score.add_argument("--tokenizer", help="Default: the model's.")
+    score.add_argument(
+        "--within_word", action="store_true", help="Also mask the rest of a word, to the right."
+    )
+    score.add_argument("--max_length", type=int, help="The window. Default: the model's limit.")
+    score.add_argument("--batch_tokens", type=int, default=4096, help="The tokens in a batch.")
+    score.add_argument(
+        "--json",
+        action="store_true",
+        dest="as_json",
+        help="Print JSON Lines, with each token's value.",
+    )
+
+    compare = add("compare", _compare)
+    compare.add_argument("models", nargs="+", help=f"Two or more. {_MODEL}")
+    _add_text_flags(compare, lines=1000)
+    compare.add_argument("--tokenizer", help="Default: the first model's.")
+    compare.add_argument("--max_length", type=int, default=128, help="Tokens to keep of each text.")
+    compare.add_argument("--seeds", type=int, default=3, help="The masks that each text gets.")
+    compare.add_argument("--batch_size", type=int, default=16, help="The texts in a batch.")
+    compare.add_argument("--plot", type=Path, help="Also draw the result, as PNG, SVG or PDF.")
+    add_masking_flags(compare)
+    return parser, commands.choices
+
+
+def _audit(
+    texts: list[str],
+    *,
+    tokenizer: str,
+    max_length: int,
+    seed: int,
+    html: Path | None,
+    plot: Path | None,
+    **options: Any,
+) -> None:
+    """Show how a text is masked, and measure the rates beside the stock collator's."""
+    import torch
+    from transformers import AutoTokenizer, DataCollatorForLanguageModeling
+
+    from .. import MLMCollator, audit, explain
+
+    torch.manual_seed(seed)
+    loaded = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
+    ours = MLMCollator(loaded, seed=seed, **options)
+    shared = ("mlm_probability", "mask_replace_prob", "random_replace_prob")
+    stock = DataCollatorForLanguageModeling(loaded, **{key: getattr(ours, key) for key in shared})
+    rows = loaded(texts, truncation=True, max_length=integer("--max_length", max_length, 3))
+
+    explanation = explain(ours, rows["input_ids"][0])
+    report = audit({"MLMCollator": ours, "stock collator": stock}, rows)
+    print(explanation, report, sep="\n\n")
+    if html:
+        html.write_text(explanation.html(), encoding="utf-8")
+    if plot:
+        report.plot().savefig(plot, dpi=120)
+
+
+def _score(
+    texts: list[str], *, model: str, tokenizer: str | None, as_json: bool, **options: Any
+) -> None:
+    """Print each text's pseudo-log-likelihood, and then the pseudo-perplexity."""
+    from ..evaluation.score import score
+    from ..models.loading import load_masked_lm, tokenizer_of
+
+    loaded = tokenizer_of(tokenizer or model)
+    scores = score(load_masked_lm(model), loaded, texts, **options)
+    for text, tokens, values in zip(
+        texts, scores.tokens, scores.token_log_likelihoods, strict=True
+    ):
+        fields = {"text": text, "log_likelihood": values.sum(), "tokens": tokens}
+        fields["token_log_likelihoods"] = values.tolist()
+        print(json.dumps(fields) if as_json else f"{values.sum():.3f}\t{' '.join(text.split())}")
+    print(scores, file=sys.stderr)
+
+
+def _compare(
+    texts: list[str],
+    *,
+    models: list[str],
+    tokenizer: str | None,
+    max_length: int,
+    seeds: int,
+    batch_size: int,
+    plot: Path | None,
+    **options: Any,
+) -> None:
+    """Measure models on the same masks, and compare each with the first."""
+    if len(set(models)) < 2:
+        raise ValueError("Name two different models or more, and then the file.")
+    check_writable(plot)
+    length = integer("--max_length", max_length, 3)
+
+    from ..collators.mlm import MLMCollator
+    from ..evaluation.compare import compare
+    from ..models.loading import tokenizer_of
+
+    loaded = tokenizer_of(tokenizer or models[0])
+    rows, collator = (
+        loaded(texts, truncation=True, max_length=length),
+        MLMCollator(loaded, **options),
+    )
+    report = compare(
+        {name: name for name in models}, collator, rows, seeds=seeds, batch_size=batch_size
+    )
+    print(report)
+    if plot:
+        report.plot().savefig(plot, dpi=120)
+
+
+def _add_text_flags(parser: argparse.ArgumentParser, lines: int | None) -> None:
+    parser.add_argument("file", type=Path, help="A text a line, or any file that train.py reads.")
+    parser.add_argument(
+        "--lines", type=int, default=lines, help=f"Texts to read. Default: {lines or 'all'}."
+    )
+    parser.add_argument("--encoding", default="utf-8", help="The file's encoding.")
+    parser.add_argument("--text_column", help="The column that holds the text, in a table.")
+    parser.add_argument("--separator", help='The character between cells, or "tab".')
+    parser.add_argument(
+        "--no_quotes", action="store_false", dest="quotes", help="No cell is quoted."
+    )
+    parser.add_argument(
+        "--sample_by",
+        choices=["line", "paragraph", "document"],
+        default="line",
+        help="What a text is, in plain text.",
+    )
+
+
+def _take_texts(flags: dict[str, Any]) -> list[str]:
+    """Read the texts, and remove the flags that say how."""
+    names = ("encoding", "text_column", "separator", "quotes", "sample_by")
+    reading, path, lines = Reading(*map(flags.pop, names)), flags.pop("file"), flags.pop("lines")
+    limit = None if lines is None else integer("--lines", lines, 1)
+    if not (texts := list(islice(_texts(path, reading), limit))):
+        raise ValueError(f"{path} holds no text. Name a file that does.")
+    return texts
+
+
+def _texts(path: Path, reading: Reading) -> Iterator[str]:
+    for found in files.find(path, reading):
+        if found.is_dir():
+            from ..corpus.sources import saved_texts
+
+            yield from saved_texts(found, reading)
+        else:
+            yield from files.read(found, reading)
