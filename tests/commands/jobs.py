@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from support import toy_text, toy_tokenizer, write_lines
 
+from mlm_collator import MLMTrainer
 from mlm_collator.commands.train import main
 from mlm_collator.commands.train.arguments import parse
 from mlm_collator.commands.train.assembly import set_up
@@ -118,3 +119,16 @@ def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_lines(Path("text.txt"), toy_text())
     toy_tokenizer().save_pretrained("tokenizer")
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """Those that training is given."""
+    seen, step = [], MLMTrainer.training_step
+
+    def noted(trainer, model, inputs, *args, **kwargs):
+        seen.append(dict(inputs))
+        return step(trainer, model, inputs, *args, **kwargs)
+
+    monkeypatch.setattr(MLMTrainer, "training_step", noted)
+    return seen

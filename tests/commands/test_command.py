@@ -1,5 +1,7 @@
 """train.py's jobs, run in this process on a toy corpus."""
 
+# ruff: noqa: F811
+
 import json
 import math
 import re
@@ -9,7 +11,7 @@ from pathlib import Path
 import datasets
 import pytest
 import torch
-from jobs import TEXT, model_bytes, prepared, saved, train, workplace  # noqa: F401
+from jobs import TEXT, batches, model_bytes, prepared, saved, train, workplace  # noqa: F401
 from safetensors.torch import load_file
 from support import (
     HUB_NAMES,
@@ -23,7 +25,7 @@ from support import (
 from transformers import AutoModelForMaskedLM, AutoTokenizer, pipeline
 from transformers.models.bert.modeling_bert import BertOnlyMLMHead
 
-from mlm_collator import MLMCollator, MLMTrainer
+from mlm_collator import MLMCollator
 from mlm_collator.commands.train import main
 from mlm_collator.commands.train.arguments import parse
 from mlm_collator.corpus import builtin
@@ -90,19 +92,6 @@ def test_tokenized_folders_train_as_they_are(flags):
     results = train(f"--train_file saved --tokenizer_name=tokenizer {flags}")
     expected = MLMCollator(toy_tokenizer()).fixed()(rows[:20])["labels"]
     assert results["eval_targets"] == (expected != -100).sum()
-
-
-@pytest.fixture
-def batches(monkeypatch):
-    """Those that training is given."""
-    seen, step = [], MLMTrainer.training_step
-
-    def noted(trainer, model, inputs, *args, **kwargs):
-        seen.append(dict(inputs))
-        return step(trainer, model, inputs, *args, **kwargs)
-
-    monkeypatch.setattr(MLMTrainer, "training_step", noted)
-    return seen
 
 
 def train_from_scratch(flags):
