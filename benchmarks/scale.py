@@ -1,4 +1,4 @@
-"""train.py's preparation, beside run_mlm.py's, on a corpus and on ten copies of it."""
+"""train.py's preparation, beside run_mlm.py's, on a corpus and on one ten times as large."""
 
 from __future__ import annotations
 
@@ -34,11 +34,12 @@ class Cost(NamedTuple):
 
 
 def measure(texts: Texts) -> Iterator[Result]:
-    text = "\n".join([*texts.lines(), ""]).encode()
-    size, tenfold = (f"{copies * len(text) / 1e6:.0f} MB" for copies in (1, 10))
+    # Numbered, so that the split has ten times as many distinct texts to keep track of.
+    copies = ["".join(f"{line} {n}\n" for line in texts.lines()).encode() for n in range(10)]
+    size, tenfold = (f"{count * len(copies[0]) / 1e6:.0f} MB" for count in (1, 10))
     with TemporaryDirectory() as folder:
-        (small := Path(folder, "small.txt")).write_bytes(text)
-        (large := Path(folder, "large.txt")).write_bytes(10 * text)
+        (small := Path(folder, "small.txt")).write_bytes(copies[0])
+        (large := Path(folder, "large.txt")).write_bytes(b"".join(copies))
         little, much, again = (in_new_process(_cost, _ours, p) for p in (small, large, large))
         peer = in_new_process(_cost, _run_mlm, large)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-_TRASH, _OLD, _POINTER, _LINK = ".removed-", ".replaced", ".current", ".link"
+_OLD, _POINTER, _LINK = "replaced", "current", "link"
 
 
 def move(source: Path, target: Path) -> None:
@@ -19,61 +19,56 @@ def move(source: Path, target: Path) -> None:
     source.rename(target)
 
 
-def remove(folder: Path) -> None:
-    """Remove a folder, if it is there, without ever leaving a part of it under its name."""
-    trash = folder.with_name(_TRASH + folder.name)
+def remove(path: Path, trash: Path) -> None:
+    """Remove a folder, if it is there, without ever leaving a part of it under its name.
+
+    `trash` is a folder of the caller's own on the same file system. It is gone afterwards.
+    """
     shutil.rmtree(trash, ignore_errors=True)
+    trash.mkdir(exist_ok=True)
     with suppress(FileNotFoundError):
-        folder.rename(trash)
+        path.rename(trash / path.name)
     shutil.rmtree(trash, ignore_errors=True)
 
 
-def replace_files(folder: Path, new: Path, old: Iterable[Path], last: str) -> None:
-    """Put the files of `new`, a subfolder of `folder`, in place of the `old` ones, all at once.
+def replace_files(folder: Path, new: Path, old: Iterable[str], last: str) -> None:
+    """Put the files of `new` into `folder` and delete those named `old`, all at once.
 
     No call renames several files. So each name first becomes a link that leads, through one
     pointer, to its old file. One rename turns the pointer, and then the new files replace the
     links. A file system without links gets the next best: the file `last` is absent meanwhile.
     Calling this again finishes what a kill cut short.
+
+    `new` lies in a subfolder of `folder` that is the caller's own. The pointer goes there too.
     """
-    pointer = folder / _POINTER
+    pointer = new.with_name(_POINTER)
+    via = pointer.relative_to(folder)
     if not (pointer.is_symlink() and pointer.readlink().name == new.name):
-        names = {path.name for path in (*old, *new.iterdir())}
+        names = {*old, *(path.name for path in new.iterdir())}
         try:
-            _link_through_pointer(folder, names)
-            _link(pointer, new.name)
+            new.with_name(_OLD).mkdir(exist_ok=True)
+            _link(pointer, Path(_OLD), new.parent)
+            for name in names:
+                kept = new.with_name(_OLD) / name
+                if (folder / name).exists() and not kept.exists():
+                    kept.hardlink_to((folder / name).resolve())
+                _link(folder / name, via / name, new.parent)
+            _link(pointer, Path(new.name), new.parent)
         except OSError:
             for name in sorted(names, key=last.__ne__):
                 (folder / name).unlink(missing_ok=True)
     for file in sorted(new.iterdir(), key=lambda path: path.name == last):
         file.replace(folder / file.name)
     for path in folder.iterdir():
-        if path.is_symlink() and path.readlink().parent.name == _POINTER:
+        if path.is_symlink() and path.readlink().parent == via:
             path.unlink()
     new.rmdir()
-    sweep(folder)
+    pointer.unlink(missing_ok=True)
+    shutil.rmtree(new.with_name(_OLD), ignore_errors=True)
 
 
-def _link_through_pointer(folder: Path, names: set[str]) -> None:
-    (folder / _OLD).mkdir(exist_ok=True)
-    _link(folder / _POINTER, _OLD)
-    for name in names:
-        kept = folder / _OLD / name
-        if (folder / name).exists() and not kept.exists():
-            kept.hardlink_to((folder / name).resolve())
-        _link(folder / name, f"{_POINTER}/{name}")
-
-
-def _link(path: Path, target: str) -> None:
-    link = path.with_name(_LINK)
+def _link(path: Path, target: Path, workspace: Path) -> None:
+    link = workspace / _LINK
     link.unlink(missing_ok=True)
     link.symlink_to(target)
     link.replace(path)
-
-
-def sweep(folder: Path) -> None:
-    """Remove what the functions above leave behind when they are killed after their work."""
-    for name in (_POINTER, _LINK):
-        (folder / name).unlink(missing_ok=True)
-    for path in (folder / _OLD, *folder.glob(f"{_TRASH}*")):
-        shutil.rmtree(path, ignore_errors=True)

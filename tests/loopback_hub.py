@@ -22,6 +22,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = defaultdict(lambda: {"main": {}})  # repository -> branch -> path -> bytes
         self.private = set()
+        self.history = defaultdict(list)  # repository -> its branch's files after each commit
 
     def environment(self, home):
         """For a process that is to talk to this Hub and no other."""
@@ -100,18 +101,28 @@ class Handler(BaseHTTPRequestHandler):
         self.reply({"files": [{"path": f["path"], **regular} for f in json.loads(body)["files"]]})
 
     def commit(self, body, repo, revision):
-        files = self.server.repos[repo][revision]
+        branches = self.server.repos[repo]
+        if revision not in branches:
+            return self.reply({}, 404, {"X-Error-Code": "RevisionNotFound"})
+        files, result = branches[revision], {}
+        if "create_pr" in urlsplit(self.path).query:
+            files = branches["refs/pr/1"] = dict(files)
+            result["pullRequestUrl"] = f"{self.server.url}/{repo}/discussions/1"
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":
                 files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del files[line["value"]["path"]]
+        self.server.history[repo].append(dict(files))
         url = f"{self.server.url}/{repo}/commit/{commit(files)}"
-        self.reply({"commitUrl": url, "commitOid": commit(files)})
+        return self.reply(result | {"commitUrl": url, "commitOid": commit(files)})
 
     def info(self, body, repo, revision="main"):
         files = self.server.files(repo, revision)
-        self.reply(
-            {"id": repo, "sha": commit(files), "siblings": [{"rfilename": f} for f in files]}
-        )
+        if files is None:
+            return self.reply({}, 404, {"X-Error-Code": "RevisionNotFound"})
+        facts = {"id": repo, "sha": commit(files), "private": repo in self.server.private}
+        return self.reply(facts | {"siblings": [{"rfilename": name} for name in files]})
 
     def tree(self, body, repo, revision, folder=""):
         files = self.server.files(repo, revision).items()

@@ -9,6 +9,7 @@ from mlm_collator.durable import replace_files
 
 OLD = {"config": "old", "weights": "old", "stale": "old"}
 NEW = {"config": "new", "weights": "new", "added": "new"}
+NEW_FOLDER = ".workspace/new"
 
 
 class Killed(BaseException):
@@ -20,15 +21,15 @@ def visible(folder):
 
 
 def replace(folder):
-    replace_files(folder, folder / ".new", [folder / "stale"], last="config")
+    replace_files(folder, folder / NEW_FOLDER, ["stale"], last="config")
 
 
 def states(tmp_path, monkeypatch):
     """What a reader finds after a kill at each moment. A second call must then finish the work."""
     for moment in count():
         folder = tmp_path / str(moment)
-        for place, files in ((folder, OLD), (folder / ".new", NEW)):
-            place.mkdir()
+        for place, files in ((folder, OLD), (folder / NEW_FOLDER, NEW)):
+            place.mkdir(parents=True)
             for name, text in files.items():
                 (place / name).write_text(text)
         calls = count()
@@ -49,10 +50,11 @@ def states(tmp_path, monkeypatch):
             except Killed:
                 pass
             else:
-                assert sorted(os.listdir(folder)) == sorted(NEW)
+                assert sorted(os.listdir(folder)) == [".workspace", *sorted(NEW)]
+                assert not os.listdir(folder / ".workspace")
                 return
         yield visible(folder)
-        if (folder / ".new").exists():
+        if (folder / NEW_FOLDER).exists():
             replace(folder)
         assert visible(folder) == NEW
         assert not any(path.is_symlink() for path in folder.glob("[!.]*"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from filelock import FileLock
 from ..durable import move, remove
 from .sources import Source
 
-_FORMAT = 1  # raise it when the same key would be given other content
+_FORMAT = 2  # raise it when the same key would be given other content
 _CLOCK_TICK = 2 * 10**9  # nanoseconds within which a file system may give two edits one time
 _GLIMPSE = 2**16
 
@@ -34,6 +34,12 @@ class Cache:
     def at(cls, folder: str | None, *, refresh: bool = False) -> Cache:
         return cls(Path(folder or datasets.config.HF_DATASETS_CACHE) / "mlm_collator", refresh)
 
+    def holds(self, file: Path) -> bool:
+        """Whether a file is one of the cache's, or a download in the folder around it."""
+        root, path = self.folder.parent.resolve(), file.resolve()
+        inside = path.relative_to(root).parts[:-1] if path.is_relative_to(root) else ()
+        return bool(inside) and (inside[0] == self.folder.name or inside[0].startswith("models--"))
+
     def entry(self, kind: str, key: object, build: Callable[[Path], object]) -> Path:
         """The folder for `key`. If there is none, one process builds it while the others wait."""
         entry = self.folder / f"{kind}-{digest(_FORMAT, key)}"
@@ -48,7 +54,7 @@ class Cache:
                 partial.mkdir()
                 try:
                     build(partial)
-                    remove(entry)
+                    remove(entry, trash=entry.with_suffix(".removed"))
                     move(partial, entry)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
@@ -56,14 +62,18 @@ class Cache:
         return entry
 
     def identity(self, source: Source) -> str:
-        """A digest of a source's content. Files that have not been touched are not read again."""
-        stats = [path.stat() for path in source.paths]
+        """A digest of a source's records. Checkpoints store it."""
+        return digest(source.description, self.content(source.paths))
+
+    def content(self, paths: Sequence[Path]) -> str:
+        """A digest of these files' bytes. Those that have not been touched are not read again."""
+        stats = [path.stat() for path in paths]
         if not stats or any(time.time_ns() - s.st_ctime_ns < _CLOCK_TICK for s in stats):
-            return digest(source.description, _content(source.paths))
+            return _content(paths)
         stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
-        key = [str(path.resolve()) for path in source.paths], stamps
-        entry = self.entry("digest", key, lambda to: (to / "of").write_text(_content(source.paths)))
-        return digest(source.description, (entry / "of").read_text())
+        key = [str(path.resolve()) for path in paths], stamps
+        entry = self.entry("digest", key, lambda to: (to / "of").write_text(_content(paths)))
+        return (entry / "of").read_text()
 
 
 def _content(paths: Iterable[Path]) -> str:
@@ -78,7 +88,7 @@ def _content(paths: Iterable[Path]) -> str:
 
 
 def glimpse(source: Source) -> str:
-    """A digest for a stream, which is never read ahead: of each file's size and its opening."""
+    """A digest of each file's size and opening, for a stream that is too large to read ahead."""
     openings = []
     for path in source.paths:
         with path.open("rb") as file:

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, islice, pairwise
+from itertools import chain, filterfalse, islice, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -40,16 +40,22 @@ _COMPRESSIONS: dict[str, tuple[str, Callable[[Path], Any]]] = {
 }
 _ASCII_NEWLINES = ("utf-8", "ascii", "cp125", "iso8859")  # the byte 10 always ends a line
 
+Ignore = Callable[[Path], bool] | None  # tells the files that a folder or a pattern leaves out
+
 
 def is_saved_dataset(path: Path) -> bool:
     """Whether `save_to_disk` wrote this folder."""
     return (path / "dataset_info.json").is_file() and (path / "state.json").is_file()
 
 
-def find(path: Path, reading: Reading) -> list[Path]:
+def find(path: Path, reading: Reading, ignore: Ignore = None) -> list[Path]:
     """The file named, or those of a folder or a pattern in the order of their names."""
+
+    def wanted(found: Iterable[Path]) -> list[Path]:
+        return sorted(filterfalse(ignore, found) if ignore else found)
+
     if path.is_dir() and not is_saved_dataset(path):
-        return _inside(path, reading)
+        return _of_corpus_format(path, wanted(_visible_files(path)), reading)
     if path.exists():
         return [path]
     if set("*?[").isdisjoint(str(path)):
@@ -57,17 +63,18 @@ def find(path: Path, reading: Reading) -> list[Path]:
     from datasets.data_files import DataFilesList
 
     with suppress(FileNotFoundError):
-        if matches := DataFilesList.from_patterns([str(path)]):
-            return sorted(map(Path, matches))
+        if matches := wanted(map(Path, DataFilesList.from_patterns([str(path)]))):
+            return matches
     raise FileNotFoundError(f"{path} does not exist, and matches no file.")
 
 
-def _inside(folder: Path, reading: Reading) -> list[Path]:
-    visible = [
-        file
-        for file in sorted(folder.rglob("*"))
-        if file.is_file() and not any(p.startswith(".") for p in file.relative_to(folder).parts)
-    ]
+def _visible_files(folder: Path) -> Iterator[Path]:
+    for file in filter(Path.is_file, folder.rglob("*")):
+        if not any(part.startswith(".") for part in file.relative_to(folder).parts):
+            yield file
+
+
+def _of_corpus_format(folder: Path, visible: list[Path], reading: Reading) -> list[Path]:
     # Beside a corpus, a document is more likely its README or the script that made it.
     only_corpora = reading.sample_by == "line" and any(_format(f) in _CORPORA for f in visible)
     known = _CORPORA if only_corpora else _CORPORA + _DOCUMENTS

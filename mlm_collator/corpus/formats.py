@@ -41,6 +41,15 @@ class Reading:
         if self.separator is not None and len(self.separator) != 1:
             raise ValueError(f"--separator must be one character or tab, got {self.separator!r}.")
 
+    @property
+    def description(self) -> str:
+        """Part of the corpus digest that checkpoints store, so keep this text as it is."""
+        return (
+            f"Reading(encoding={self.encoding!r}, column={self.column!r}, "
+            f"separator={self.separator!r}, quotes={self.quotes!r}, "
+            f"sample_by={self.sample_by!r}, indentation={self.indentation!r})"
+        )
+
 
 def tidy(cells: Iterable[str | None], reading: Reading) -> Iterator[str]:
     """Drop null and blank cells, and what an editor may have added to the others."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import datasets
 import numpy as np
@@ -29,6 +30,29 @@ class Tokenized(NamedTuple):
     unknown: Array  # (texts,) how many of those the tokenizer does not know
 
 
+@dataclass(frozen=True)
+class Passages:
+    """Cuts long texts where a `Layout` does, for those who have no tokenizer yet."""
+
+    size: int  # in characters, roughly
+    first_only: bool
+
+    @classmethod
+    def for_rows(cls, kind: Kind, length: int) -> Passages:
+        return cls(max(2**14, 16 * length), first_only=kind == "lines")
+
+    def of(self, records: Iterable[Any]) -> Iterator[Any]:
+        """The passages of each text. A tokenized row stays as it is."""
+        for record in records:
+            if len(record) < self.size:
+                yield record
+                continue
+            passages, with_break = (list(cut(record + end, self.size)) for end in ("", "\n"))
+            if len(with_break) > len(passages):  # a layout that adds a line break cuts once more
+                passages += with_break[-2:]
+            yield from passages[:1] if self.first_only else passages
+
+
 class Layout:
     def __init__(
         self,
@@ -41,7 +65,7 @@ class Layout:
         self.tokenizer, self.kind, self.length = tokenizer, kind, length
         self._encode, self._frame = Encoder(tokenizer), Frame.of(tokenizer)
         self._room = self._frame.room(length)
-        self._piece_size = max(2**14, 16 * length)
+        self._piece_size = Passages.for_rows(kind, length).size
         self._line_breaks = line_breaks and kind == "blocks" and self._encode.keeps_line_breaks
 
     def identity(self) -> str:

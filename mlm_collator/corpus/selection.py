@@ -9,15 +9,18 @@ from typing import Any, NamedTuple
 import datasets
 import numpy as np
 
-from ..ragged import Array, Ragged
+from ..ragged import Array
+from .split import NO_SPLIT, Split, shares
 
 
 @dataclass(frozen=True)
 class Selection:
-    held_out: float = 0.0  # the percentage of each training file that is for evaluation
+    split: Split = NO_SPLIT  # what the training sources leave out
     weights: Sequence[float] | None = None  # each training source's share of the rows
     max_train: int | None = None
     max_validation: int | None = None
+    # For runs that began in an earlier format:
+    first_rows: float = 0.0  # the percentage of each file's rows to hold out, in place of `split`
     by_file: bool = True  # if not, a source's rows are chosen as if it were one file
 
 
@@ -29,29 +32,12 @@ class Corpus(NamedTuple):
     longest: int  # the tokens in the longest row
 
 
-def shares(total: int, sizes: Sequence[float] | Array) -> Array:
-    """`total` in whole numbers, in proportion to `sizes`."""
-    ends = np.rint(np.cumsum(sizes) * (total / (np.sum(sizes) or 1))).astype(np.int64)
-    return np.diff(ends, prepend=0)
-
-
 def fair_shares(total: int, sizes: Sequence[int]) -> list[int]:
     """As `shares`, with none above its size, and with at least one each if `total` allows."""
     if total >= sum(sizes):
         return list(sizes)
     least = np.minimum(sizes, 1 if total >= len(sizes) else 0)
     return (least + shares(total - least.sum(), sizes - least)).tolist()
-
-
-def held_out_rows(sizes: Array, percentage: float) -> Array:
-    """Whether each row is held out, given each file's number of rows.
-
-    They are the first of each file, as in run_mlm.py, and at least one if another is left.
-    """
-    rows = int(sizes.sum())
-    count = max(min(max(round(rows * percentage / 100), 1), rows - 1), 0)
-    files = Ragged.of_sizes(sizes)
-    return files.ranks < files.spread(shares(count, sizes))
 
 
 def mixture(sizes: Sequence[int], weights: Sequence[float]) -> list[Array]:

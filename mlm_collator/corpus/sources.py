@@ -125,7 +125,13 @@ def from_builtin(reading: Reading) -> Sources:
     return Sources([Source(name, (table,), description="\n".join(texts))], [])
 
 
-def from_paths(paths: Sequence[Path], reading: Reading, *, validation: bool = False) -> Sources:
+def from_paths(
+    paths: Sequence[Path],
+    reading: Reading,
+    ignore: files.Ignore = None,
+    *,
+    validation: bool = False,
+) -> Sources:
     """A source for each path. A saved `DatasetDict` gives its validation split too."""
     wanted = _VALIDATION_SPLITS if validation else ("train",)
     for path in filter(_has_splits, paths):
@@ -133,7 +139,7 @@ def from_paths(paths: Sequence[Path], reading: Reading, *, validation: bool = Fa
             raise ValueError(
                 f"{path} has no {wanted[0]} split. Name the folder of one that it has."
             )
-    main = _sources({str(path): _split(path, wanted) or path for path in paths}, reading)
+    main = _sources({str(path): _split(path, wanted) or path for path in paths}, reading, ignore)
     if validation:
         return Sources([], main)
     held_out = {str(path): split for path in paths if (split := _split(path, _VALIDATION_SPLITS))}
@@ -159,8 +165,8 @@ def _split(path: Path, names: tuple[str, ...]) -> Path | None:
     return next(filter(Path.is_dir, folders), None)
 
 
-def _sources(paths: dict[str, Path], reading: Reading) -> list[Source]:
-    found = {name: files.find(path, reading) for name, path in paths.items()}
+def _sources(paths: dict[str, Path], reading: Reading, ignore: files.Ignore = None) -> list[Source]:
+    found = {name: files.find(path, reading, ignore) for name, path in paths.items()}
     everything = list(chain.from_iterable(found.values()))
     saved = {path: datasets.load_from_disk(path) for path in everything if path.is_dir()}
     tokenized = all(path in saved and "input_ids" in saved[path].features for path in everything)
@@ -176,7 +182,8 @@ def _sources(paths: dict[str, Path], reading: Reading) -> list[Source]:
             file for path in own for file in (_files(saved[path]) if path in saved else [path])
         ]
         endings = [[ending.lower() for ending in path.suffixes[-2:]] for path in own]
-        return Source(name, tuple(parts), tuple(behind), repr((reading, endings)), tokenized)
+        description = f"({reading.description}, {endings})"
+        return Source(name, tuple(parts), tuple(behind), description, tokenized)
 
     sources = [source(*item) for item in found.items()]
     if sources and next(chain.from_iterable(sources), None) is None:
@@ -200,7 +207,7 @@ def from_hub(name: str, /, reading: Reading, *, needs_train: bool, **loading: An
         if isinstance(dataset, datasets.Dataset):
             tokenized = "input_ids" in dataset.features
             table = Table.of(name, dataset, reading, as_text=not tokenized)
-            return Source(name, (table,), tuple(_files(dataset)), repr(reading), tokenized)
+            return Source(name, (table,), tuple(_files(dataset)), reading.description, tokenized)
         start = list(islice(dataset, SAMPLE))  # a stream may learn its columns only from its rows
         schema = pa.Table.from_pylist(start).schema if not dataset.features else None
         schema = schema if schema is not None else dataset.features.arrow_schema
@@ -208,7 +215,8 @@ def from_hub(name: str, /, reading: Reading, *, needs_train: bool, **loading: An
         column = None if tokenized else files.string_column(name, schema, reading)
         shards = [Shard(name, dataset, at, column, reading) for at in range(dataset.num_shards)]
         opening = [row.get(column or "input_ids") for row in start]
-        return Source(name, tuple(shards), (), repr((reading, len(shards), opening)), tokenized)
+        description = f"({reading.description}, {len(shards)}, {opening})"
+        return Source(name, tuple(shards), (), description, tokenized)
 
     train = [source("train")] if "train" in splits else []
     return Sources(train, [source(validation)] if validation else [])

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import heapq
 import sys
-import zlib
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, replace
@@ -24,8 +23,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ..vocabulary import Vocabulary
 from .census import Census, check_unknown
 from .layout import Layout
-from .selection import Corpus, Selection, concatenated, shares
+from .selection import Corpus, Selection, concatenated
 from .sources import Part, Source, Sources
+from .split import NO_SPLIT, Split, shares
 
 Row = dict[str, Any]
 
@@ -58,7 +58,8 @@ class Pool:
     name: str
     pieces: Sequence[Part]
     layout: Layout
-    hashes: tuple[float, float] = (0, 100)  # the percentiles of the hash that it keeps
+    split: Split = NO_SPLIT
+    held_out: bool = False  # which side of the split it keeps
     seed: int = 0
     window: int = _WINDOW
     limit: int | None = None  # the rows of a round, which are then the same in each
@@ -95,9 +96,7 @@ class Pool:
                     yield number, at, list(filter(self._keeps, items))
 
     def _keeps(self, item: str | Row) -> bool:
-        """By a hash of the content, which splits a stream alike however it is shared out."""
-        content = item.strip() if isinstance(item, str) else str(item["input_ids"])
-        return self.hashes[0] <= zlib.crc32(content.encode()) / 2**32 * 100 < self.hashes[1]
+        return self.split.holds_out(item) == self.held_out
 
     def _shuffled(self, window: list[Any], place: Place, reader: int, quota: int) -> Iterator[Row]:
         if not window:
@@ -202,8 +201,8 @@ def _endless(pool: Pool, place: Place, reader: int, readers: int) -> Iterator[Ro
 def training_stream(
     sources: Sequence[Source], layout: Layout, selection: Selection, seed: int
 ) -> RowStream:
-    weights, limit, hashes = selection.weights, selection.max_train, (selection.held_out, 100)
-    pools = [Pool(s.name, s.pieces(), layout, hashes, seed, _WINDOW, limit) for s in sources]
+    weights, limit, split = selection.weights, selection.max_train, selection.split
+    pools = [Pool(s.name, s.pieces(), layout, split, False, seed, _WINDOW, limit) for s in sources]
     if weights is None:
         pieces = [piece for pool in pools for piece in pool.pieces]
         return RowStream([replace(pools[0], pieces=pieces)], None)
@@ -224,20 +223,19 @@ def survey(
     """All of a corpus but its training rows, from a sample of each source."""
 
     def samples(
-        part: list[Source], total: int, hashes: tuple[float, float]
+        part: list[Source], total: int, split: Split, *, held_out: bool = False
     ) -> list[tuple[str, pa.Table]]:
         counts = np.maximum(shares(total, [source.size for source in part]), min(total // 50, 20))
-        return [
-            (source.name, _sample(source, layout, hashes, max(int(rows), 1)))
-            for source, rows in zip(part, counts, strict=True)
-        ]
+        pools = [Pool(source.name, source.pieces(), layout, split, held_out) for source in part]
+        pairs = zip(pools, counts, strict=True)
+        return [(pool.name, _sample(pool, max(int(rows), 1))) for pool, rows in pairs]
 
-    train = samples(sources.train, SAMPLE_ROWS, (selection.held_out, 100))
-    held_out = sources.validation or sources.train, selection.max_validation or SAMPLE_ROWS
-    hashes = (0, 100 if sources.validation else selection.held_out)
-    validation = samples(*held_out, hashes) if evaluates and hashes[1] else []
-    if validation and not any(len(rows) for _, rows in validation):
-        raise ValueError("The stream is too short to hold out a part. Add --validation_file.")
+    train = samples(sources.train, SAMPLE_ROWS, selection.split)
+    validation, total = [], selection.max_validation or SAMPLE_ROWS
+    if evaluates and sources.validation:
+        validation = samples(sources.validation, total, NO_SPLIT)
+    elif evaluates and selection.split != NO_SPLIT:
+        validation = samples(sources.train, total, selection.split, held_out=True)
 
     censuses = [(name, Census.of([rows], vocabulary)) for name, rows in (*train, *validation)]
     check_unknown({name: each.unknown(vocabulary) for name, each in reversed(censuses)})
@@ -249,7 +247,7 @@ def survey(
     return Corpus(None, rows, by_source, counts, max(each.longest for _, each in censuses))
 
 
-def _sample(source: Source, layout: Layout, hashes: tuple[float, float], rows: int) -> pa.Table:
-    window = min(_WINDOW, rows * layout.length * _CHARACTERS_PER_TOKEN)
-    pool = Pool(source.name, source.pieces(), layout, hashes, window=window)
-    return pa.Table.from_pylist(list(islice(pool.rows(Place(), 0, 1), rows)))
+def _sample(pool: Pool, rows: int) -> pa.Table:
+    window = min(_WINDOW, rows * pool.layout.length * _CHARACTERS_PER_TOKEN)
+    sampled = islice(replace(pool, window=window).rows(Place(), 0, 1), rows)
+    return pa.Table.from_pylist(list(sampled))

@@ -1,14 +1,26 @@
 """Saving, publishing and loading a collator's settings and tokenizer. It knows no collator."""
 
 from .card import Facts
+from .repository import Repository, files_in
 from .settings import Settings, save_settings
-from .transfer import PLACE_ARGUMENTS, Place, load_settings, load_tokenizer, push, save
+from .transfer import (
+    PLACE_ARGUMENTS,
+    TOKENIZER_FILES,
+    Place,
+    load_settings,
+    load_tokenizer,
+    push,
+    save,
+)
 
 __all__ = [
     "PLACE_ARGUMENTS",
+    "TOKENIZER_FILES",
     "Facts",
     "Place",
+    "Repository",
     "Settings",
+    "files_in",
     "load_settings",
     "load_tokenizer",
     "push",

@@ -10,7 +10,13 @@ from pathlib import Path
 from .. import __version__
 
 _PACKAGE = Path(__file__).parent.parent
+_SUFFIXES = (".py", ".pyi", ".pyx", ".pxi", ".typed")  # pip builds the kernel anew
 _HEADER = "# Written by mlm_collator, so that pip can install the copy of it in this folder.\n"
+
+
+def is_source(name: str) -> bool:
+    """Whether a path in a repository is one that `copy_to` may have written."""
+    return name.startswith(f"{_PACKAGE.name}/") and name.endswith(_SUFFIXES)
 
 
 def copy_to(folder: Path, *, existing_project: str | None) -> None:
@@ -21,8 +27,11 @@ def copy_to(folder: Path, *, existing_project: str | None) -> None:
             "or repository, or leave the code out."
         )
     target, installed = folder / _PACKAGE.name, distribution(_PACKAGE.name)
-    built = shutil.ignore_patterns("__pycache__", "*.so", "*.pyd")  # pip builds the kernel anew
-    shutil.copytree(_PACKAGE, target, ignore=built)
+    for file in _PACKAGE.rglob("*"):
+        if file.suffix in _SUFFIXES:
+            copy = target / file.relative_to(_PACKAGE)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
     # Inside the package, where nobody takes it for the licence of a model beside it.
     licence = next(file for file in installed.files or () if file.name == "LICENSE")
     (target / "LICENSE").write_bytes(licence.read_binary())

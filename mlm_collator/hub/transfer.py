@@ -14,6 +14,7 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from ..vocabulary import same_vocabulary
 from . import card, source
+from .repository import Repository, files_in
 from .settings import FILE_NAME, Settings, read_settings, save_settings
 
 if TYPE_CHECKING:
@@ -28,7 +29,12 @@ PLACE_ARGUMENTS = (
     "force_download",
 )
 _MODEL_FILES = ("config.json", "adapter_config.json")
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
+_MAIN_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
+TOKENIZER_FILES = (
+    *_MAIN_TOKENIZER_FILES,
+    *("special_tokens_map.json", "added_tokens.json", "merges.txt", "chat_template.jinja"),
+    *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model"),
+)
 
 
 @dataclass(frozen=True)
@@ -64,12 +70,14 @@ class Place:
         return None if path is None else path.read_bytes().decode(errors="surrogateescape")
 
     def has_tokenizer(self) -> bool:
-        return any(map(self.file, _TOKENIZER_FILES))
+        return any(map(self.file, _MAIN_TOKENIZER_FILES))
 
     def has_foreign_tokenizer(self) -> bool:
         """Whether a tokenizer is here that serves more than an earlier collator."""
-        has_model = any(map(self.file, _MODEL_FILES))
-        return self.has_tokenizer() and (has_model or not self.file(FILE_NAME))
+        return self.has_tokenizer() and not self.has_only_a_collator()
+
+    def has_only_a_collator(self) -> bool:
+        return bool(self.file(FILE_NAME)) and not any(map(self.file, _MODEL_FILES))
 
     def tokenizer(self) -> Tokenizer:
         from transformers import AutoTokenizer
@@ -90,8 +98,8 @@ def save(
         _stage(
             settings, tokenizer, Path(stage), Place(os.fspath(folder), on_disk=True), include_code
         )
-        for file in filter(Path.is_file, Path(stage).rglob("*")):
-            target = Path(folder, file.relative_to(stage))
+        for name, file in files_in(Path(stage)).items():
+            target = Path(folder, name)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target)
 
@@ -114,11 +122,11 @@ def push(
     subfolder = subfolder or ""
     if Path(subfolder).is_absolute() or ".." in Path(subfolder).parts:
         raise ValueError(f"subfolder must lie inside the repository, got {subfolder!r}.")
-    api = huggingface_hub.HfApi(token=token)
-    repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
-    if revision not in (None, "main") and not revision.startswith("refs/"):
-        api.create_branch(repo_id, branch=revision, exist_ok=True)
-    place = Place(repo_id, False, subfolder, {"revision": revision, "token": token})
+    repository = Repository.open(
+        repo_id, private=private, token=token, revision=revision, create_pr=create_pr
+    )
+    repo_id = repository.id
+    place = Place(repo_id, False, subfolder, {"revision": repository.parent, "token": token})
     with TemporaryDirectory() as stage:
         _stage(settings, tokenizer, Path(stage), place, include_code)
         existing = replace(place, subfolder="").text("README.md")
@@ -127,12 +135,13 @@ def push(
         )
         if readme != existing:
             Path(stage, "README.md").write_bytes(readme.encode(errors="surrogateescape"))
-        return api.upload_folder(
-            repo_id=repo_id,
-            folder_path=stage,
-            revision=revision,
-            commit_message=commit_message,
-            create_pr=create_pr,
+        # An earlier collator's tokenizer and code must not mix with the new ones.
+        replaces_tokenizer = tokenizer is not None and place.has_only_a_collator()
+        old = {Path(subfolder, name).as_posix() for name in TOKENIZER_FILES if replaces_tokenizer}
+        return repository.commit(
+            files_in(Path(stage)),
+            commit_message,
+            replaces=lambda name: name in old or (include_code and source.is_source(name)),
         )
 
 

@@ -88,7 +88,7 @@ def die_in_replacing(renames, rank):
     done = count()
 
     def audit(event, arguments):
-        if event == "os.rename" and Path("out/.ready").exists() and next(done) == renames:
+        if event == "os.rename" and Path("out/.mlm_run/model").exists() and next(done) == renames:
             signal.raise_signal(signal.SIGKILL)
 
     sys.addaudithook(audit)

@@ -32,6 +32,7 @@ def count(owner, name):
 if __name__ == "__main__":
     rank = int(os.environ.get("RANK", 0))
     count(tokenizer, "train")
+    count(rows, "_windows")
     count(rows, "_write")
     count(PreTrainedModel, "save_pretrained")
     faults.signal_in_step(signal.SIGTERM, int(os.environ.get("STOP_AT", 0)), 1, rank)

@@ -105,7 +105,7 @@ def test_a_new_token_starts_from_its_pieces_and_is_found_in_text(family, name, t
     ids = setup.collator.tokenizer(text)["input_ids"]
     assert ids.count(new) == 1
     assert len(ids) == len(original(text)["input_ids"]) - len(pieces) + 1
-    assert setup.corpus.counts[new] == 38
+    assert setup.corpus.counts[new] == 40
 
 
 def test_added_tokens_train_resume_and_are_predicted(capsys):
@@ -368,7 +368,7 @@ def test_the_plot_of_an_adaptation_starts_at_step_0_and_leaves_a_far_baseline_ou
         (f"{TEXT} --lora_rank=2", "Add --model_name_or_path"),
         (f"{ADAPT} --lora_rank=0", "--lora_rank"),
         (f"{ADAPT} --lora_rank=2 --model_name_or_path=headless", "with its masked-LM head"),
-        (f"{ADAPT} --lora_rank=2 --output_dir=base --overwrite_output_dir", "its adapter needs"),
+        (f"{ADAPT} --lora_rank=2 --output_dir=base --overwrite_output_dir", "of its inputs"),
         (f"{ADAPT} --add_tokens=absent.txt", "absent.txt"),
         (f"{ADAPT} --weight_terms=bad.txt", "Line 2 of bad.txt"),
         (f"{ADAPT} --term_weight=2", "Add --weight_terms"),

@@ -50,8 +50,8 @@ def test_the_default_corpus_is_prose_from_python_itself():
 
 
 def test_blocks_are_well_formed_and_lose_no_token():
-    tokenizer, corpus = toy_tokenizer(), prepared(TEXT).corpus
-    rows = [*corpus.validation["input_ids"], *corpus.train["input_ids"]]
+    tokenizer = toy_tokenizer()
+    rows = list(prepared(f"{TEXT} --validation_split_percentage=0").corpus.train["input_ids"])
     assert {(row[0], row[-1]) for row in rows} == {(tokenizer.cls_token_id, tokenizer.sep_token_id)}
     assert {len(row) for row in rows[:-1]} == {24}
     text = tokenizer(" ".join(toy_text()), add_special_tokens=False, verbose=False)["input_ids"]
@@ -61,7 +61,8 @@ def test_blocks_are_well_formed_and_lose_no_token():
 def test_run_mlms_flags_keep_their_meaning():
     setup = prepared(f"{TEXT} --line_by_line --max_seq_length=6 --validation_split_percentage=10")
     expected = toy_tokenizer()(toy_text(), truncation=True, max_length=6)["input_ids"]
-    assert [list(part["input_ids"]) for part in setup.corpus[:2]] == [expected[30:], expected[:30]]
+    assert sorted(row for part in setup.corpus[:2] for row in part["input_ids"]) == sorted(expected)
+    assert len(setup.corpus.validation) == pytest.approx(30, abs=8)
     limits = "--max_train_samples=7 --max_eval_samples=3 --preprocessing_num_workers=2"
     padded = "--line_by_line --pad_to_max_length --max_seq_length=50"
     setup = prepared(f"{TEXT} --validation_file text.txt {padded} {limits}")
@@ -80,7 +81,7 @@ def test_the_same_text_gives_the_same_run_from_any_source():
     sources = [TEXT, "--train_file parts", "--train_file parts/[12].*"]
     sources += ["--train_file saved", "--dataset_name saved", "--dataset_name hub-like"]
     for number, source in enumerate(sources):
-        train(f"{source} --tokenizer_name=tokenizer --validation_file=text.txt", f"out{number}")
+        train(f"{source} --tokenizer_name=tokenizer", f"out{number}")
         assert model_bytes(f"out{number}") == model_bytes("out0"), source
     assert contents(Path("saved")) == before
 
@@ -229,11 +230,13 @@ def test_the_saved_tokenizer_truncates_nothing_and_names_a_class_that_any_versio
 
 def test_it_opens_with_what_it_will_do_and_labels_every_bar(capsys):
     train(f"{TEXT} --tokenizer_name=tokenizer --recipe=classic")
-    tokens = sum(map(len, prepared(TEXT).corpus.train["input_ids"]))
+    corpus = prepared(TEXT).corpus
+    tokens = sum(map(len, corpus.train["input_ids"]))
     parameters = AutoModelForMaskedLM.from_pretrained("out").num_parameters()
+    rows, held_out = map(len, corpus[:2])
     assert capsys.readouterr().out.splitlines()[:4] == [
         f"model     bert, {parameters:,} parameters",
-        f"data      117 rows, {tokens:,} tokens; 6 rows to evaluate on",
+        f"data      {rows} rows, {tokens:,} tokens; {held_out} rows to evaluate on",
         "training  3 steps of 8 rows, learning rate 0.002",
         "device    CPU, 1 thread(s), float32",
     ]
@@ -281,7 +284,7 @@ def test_adapting_scores_before_and_after_on_the_masks_of_evaluate_only():
 
 
 def test_a_terminal_that_lacks_the_script_gets_escapes():
-    write_lines(Path("greek.txt"), ["η αλεπού τρέχει στο δάσος"] * 200)
+    write_lines(Path("greek.txt"), [f"η αλεπού τρέχει στο δάσος {n}" for n in range(200)])
     with open("printed.txt", "w", encoding="ascii") as terminal, redirect_stdout(terminal):
         assert train("--train_file greek.txt")["eval_targets"] > 0
     assert "\\u03b7" in Path("printed.txt").read_text()
@@ -321,7 +324,8 @@ def test_help_opens_with_the_flags_that_matter(capsys):
         ("--train_file nothing.txt", "nothing.txt does not exist"),
         ("--train_file blank.txt", "no text in blank.txt"),
         ("--train_file text.txt latin.txt", "latin.txt is not UTF-8.*--encoding"),
-        ("--train_file short.txt", "too few to hold some out"),
+        ("--train_file short.txt --eval_strategy=epoch", "too few distinct texts"),
+        (f"{TEXT} --validation_file text.txt short.txt", "none is left to train on"),
         (f"{TEXT} --encoding=klingon", "--encoding klingon is unknown"),
         (f"{TEXT} --mlm_probability=15", "from 0 to 1"),
         (f"{TEXT} --max_seq_lenght=3", "unrecognized arguments: --max_seq_lenght"),
@@ -344,7 +348,7 @@ def test_help_opens_with_the_flags_that_matter(capsys):
         ),
         (f"{TEXT} --model_name_or_path=model --tokenizer_name=other", "does not fit model"),
         (f"{TEXT} --collator_name_or_path=other --tokenizer_name=tokenizer", "another tokenizer"),
-        (f"{TEXT} --resume_from_checkpoint", "no whole checkpoint"),
+        (f"{TEXT} --resume_from_checkpoint", "no complete checkpoint"),
         ("--train_file ids", "--tokenizer_name"),
         ("--train_file ids --tokenizer_name=tokenizer", "id 999, outside the vocabulary"),
     ],

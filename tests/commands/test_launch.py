@@ -1,9 +1,13 @@
 """train.py under real launchers, on several ranks and on several machines."""
 
 import json
+import multiprocessing
+import os
+import re
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from datetime import timedelta
 from functools import partial
@@ -30,7 +34,7 @@ from support import ROOT, environment, launch_command, run, toy_text, write_line
 from transformers import TrainingArguments
 
 from mlm_collator.commands.train import launch as launching
-from mlm_collator.commands.train import model
+from mlm_collator.commands.train import model, signals
 from mlm_collator.commands.train.arguments import parse
 from mlm_collator.corpus import rows
 from mlm_collator.corpus.workers import cores
@@ -77,7 +81,8 @@ def test_two_machines_stop_and_resume_to_the_unbroken_weights(shared):
     assert [steps_saved(f"{folder}/out") for folder in folders] == [[8, 10]] * 2
     first, second = (report(rank, folder)["calls"] for rank, folder in enumerate(folders))
     assert (first["train"], second.get("train")) == (1, None)
-    assert first.get("_write", 0) + second.get("_write", 0) == (3 if shared else 6)
+    assert first.get("_windows", 0) + second.get("_windows", 0) == (1 if shared else 2)
+    assert first.get("_write", 0) + second.get("_write", 0) == (2 if shared else 4)
 
     assert launchers(folders) == [0, 0]
     first, second = (report(rank, folder) for rank, folder in enumerate(folders))
@@ -108,8 +113,8 @@ def test_machines_with_different_corpora_are_refused():
 
 def prepare_slowly(rank):
     """For longer than the time-out of the ranks' collectives."""
-    write, begin = rows._write, torch.distributed.init_process_group
-    rows._write = lambda *args: time.sleep(6) or write(*args)
+    windows, begin = rows._windows, torch.distributed.init_process_group
+    rows._windows = lambda *args: time.sleep(6) or windows(*args)
     torch.distributed.init_process_group = lambda **k: begin(
         **k | {"timeout": timedelta(seconds=4)}
     )
@@ -117,6 +122,55 @@ def prepare_slowly(rank):
 
 def test_a_long_preparation_runs_into_no_time_out():
     finish(JOB, ranks=2, before=prepare_slowly)
+
+
+def write_program(name, script):
+    Path(name).write_text(f"#!/bin/bash\n{script}\n")
+    Path(name).chmod(0o755)
+
+
+@pytest.mark.parametrize("event", ["the task is signalled", "all are signalled", "it fails"])
+def test_the_slurm_script_requeues_after_sigterm_whatever_the_launcher_exits_with(event):
+    """With stand-ins for Slurm, and torchrun, which exits with 1 when it gets SIGTERM."""
+    (script,) = re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "cluster.md").read_text(), re.S)
+    torchrun = f"{sys.executable} -m torch.distributed.run --master-port={free_port()} --no-python"
+    write_program("srun", 'echo $$ > task; exec setsid "$@"')
+    write_program("scontrol", 'echo "$@" >> scontrol.log')
+    write_program("accelerate", "exit 1" if event == "it fails" else f"exec {torchrun} ./rank")
+    save = "trap '' TERM; sleep 0.5; touch saved; exit 143"
+    write_program("rank", f'trap "{save}" TERM; touch started; while :; do sleep 0.1; done')
+    variables = environment(PATH=f"{Path.cwd()}:{os.environ['PATH']}", SLURM_JOB_ID="7")
+    with subprocess.Popen(["bash", "-c", script], env=variables) as job:
+        while job.poll() is None and not Path("started").exists():
+            time.sleep(0.1)
+        if event != "it fails":
+            send = os.kill if "task" in event else os.killpg
+            send(int(Path("task").read_text()), signal.SIGTERM)
+    was_requeued = "requeue 7" in Path("scontrol.log").read_text()
+    assert was_requeued == Path("saved").exists() == (event != "it fails")
+
+
+def wait_as_a_worker(is_ready):
+    signals.start_worker(None, 0)
+    is_ready.set()
+    time.sleep(60)
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_loader_worker_ends_at_its_parents_sigterm_and_at_no_other(method):
+    context = multiprocessing.get_context(method)
+    worker = context.Process(target=wait_as_a_worker, args=[is_ready := context.Event()])
+    worker.start()
+    try:
+        assert is_ready.wait(120)
+        run(["bash", "-c", f"kill -TERM {worker.pid}"])
+        worker.join(0.3)
+        assert worker.is_alive()
+        worker.terminate()
+        worker.join(10)
+        assert not worker.is_alive()
+    finally:
+        worker.kill()
 
 
 def test_an_untied_bert_trains_on_two_ranks():

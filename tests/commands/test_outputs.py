@@ -22,7 +22,7 @@ from safetensors.torch import load_file
 from support import contents
 
 from mlm_collator import MLMTrainer
-from mlm_collator.commands.train.checkpoints import checkpoints
+from mlm_collator.commands.train.checkpoints.record import checkpoints
 from mlm_collator.commands.train.divergence import PATIENCE, Streak
 
 JOB = f"{TEXT} {TINY} --max_steps=20 --save_steps=4"
@@ -50,7 +50,7 @@ def test_killed_at_random_moments_one_command_ends_with_the_unbroken_weights(ran
         victim, number = rng.randrange(ranks), rng.choice([signal.SIGKILL] * 3 + [signal.SIGTERM])
         moment = rng.randrange(Path(f"moments-{victim}").stat().st_size // 2)
         launch(job, ranks=ranks, before=partial(faults.signal_at_moment, number, moment, victim))
-        assert all(each.is_whole() for each in checkpoints(Path("out")))
+        assert all(each.is_complete() for each in checkpoints(Path("out")))
         assert not visible() or model_bytes() == model_bytes("unbroken")
         reached += steps_saved()[-1:]
     assert len(set(reached)) > 1
@@ -120,7 +120,7 @@ def test_a_finished_run_that_is_requeued_does_nothing(capsys):
     assert contents(Path("out")) == before
 
 
-def test_a_run_that_overwrites_its_own_start_keeps_it_until_the_new_model_is_whole():
+def test_a_run_that_overwrites_keeps_the_old_model_until_the_end_and_its_own_start_for_good():
     train(JOB)
     old = contents(Path("out"))
     job = f"{TEXT} --model_name_or_path=out/checkpoint-16 --max_steps=6 {AUTO}"
@@ -130,7 +130,7 @@ def test_a_run_that_overwrites_its_own_start_keeps_it_until_the_new_model_is_who
     assert old.items() <= contents(Path("out")).items()
     assert train(job)["before_loss"] == unbroken["before_loss"]
     assert model_bytes() == model_bytes("unbroken")
-    assert steps_saved() == [2, 6]
+    assert steps_saved() == [2, 6, 16]
 
 
 @pytest.mark.parametrize("size", [30_000, 60_000])  # the weights fail, or the optimizer does

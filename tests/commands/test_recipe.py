@@ -62,10 +62,10 @@ def test_a_new_rate_keeps_each_groups_multiple():
 @pytest.mark.parametrize("rows", ["", "--streaming"])
 def test_only_training_text_is_counted(rows):
     started = []
-    for name, text in (("text.txt", 0), ("text.txt", 1), ("held.txt", 1)):
-        write_lines(Path("held.txt"), toy_text(seed=text + 1))
-        started.append(
-            weights(prepared(f"--train_file={name} --validation_file=held.txt {rows}").model)
-        )
+    for name, line in (("text.txt", "a fox"), ("text.txt", "an owl"), ("other.txt", "an owl")):
+        write_lines(Path("held.txt"), [line] * 50)
+        write_lines(Path("other.txt"), toy_text(seed=1))
+        flags = f"--train_file {name} held.txt --validation_file=held.txt {rows}"
+        started.append(weights(prepared(flags).model))
     assert started[0].equal(started[1])
     assert not started[0].equal(started[2])

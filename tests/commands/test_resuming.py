@@ -11,9 +11,9 @@ from jobs import TEXT, TINY, model_bytes, saved, steps_saved, train, workplace  
 from support import ROOT, toy_text, write_lines
 from transformers import PreTrainedTokenizerFast
 
-from mlm_collator import MLMTrainer
-from mlm_collator.commands.train import card, main, publishing
-from mlm_collator.commands.train.checkpoints import Checkpoint
+from mlm_collator.commands.train import main
+from mlm_collator.commands.train.checkpoints.publish import hub_name
+from mlm_collator.commands.train.checkpoints.record import Checkpoint
 
 JOB = f"{TEXT} {TINY} --max_steps=6 --save_steps=2"
 RESUME = "--resume_from_checkpoint"
@@ -110,12 +110,9 @@ def test_going_back_to_an_earlier_checkpoint_keeps_the_new_ones_and_not_the_high
     assert steps_saved() == [4, 5]
 
 
-def test_the_card_of_a_resumed_run_names_no_local_folder(monkeypatch):
-    monkeypatch.setattr(MLMTrainer, "init_hf_repo", lambda *_, **__: None)
-    monkeypatch.setattr(MLMTrainer, "hub_model_id", None, raising=False)
-    monkeypatch.setattr(publishing, "push", lambda _: None)
+def test_the_card_of_a_resumed_run_names_no_local_folder():
     cut_short(f"{JOB} --save_total_limit=2")
-    train(f"{JOB} {RESUME} --save_steps=2 --save_total_limit=1 --push_to_hub --hub_strategy=end")
+    train(f"{JOB} {RESUME} --save_steps=2 --save_total_limit=1")
     text = Path("out/README.md").read_text()
     assert steps_saved() == [6]
     assert f"learning_rate: {saved_rate():.3g}" in text
@@ -127,7 +124,7 @@ def test_the_card_of_a_resumed_run_names_no_local_folder(monkeypatch):
     [("user/model", True), ("gpt2", True), ("tokenizer", False), ("tokenizer/gone", False)],
 )
 def test_the_card_names_only_what_is_on_the_hub(name, is_on_the_hub):
-    assert card._on_the_hub(name) == (name if is_on_the_hub else None)
+    assert hub_name(name) == (name if is_on_the_hub else None)
 
 
 @pytest.fixture
@@ -170,9 +167,23 @@ def test_a_released_run_keeps_its_split_through_every_resume(released):
         shutil.rmtree("out/checkpoint-4", ignore_errors=True)
 
 
-def test_a_released_checkpoint_that_lacks_a_ranks_generator_is_not_whole():
+def test_a_released_run_that_saved_its_model_and_did_not_finish_replaces_that(released):
+    for name in ("config.json", "model.safetensors", "training_args.bin"):
+        shutil.copy(f"out/checkpoint-4/{name}", "out")
+    main([*released["flags"], "--output_dir=out", RESUME])
+    assert model_bytes() == model_bytes("out/checkpoint-8")
+
+
+def test_a_record_of_a_later_format_is_refused_and_not_passed_over():
+    shutil.copytree(RELEASED / "checkpoint-4", "out/checkpoint-4")
+    Path("out/checkpoint-4/mlm_run.json").write_text('{"format_version": 99}')
+    with pytest.raises(SystemExit, match=r"format version 99.*Upgrade"):
+        train(f"{JOB} {RESUME} auto --overwrite_output_dir")
+
+
+def test_a_released_checkpoint_that_lacks_a_ranks_generator_is_incomplete():
     folder = Path(shutil.copytree(RELEASED / "checkpoint-4", "out/checkpoint-4"))
     (folder / "rng_state.pth").rename(folder / "rng_state_0.pth")
-    assert not Checkpoint.at(folder).is_whole()
+    assert not Checkpoint.at(folder).is_complete()
     shutil.copy(folder / "rng_state_0.pth", folder / "rng_state_1.pth")
-    assert Checkpoint.at(folder).is_whole()
+    assert Checkpoint.at(folder).is_complete()

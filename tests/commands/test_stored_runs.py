@@ -45,8 +45,24 @@ def test_a_checkpoint_resumes_on_its_rows_and_its_split(name, how, batches):  # 
     )
 
 
+def test_a_checkpoint_keeps_its_split_in_the_next_format_and_takes_no_validation_file():
+    run = stored_run("muon")
+    Path("held.txt").write_text("the red fox")
+    for _ in ("from format 2", "from the checkpoint that this wrote"):
+        with pytest.raises(SystemExit, match="held-out text differs"):
+            train(run, f"{RESUME} --overwrite_output_dir --validation_file held.txt")
+        train(run, f"{RESUME} --overwrite_output_dir")
+        assert saved("all_results")["baseline_loss"] == pytest.approx(
+            run["scores"]["baseline_loss"]
+        )
+    assert saved("mlm_run")["format_version"] == 3
+
+
 def test_a_finished_run_is_still_finished(capsys):
     run = stored_run("muon")
     train(run, f"--output_dir=model {RESUME} auto --overwrite_output_dir")
     assert "finished already" in capsys.readouterr().out
+    Path("a.txt").write_text("the red fox")
+    with pytest.raises(SystemExit, match="the corpus differs"):
+        train(run, f"--output_dir=model {RESUME} auto")
     assert contents(Path("model")) == contents(STORED / "model")

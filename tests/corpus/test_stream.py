@@ -15,6 +15,7 @@ from mlm_collator.corpus import sources, stream
 from mlm_collator.corpus.formats import Reading
 from mlm_collator.corpus.layout import Layout
 from mlm_collator.corpus.selection import Selection
+from mlm_collator.corpus.split import HashSplit
 
 TOKENIZER = wrap(train(["a b 0 1 2 3 4 5 6 7 8 9"], "word", 20), 16)
 
@@ -75,7 +76,7 @@ def test_workers_share_a_ranks_rows_even_those_of_a_named_dataset(tmp_path):
 
 
 def test_each_epoch_has_the_same_rows_in_another_order(path):
-    rows = rows_of(path, held_out=10)
+    rows = rows_of(path, split=HashSplit(10))
     first = list(map(text, rows))
     rows.set_epoch(1)
     second = list(map(text, rows))

@@ -1,6 +1,5 @@
 """The real huggingface_hub client, in its own process, against a Hub on a loopback port."""
 
-import json
 import re
 import shutil
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 from loopback_hub import TOKEN, serve
-from support import ROOT, fresh_environment, missing, run, toy_text, write_lines
+from support import fresh_environment, missing, run
 
 pytestmark = pytest.mark.skipif(
     huggingface_hub.__version__ < "1", reason="this client checks cards against the real Hub"
@@ -82,6 +81,40 @@ with pytest.raises(Exception, match="Repository Not Found"):
     assert [line[:5] for line in card.splitlines() if "<b>" in line] == ["    c"]
 
 
+def test_a_push_is_refused_before_any_change_and_leaves_nothing_stale(hub, tmp_path):
+    model = {"config.json": b"{}", "README.md": b"My model"}
+    hub.repos["user/model"]["main"] |= model
+    hub.repos["user/coded"]["main"]["notes.txt"] = b"mine"
+    client(hub, tmp_path, """
+import huggingface_hub
+collator = MLMCollator(toy_tokenizer())
+with pytest.raises(ValueError, match="user/model exists and is public"):
+    collator.push_to_hub("user/model", token=TOKEN, private=True, revision="new")
+with pytest.raises(ValueError, match="Drop revision or create_pr"):
+    collator.push_to_hub("user/model", token=TOKEN, revision="new", create_pr=True)
+assert collator.push_to_hub("user/model", token=TOKEN, create_pr=True).pr_num == 1
+
+collator.push_to_hub("user/coded", token=TOKEN, include_code=True)
+upload = huggingface_hub.HfApi(token=TOKEN).upload_file
+for name in ("added_tokens.json", "mlm_collator/dropped.py"):
+    upload(path_or_fileobj=b"{}", path_in_repo=name, repo_id="user/coded")
+collator.save_pretrained("local")
+load(os.path.abspath("local")).push_to_hub("user/coded", token=TOKEN, include_code=True)
+
+upload(path_or_fileobj=b"{}", path_in_repo="config.json", repo_id="user/coded")
+with pytest.raises(ValueError, match="holds another tokenizer"):
+    MLMCollator(toy_tokenizer(-30)).push_to_hub("user/coded", token=TOKEN, revision="new")
+""")  # fmt: skip
+    assert hub.repos["user/model"].keys() == {"main", "refs/pr/1"}
+    assert hub.repos["user/model"]["main"] == model
+    assert "mlm_collator.json" in hub.repos["user/model"]["refs/pr/1"]
+    (files,) = hub.repos["user/coded"].values()
+    assert files.keys() & {"added_tokens.json", "mlm_collator/dropped.py", "notes.txt"} == {
+        "notes.txt"
+    }
+    assert not [name for name, content in files.items() if bytes(tmp_path) in content]
+
+
 def test_the_repository_alone_is_enough_to_install_and_load(hub, tmp_path):
     client(hub, tmp_path, """
 toy_collator(mlm_probability=0.25).push_to_hub("user/coded", token=TOKEN, include_code=True)
@@ -111,33 +144,3 @@ print(mlm_collator.kernel.status())
     if not shutil.which("cc"):
         missing("needs a C compiler to build the kernel")
     assert status == "compiled\n"
-
-
-def test_train_py_publishes_its_collator_and_trains_with_a_published_one(hub, tmp_path):
-    text = write_lines(tmp_path / "text.txt", toy_text())
-    train = [
-        sys.executable,
-        ROOT / "train.py",
-        "--train_file",
-        text,
-        "--max_steps=2",
-        "--max_seq_length=16",
-    ]
-    push = ["--push_to_hub", "--hub_model_id=user/bert", f"--hub_token={TOKEN}", "--unit=word"]
-    settings = {"env": hub.environment(tmp_path / "home"), "cwd": tmp_path}
-    run([*train, *push, "--output_dir=first"], **settings)
-    files = hub.repos["user/bert"]["main"]
-    assert {"mlm_collator.json", "model.safetensors", "tokenizer.json", "loss.png"} <= files.keys()
-    assert not any(TOKEN.encode() in content for content in files.values())
-
-    run([*train, "--collator_name_or_path=user/bert", "--mlm_probability=0.4"], **settings)
-    options = json.loads((tmp_path / "mlm-output" / "mlm_collator.json").read_text())["options"]
-    assert (options["unit"], options["mlm_probability"]) == ("word", 0.4)
-    vocabularies = (
-        json.loads(each)["model"]
-        for each in (
-            files["tokenizer.json"],
-            (tmp_path / "mlm-output" / "tokenizer.json").read_bytes(),
-        )
-    )
-    assert next(vocabularies) == next(vocabularies)

@@ -18,7 +18,6 @@ from transformers import HfArgumentParser, TrainingArguments
 from ... import private
 from ...checks import integer
 from ...collators.sentinels import SpanOptions
-from ...corpus.cache import digest
 from ..flags import add_masking_flags, true_or_false
 from .groups import WEIGHT_FLAGS, AdaptationArguments, DataArguments, ModelArguments
 from .objectives import OBJECTIVES, Task
@@ -65,6 +64,10 @@ class Job:
     overwrite: bool
     resume: str | None  # "latest", "auto" or a path
     prepare_only: bool
+    arguments_file: Path | None
+    # The checkpoint manager does these in Trainer's place, so `training` has them turned off.
+    push: bool
+    checkpoint_limit: int | None
 
     @property
     def task(self) -> Task:
@@ -76,11 +79,6 @@ class Job:
         names = sorted(self.given.keys() - _INCIDENTAL - _PATHS)
         kept = {name: self.given[name] for name in names if not name.startswith("hub_")}
         return json.loads(json.dumps(kept, default=str))
-
-    @property
-    def digest(self) -> str:
-        """Equal for two commands that ask for the same model."""
-        return digest(self.settings, [self.given.get(name) for name in sorted(_PATHS)])
 
     def default(self, name: str) -> Any:
         """A flag's value if it is not given, or None if that depends on more than the flags."""
@@ -98,8 +96,9 @@ class Job:
 
 def parse(argv: Sequence[str]) -> Job:
     parser, masking_names = _parser()
-    if argv and argv[0].lower().endswith(".json"):
-        argv = [*_flags_in(Path(argv[0])), *argv[1:]]
+    arguments_file = Path(argv[0]) if argv and argv[0].lower().endswith(".json") else None
+    if arguments_file:
+        argv = [*_flags_in(arguments_file), *argv[1:]]
     given = vars(parser.parse_args(argv))
 
     def of(kind: type) -> Any:
@@ -111,11 +110,12 @@ def parse(argv: Sequence[str]) -> Job:
     do_train = given.get("do_train", not given.get("do_eval"))
     can_evaluate = data.validation_split_percentage > 0 or bool(data.validation_file)
     do_eval = given.get("do_eval", can_evaluate and not given.get("do_train"))
-    if token := given.pop("hub_token", None):  # Trainer would publish it in training_args.bin
+    if token := given.pop("hub_token", None):  # Trainer would store it in training_args.bin
         os.environ["HF_TOKEN"] = token
     prepare_only = given.get("prepare_only", False)
     # Preparing needs no accelerator, whatever the flags of the job that is to follow.
     values = _training_values({"use_cpu": True} if prepare_only else given, data)
+    push, checkpoint_limit = values.pop("push_to_hub", False), values.pop("save_total_limit")
     # Accelerate would call a rank's CPU "cpu:0", where transformers 4 cannot load a checkpoint.
     with patch_environment(**{"accelerate_torch_device": "cpu"} if values["use_cpu"] else {}):
         training = TrainingArguments(**values)
@@ -131,6 +131,9 @@ def parse(argv: Sequence[str]) -> Job:
         given.get("overwrite_output_dir", False),
         _resume(given.get("resume_from_checkpoint", "false")),
         prepare_only,
+        arguments_file,
+        push,
+        checkpoint_limit,
     )
     _check(job)
     return job
@@ -266,8 +269,8 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         "--resume_from_checkpoint",
         nargs="?",
         const="latest",
-        help="Carry on from the last whole checkpoint, or from the one named. With auto, start "
-        "afresh if there is none, and do nothing if the run is finished.",
+        help="Carry on from the last complete checkpoint, or from the one named. With auto, "
+        "start afresh if there is none, and do nothing if the run is finished.",
     )
     run.add_argument(
         "--prepare_only",
@@ -281,7 +284,7 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         type=true_or_false,
         nargs="?",
         const=True,
-        help="Replace the model and the checkpoints in the output folder.",
+        help="Replace a model, checkpoints or other files that are in the way, but no input.",
     )
     run.add_argument("--warmup_ratio", type=float, help="The share of steps that warm up.")
     run.add_argument(  # HfArgumentParser would take only the true and false

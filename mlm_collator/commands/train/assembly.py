@@ -57,7 +57,7 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
     if tokenizer is None:
         if data.is_tokenized:
             raise ValueError("The data is tokenized already. Name its tokenizer: --tokenizer_name.")
-        tokenizer = new_tokenizer(job, data.sources.train, data.identities, data.cache, length)
+        tokenizer = new_tokenizer(data, length)
     if config is not None and published is None and _needs_sentinels(job):
         add_sentinels(tokenizer)
     collator = _collator(job, tokenizer, published)
@@ -82,6 +82,7 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
 
     corpus = data.rows(tokenizer, collator.vocabulary, length)
     _check_one_batch_is_left(corpus.train, job)
+    _check_evaluation(corpus, job)
     if corpus.longest > length:
         warnings.warn(
             f"Rows of up to {corpus.longest} tokens are cut to {length}. --packing keeps every "
@@ -149,6 +150,17 @@ def _check_one_batch_is_left(train: Any, job: Job) -> None:
         raise ValueError(
             f"The {len(train)} training rows fill no batch, and short batches are dropped. Add "
             "text or lower --per_device_train_batch_size."
+        )
+
+
+def _check_evaluation(corpus: Corpus, job: Job) -> None:
+    """A run can do without its closing score, but not without evaluations that were asked for."""
+    args = job.training
+    is_needed = not job.do_train or args.eval_on_start or args.eval_strategy != "no"
+    if job.do_eval and is_needed and corpus.validation is None:
+        raise ValueError(
+            "There is nothing to evaluate on: the corpus has too few distinct texts to hold some "
+            "out. Add text, or --validation_file."
         )
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Mapping
 from dataclasses import fields
-from pathlib import Path
 from textwrap import indent
 from typing import Any
 
@@ -16,19 +15,13 @@ from ... import __version__
 from . import console, lora, stopping
 from .arguments import Job
 from .assembly import Setup
+from .checkpoints.files import CARD_SIGN
+from .checkpoints.publish import hub_name, public_name
 from .groups import WEIGHT_FLAGS
 from .scores import Scores
 from .trainer import RunTrainer
 
-CARD = "README.md"
-_SIGN = "<!-- Written by mlm_collator. Remove this line, and no later run replaces the card. -->"
 _ALWAYS_TOLD = {"mlm_probability", "mask_replace_prob", "random_replace_prob", "strategy", "unit"}
-
-
-def may_replace(card: Path) -> bool:
-    """Unless it is the user's own. Version 0.1 left Trainer's card."""
-    text = card.read_bytes() if card.exists() else _SIGN.encode()
-    return _SIGN.encode() in text or b"has been generated automatically according to" in text
 
 
 def model_card(job: Job, setup: Setup, trainer: RunTrainer, scores: Scores | None) -> str:
@@ -38,29 +31,29 @@ def model_card(job: Job, setup: Setup, trainer: RunTrainer, scores: Scores | Non
     metadata = ModelCardData(
         library_name="transformers",
         pipeline_tag=job.task.pipeline,
-        base_model=_on_the_hub(base),
-        datasets=[*filter(None, [_on_the_hub(job.data.dataset_name)])] or None,
+        base_model=hub_name(base),
+        datasets=[*filter(None, [hub_name(job.data.dataset_name)])] or None,
         tags=["masked-lm", "mlm_collator"],
     )
-    start = {"started from": _name(base) if base else "new weights"}
+    start = {"started from": public_name(base) if base else "new weights"}
     sections = {
         "Model": _listed({"model": console.describe_model(setup.model)} | start),
         "Data": _listed(_data(job, setup)),
         "Masking": _listed({"objective": job.model.objective} | _masking(setup, trainer)),
         "Recipe": _listed(_recipe(setup, trainer)),
-        "Scores": "The model was not evaluated." if scores is None else _scores(scores),
+        "Scores": "The model was not evaluated." if scores is None else _scores(job, scores),
     }
-    parts = [f"---\n{metadata.to_yaml()}\n---", _SIGN, f"# {job.task.kind.capitalize()}"]
+    parts = [f"---\n{metadata.to_yaml()}\n---", CARD_SIGN, f"# {job.task.kind.capitalize()}"]
     parts += [f"## {title}\n\n{text}" for title, text in sections.items()]
     return "\n\n".join(parts) + "\n"
 
 
 def _data(job: Job, setup: Setup) -> dict[str, Any]:
     data = job.data
-    named = data.train_file or filter(None, [data.dataset_name])
-    validation = ", ".join(map(_name, data.validation_file or ()))
+    validation = ", ".join(map(public_name, data.validation_file or ()))
     return {
-        "text": ", ".join(map(_name, named)) or "the prose in Python's documentation",
+        "text": ", ".join(map(public_name, data.train_names))
+        or "the prose in Python's documentation",
         "configuration": data.dataset_config_name,
         "sampling weights": data.file_weights,
         "validation": validation or None,
@@ -78,34 +71,41 @@ def _masking(setup: Setup, trainer: RunTrainer) -> dict[str, Any]:
             told[option.name] = value if isinstance(value, str) else reprlib.repr(value)
     if weights := options.token_weights:
         told["token_weights"] = f"{len(weights):,}, in mlm_collator.json"
-    given = trainer.record.settings  # which a resumed run inherits
-    return told | {flag: _name(str(given[flag])) for flag in sorted(WEIGHT_FLAGS & given.keys())}
+    given = trainer.manager.record.settings  # which a resumed run inherits
+    return told | {
+        flag: public_name(str(given[flag])) for flag in sorted(WEIGHT_FLAGS & given.keys())
+    }
 
 
 def _recipe(setup: Setup, trainer: RunTrainer) -> dict[str, Any]:
-    args, state, given = trainer.args, trainer.state, trainer.record.settings
+    args, state, given = trainer.args, trainer.state, trainer.manager.record.settings
     kept, group = stopping.kept_step(args, state), trainer.optimizer.param_groups[0]
     return {
         "steps": state.global_step,
         "best step, which was kept": kept if args.load_best_model_at_end else None,
         "rows a step": args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
-        "start": "from the corpus's co-occurrence counts" if trainer.record.counts else None,
-        "optimizer": "Muon, and AdamW for the rest" if trainer.record.muon else args.optim.value,
+        "start": "from the corpus's co-occurrence counts"
+        if trainer.manager.record.counts
+        else None,
+        "optimizer": "Muon, and AdamW for the rest"
+        if trainer.manager.record.muon
+        else args.optim.value,
         "learning_rate": f"{args.learning_rate:.3g}",
         "schedule": args.lr_scheduler_type.value,
         "warm-up steps": args.get_warmup_steps(state.max_steps),
         "weight_decay": group.get("weight_decay"),
         "LoRA rank": lora.rank_of(setup.model),
-        "added tokens": _name(given["add_tokens"]) if given.get("add_tokens") else None,
+        "added tokens": public_name(given["add_tokens"]) if given.get("add_tokens") else None,
         "precision": console.precision(trainer),
         "seed": args.seed,
         "software": f"mlm_collator {__version__}, transformers {transformers.__version__}",
     }
 
 
-def _scores(scores: Scores) -> str:
-    method = "On held-out rows, with fixed and unweighted masks. Losses are in nats."
-    by_name = {_name(name): each for name, each in scores.by_source.items()}
+def _scores(job: Job, scores: Scores) -> str:
+    rows = "the training text" if job.data.evaluates_on_training_text else "held-out rows"
+    method = f"On {rows}, with fixed and unweighted masks. Losses are in nats."
+    by_name = {public_name(name): each for name, each in scores.by_source.items()}
     by_source = by_name if len(by_name) == len(scores.by_source) else {}
     table = Scores(scores.model, scores.before, scores.baseline, by_source).table("this model")
     return "\n\n".join(filter(None, [method, _code(table), scores.verdict()]))
@@ -117,15 +117,3 @@ def _listed(facts: Mapping[str, Any]) -> str:
 
 def _code(text: str) -> str:
     return indent(text, "    ")  # no file's name can break out of an indented block
-
-
-def _name(source: str) -> str:
-    """A card is published, so it gives no local path."""
-    return _on_the_hub(source) or Path(source).name or Path(source).resolve().name
-
-
-def _on_the_hub(name: str | None) -> str | None:
-    """The name, unless it is a path. A checkpoint that a run began from may be gone by its end."""
-    if name is None or Path(name).exists() or name.count("/") > 1 or name.startswith((".", "/")):
-        return None
-    return None if "/" in name and Path(name).parent.is_dir() else name

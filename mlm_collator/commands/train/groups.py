@@ -88,6 +88,15 @@ class DataArguments:
         return not (self.train_file or self.validation_file or self.dataset_name)
 
     @property
+    def train_names(self) -> list[str]:
+        return self.train_file or [*filter(None, [self.dataset_name])]
+
+    @property
+    def evaluates_on_training_text(self) -> bool:
+        """Whether the user asked for that, by naming the same files for both."""
+        return bool(self.train_file) and self.train_file == self.validation_file
+
+    @property
     def row_kind(self) -> Kind:
         return "packed" if self.packing else "lines" if self.line_by_line else "blocks"
 

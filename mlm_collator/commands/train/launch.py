@@ -70,5 +70,10 @@ def check(job: Job) -> None:
             f"Accelerate would ignore {name} here: it needs GPUs, and a process for each. Start "
             f"the run with accelerate launch on such a machine, or drop {name}."
         )
+    if job.push and args.hub_strategy in ("checkpoint", "all_checkpoints"):
+        raise ValueError(
+            f"{name}'s checkpoints can hold local paths, so they are not pushed. Drop "
+            "--hub_strategy."
+        )
     if not job.do_train:
         raise ValueError(f"{name} is set up only by training. Drop it to evaluate a model.")

@@ -18,7 +18,7 @@ from ...scratch.sampling import sample
 from ...scratch.start import SAMPLE_TOKENS, start_from_sample
 from . import launch, lora, ranks
 from .arguments import Job
-from .checkpoints import Record
+from .checkpoints.record import Record
 
 PRETRAINED_LEARNING_RATE = 5e-5
 LORA_LEARNING_RATE = 5e-4

@@ -5,39 +5,31 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from transformers import TrainerCallback
 
-from ... import durable
 from ...inspection.measuring import Measurement
-from . import (
-    card,
-    console,
-    launch,
-    lora,
-    outputs,
-    publishing,
-    ranks,
-    recipe,
-    resuming,
-    schedule,
-    scores,
-    stopping,
-    summary,
-)
+from . import card, console, launch, lora, ranks, recipe, schedule, scores, stopping, summary
 from .arguments import Job
 from .assembly import Setup, set_up
-from .checkpoints import BEFORE, Record, checkpoints
-from .data import Data
+from .checkpoints import resume
+from .checkpoints.files import ADAPTER, CARD, PLOT
+from .checkpoints.manager import CheckpointManager, results_text, save_scores
+from .checkpoints.record import BEFORE
+from .data import CORPUS, Data
 from .groups import DATA_FLAGS
-from .outputs import ADAPTER, OutputFolder
-from .resuming import Start
 from .samples import samples
 from .scores import Scores
 from .trainer import Evaluator, RunTrainer
+
+_NO_HELD_OUT_SCORE = (
+    "The corpus has too few distinct texts to hold some out. The run trains on all of it, and has "
+    "no held-out score."
+)
 
 
 def run(job: Job) -> None:
@@ -59,63 +51,84 @@ def run(job: Job) -> None:
 
 
 def _train_into_folder(job: Job) -> None:
-    args = job.training
-    with outputs.claim(args) as folder:
-        start = resuming.find_start(job, folder)
-        if start is None:
-            _say(job, f"This run is finished already. Its model is in {folder.path}.")
+    load_data = cache(partial(Data.load, job))  # by the format that a run began in
+    with CheckpointManager.claim(job) as manager:
+        manager.find_start(lambda each: resume.differences(each, load_data(each.data_version)))
+        data = load_data(manager.record.data_version)
+        manager.protect(data.paths, new_names=[ADAPTER] if job.adaptation.lora_rank else [])
+        if manager.is_finished:
+            _say(job, f"This run is finished already. Its model is in {manager.path}.")
         else:
-            _train(job, folder, start)
-            _say(
-                job,
-                f"\nThe model, its tokenizer, collator, card and loss.png are in {folder.path}.",
-            )
-        ranks.run_on(folder.writes, lambda: _remove_superseded(job, folder))
-        ranks.run_on(args.push_to_hub and args.process_index == 0, lambda: publishing.push(args))
+            _train(data, manager)
+            saved = "The model, its tokenizer, collator, card and loss.png"
+            _say(job, f"\n{saved} are in {manager.path}.")
+        manager.finish()
 
 
-def _train(job: Job, folder: OutputFolder, start: Start) -> None:
-    args, data = job.training, Data.load(job, first_rows=start.record.first_rows)
-    record, changed = resuming.compare(job, start, data.identity)
-    if job.data.streaming and changed & {*DATA_FLAGS, resuming.CORPUS, "seed", "data_seed"}:
-        args.ignore_data_skip = True  # the saved place is one in another stream
-    if start.checkpoint:  # whose objective stays, whether or not the flag is given again
-        job = replace(
-            job, model=replace(job.model, objective=record.settings.get("objective", "mlm"))
-        )
-    setup = set_up(job, start.checkpoint, data)
-    if not start.checkpoint:
+def _resumed(data: Data, checkpoint: Path, settings: dict[str, Any], changed: set[str]) -> Data:
+    """The data and the job, with what the checkpoint decides whatever the flags now say."""
+    job = data.job
+    if job.data.streaming and changed & {*DATA_FLAGS, CORPUS, "seed", "data_seed"}:
+        job.training.ignore_data_skip = True  # the saved place is one in another stream
+    objective, percentage = (
+        settings.get(name, job.default(name))
+        for name in ("objective", "validation_split_percentage")
+    )
+    model = replace(job.model, objective=objective)
+    job = replace(job, model=model, data=replace(job.data, validation_split_percentage=percentage))
+    return replace(data, job=job, checkpoint=checkpoint)
+
+
+def _train(data: Data, manager: CheckpointManager) -> None:
+    checkpoint = manager.checkpoint
+    record, changed = resume.merge(manager.record, data)
+    if checkpoint:
+        data = _resumed(data, checkpoint, record.settings, changed)
+        resume.check_split(manager.record, data)
+    job, args = data.job, data.job.training
+    setup = set_up(job, checkpoint, data)
+    if not checkpoint:
         record = recipe.chosen(record, job, setup.model)
-    if lora.is_adapted(setup.model) and any(ranks.on_any(folder.holds_foreign_adapter())):
-        raise ValueError(f"{folder.path / ADAPTER} is in the way of the new adapter. Move it.")
+    manager.record = replace(record, held_out=data.split_identity)
+    manager.protect([], new_names=_particular_names(setup))
+    if job.do_eval and setup.corpus.validation is None:
+        job = replace(job, do_eval=False)
+        _say(job, _NO_HELD_OUT_SCORE)
     recipe.set_defaults(job, record, setup.model)
     if args.ddp_find_unused_parameters is None and setup.model.config.model_type == "bert":
         # Looking for them costs time, and BERT has one only if its output layer is untied.
         args.ddp_find_unused_parameters = not setup.model.config.tie_word_embeddings
-    trainer = RunTrainer(folder, record, **_trainer_arguments(job, setup))
+    trainer = RunTrainer(manager, data, **_trainer_arguments(job, setup))
 
     def begin() -> None:
-        if start.checkpoint:
+        if checkpoint:
             schedule.rescale(trainer, rate_was_given="learning_rate" in job.given)
-            stopping.find_the_best(trainer.state, start.checkpoint)
-            if (start.checkpoint / BEFORE).exists():
-                trainer.before = Measurement.load(start.checkpoint / BEFORE)
+            stopping.find_the_best(trainer.state, checkpoint)
+            if (checkpoint / BEFORE).exists():
+                trainer.before = Measurement.load(checkpoint / BEFORE)
         _open(job, setup, trainer)
-        if job.do_eval and job.model.model_name_or_path and not start.checkpoint:
+        if job.do_eval and job.model.model_name_or_path and not checkpoint:
             # Not earlier: FSDP and DeepSpeed can evaluate only once training has set them up.
-            trainer.record = replace(trainer.record, before=scores.evaluate(trainer))
+            manager.record = replace(manager.record, before=scores.evaluate(trainer))
             trainer.before = trainer.measurement
 
     trainer.add_callback(_AtTrainBegin(begin))
     if patience := job.adaptation.early_stopping_patience:
         trainer.add_callback(stopping.Patience(patience))
     with console.progress(trainer):
-        metrics = trainer.train(start.checkpoint and str(start.checkpoint)).metrics
+        metrics = trainer.train(checkpoint and str(checkpoint)).metrics
         result = _report(job, setup, trainer) if job.do_eval else None
     # Trainer's figure leaves out the steps before a resume, and takes in those that were skipped.
-    if start.checkpoint or not math.isfinite(metrics["train_loss"]):
+    if checkpoint or not math.isfinite(metrics["train_loss"]):
         metrics |= _logged_loss(trainer.state.log_history)
     _finish(job, setup, trainer, metrics, result)
+
+
+def _particular_names(setup: Setup) -> list[str]:
+    """What this model and its tokenizer may save, beyond the files of every run."""
+    assert setup.collator.tokenizer is not None
+    names = list(setup.collator.tokenizer.vocab_files_names.values())
+    return [*names, ADAPTER] if lora.is_adapted(setup.model) else names
 
 
 def _logged_loss(history: list[dict[str, Any]]) -> dict[str, float]:
@@ -130,47 +143,27 @@ def _logged_loss(history: list[dict[str, Any]]) -> dict[str, float]:
 def _finish(
     job: Job, setup: Setup, trainer: RunTrainer, metrics: dict[str, float], result: Scores | None
 ) -> None:
-    """The model and its results appear together, so a folder with a model is a finished run's."""
-    folder, written = trainer.folder, trainer.folder.partial / "model"
-    state, text = trainer.state, card.model_card(job, setup, trainer, result)
-    with trainer.writing("the model"):
-        if lora.is_adapted(trainer.model):
-            _save_adapter(trainer, text)
-            trainer.merge_adapter()
-        trainer.save_unpushed(written)
-        if folder.writes:
-            scores.write_results(
-                written, train=metrics, **{"eval": result.flat()} if result else {}
-            )
-            baseline = result.baseline["loss"] if result and result.baseline else None
-            kept = stopping.kept_step(job.training, state)
-            summary.loss_figure(state.log_history, baseline, kept).savefig(
-                written / "loss.png", dpi=120
-            )
-            if card.may_replace(folder.path / card.CARD):
-                (written / card.CARD).write_text(text, encoding="utf-8")
-        trainer.complete(written)
-        if folder.writes:
-            folder.replace_model(written)
-    ranks.wait()
+    """Save the adapter, if there is one, and then the model with its results."""
+    text, state = card.model_card(job, setup, trainer, result), trainer.state
+    results = {"train": metrics} | ({"eval": result.flat()} if result else {})
+    results["all"] = {name: value for each in results.values() for name, value in each.items()}
 
+    def add_card(folder: Path) -> None:
+        trainer.complete(folder)
+        (folder / CARD).write_text(text, encoding="utf-8")
 
-def _save_adapter(trainer: RunTrainer, text: str) -> None:
-    folder, written = trainer.folder, trainer.folder.partial / ADAPTER
-    trainer.save_unpushed(written)
-    if folder.writes:
-        (written / card.CARD).write_text(text, encoding="utf-8")
-    trainer.complete(written)
-    if folder.writes:
-        folder.add_folder(written)
+    def add_results(folder: Path) -> None:
+        add_card(folder)
+        for kind, values in results.items():
+            (folder / f"{kind}_results.json").write_text(results_text(values))
+        baseline = result.baseline["loss"] if result and result.baseline else None
+        kept = stopping.kept_step(job.training, state)
+        summary.loss_figure(state.log_history, baseline, kept).savefig(folder / PLOT, dpi=120)
 
-
-def _remove_superseded(job: Job, folder: OutputFolder) -> None:
-    """Now that the model is whole: what other runs saved, and any unasked-for checkpoint."""
-    folder.remove_others_work(Record.read(folder.path).run)
-    if job.training.save_strategy == "no":
-        for checkpoint in checkpoints(folder.path):
-            durable.remove(checkpoint.path)
+    if lora.is_adapted(trainer.model):
+        trainer.manager.save_adapter(trainer.write_model, add_card)
+        trainer.merge_adapter()
+    trainer.manager.save_model(trainer.write_model, add_results)
 
 
 def _evaluate_only(job: Job) -> None:
@@ -179,8 +172,8 @@ def _evaluate_only(job: Job) -> None:
     _open(job, setup, trainer)
     with console.progress(trainer):
         result = _report(job, setup, trainer)
-    if "output_dir" in job.given and job.training.should_save:
-        scores.write_results(Path(job.training.output_dir), eval=result.flat())
+    if "output_dir" in job.given:
+        _say(job, f"\nThe scores are in {save_scores(job, result.flat())}.")
 
 
 def _trainer_arguments(job: Job, setup: Setup) -> dict[str, Any]:

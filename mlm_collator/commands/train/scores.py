@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import math
 import warnings
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 from ...columns import IGNORE_INDEX
 from ...inspection.differences import Difference
@@ -106,14 +104,4 @@ def _add_before(scores: Scores, trainer: RunTrainer) -> None:
             return
         names = "the starting model", "the trained model"
         scores.change = Difference(names, first, last, partial(spelled, trainer.processing_class))
-    scores.before = trainer.record.before
-
-
-def write_results(folder: Path, **results: Metrics) -> None:
-    """A file for each kind of result, and all_results.json, as `Trainer.save_metrics` has them."""
-    combined = folder / "all_results.json"
-    everything = json.loads(combined.read_bytes()) if combined.exists() else {}
-    for metrics in results.values():
-        everything.update(metrics)
-    for kind, metrics in (results | {"all": everything}).items():
-        (folder / f"{kind}_results.json").write_text(json.dumps(metrics, indent=4, sort_keys=True))
+    scores.before = trainer.manager.record.before

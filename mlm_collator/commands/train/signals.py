@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -41,10 +42,12 @@ def start_worker(seed_worker: Callable[[int], None] | None, number: int) -> None
     if hasattr(signal, "sigwaitinfo"):
         signal.signal(signal.SIGTERM, lambda *_: None)  # for threads that are running already
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=_await_parent, args=[os.getppid()], daemon=True).start()
+        threading.Thread(target=_await_parent, daemon=True).start()
 
 
-def _await_parent(parent: int) -> None:
-    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
+def _await_parent() -> None:
+    parent = multiprocessing.parent_process()  # under forkserver, os.getppid() is the server
+    assert parent is not None
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent.pid:
         pass
     os._exit(0)

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .checkpoints import STATE
+from .checkpoints.record import STATE
 
 
 class Patience(TrainerCallback):

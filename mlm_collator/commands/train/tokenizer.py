@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +24,10 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedToken
 
 from ...checks import integer
 from ...collators.sentinels import SENTINEL, sentinels_of
-from ...corpus.cache import Cache
-from ...corpus.layout import cut
-from ...corpus.sources import Source, sample
+from ...corpus.sources import sample
 from . import ranks
 from .arguments import Job
+from .data import Data
 
 SAMPLE_SIZE = 2**27  # the characters that a new tokenizer learns from
 
@@ -46,24 +46,22 @@ def load_tokenizer(name: str, job: Job) -> PreTrainedTokenizerBase:
     return AutoTokenizer.from_pretrained(name, use_fast=fast, **job.model.hub_arguments(name))
 
 
-def new_tokenizer(
-    job: Job, sources: Sequence[Source], identities: Sequence[str], cache: Cache, max_length: int
-) -> PreTrainedTokenizerBase:
+def new_tokenizer(data: Data, max_length: int) -> PreTrainedTokenizerBase:
     """Train once, cache the result and send it to every rank: two trainings give different ids."""
+    job, split, passages = data.job, data.split, data.passages
     default_size = 4096 if job.data.is_builtin else 8192
     size = integer("--vocab_size", job.model.vocab_size or default_size, len(_SPECIAL) + 1)
     settings, weights = (job.model.tokenizer_type, size, job.model.lowercase), job.data.file_weights
 
     def build(folder: Path) -> None:
-        texts = sample(sources, weights, SAMPLE_SIZE)
-        pieces = (piece for text in texts for piece in cut(text, 2**14))
-        bar = tqdm(
-            pieces, "Learning a vocabulary", unit=" texts", disable=job.training.disable_tqdm
-        )
+        texts = passages.of(sample(data.sources.train, weights, SAMPLE_SIZE))
+        kept = filterfalse(split.holds_out, texts)
+        bar = tqdm(kept, "Learning a vocabulary", unit=" texts", disable=job.training.disable_tqdm)
         train(bar, *settings).save(str(folder / "tokenizer.json"))
 
     def trained() -> str:
-        entry = cache.entry("tokenizer", (identities, weights, settings, SAMPLE_SIZE), build)
+        key = data.identities, split.identity, passages, weights, settings, SAMPLE_SIZE
+        entry = data.cache.entry("tokenizer", key, build)
         return (entry / "tokenizer.json").read_text(encoding="utf-8")
 
     (text,) = ranks.run_on(job.training.process_index == 0, trained)

@@ -1,17 +1,13 @@
-"""The command's Trainer: it can be stopped or killed at any moment, and never saves a ruin."""
+"""The command's Trainer. It saves through the checkpoint manager, and never non-finite weights."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainerControl, TrainerState
@@ -21,9 +17,11 @@ from ...inspection.measuring import Measurement
 from ...training.overriding import overriding
 from ...training.trainer import MLMTrainer
 from . import lora, ranks, recipe, signals
-from .checkpoints import BEFORE, STATE, Record, checkpoints
+from .checkpoints.files import ARGUMENTS
+from .checkpoints.manager import CheckpointManager
+from .checkpoints.record import BEFORE, STATE
+from .data import Data
 from .divergence import Streak, is_finite, is_sound
-from .outputs import OutputFolder
 from .schedule import scheduler_settings
 from .tokenizer import make_portable
 
@@ -50,11 +48,9 @@ class RunTrainer(private.OwnCheckpoints, Evaluator):
     optimizer: Any
     before: Measurement | None = None  # a pretrained model's evaluation before training
 
-    def __init__(self, folder: OutputFolder, record: Record, **arguments: Any) -> None:
+    def __init__(self, manager: CheckpointManager, data: Data, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self.folder, self.record = folder, record
-        # Trainer would remove checkpoints file by file, and another run's among them.
-        self.checkpoint_limit, self.args.save_total_limit = self.args.save_total_limit, None
+        self.manager, self.data = manager, data
         if self.is_deepspeed_enabled:  # or stage 3 would save a model with no weights
             config = self.accelerator.state.deepspeed_plugin.deepspeed_config
             zero = config.get("zero_optimization", {})
@@ -68,7 +64,7 @@ class RunTrainer(private.OwnCheckpoints, Evaluator):
             return super().train(*args, **kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        if self.optimizer is None and self.record.muon:
+        if self.optimizer is None and self.manager.record.muon:
             self.optimizer = recipe.optimizer(self.model, self.args)
         return super().create_optimizer(*args, **kwargs)
 
@@ -102,69 +98,39 @@ class RunTrainer(private.OwnCheckpoints, Evaluator):
             self.save_checkpoint_now()
 
     def save_checkpoint_now(self) -> None:
-        """Let Trainer write in a hidden folder, and move the result once every rank is done."""
         self.guard.check_model()
-        args, state, folder = self.args, self.state, self.folder
-        name = f"checkpoint-{state.global_step}"
-        written = folder.partial / name
-        with self.writing(name):
-            with overriding(args, output_dir=str(folder.partial), push_to_hub=False):
-                private.write_checkpoint(self)
-            if state.best_model_checkpoint == str(written):
-                state.best_model_checkpoint = str(folder.path / name)
-            ranks.wait()
-            if folder.writes and self.before is not None:
-                self.before.save(written / BEFORE)
-            self.complete(written)
-            if folder.writes:
-                folder.add_folder(written)
-        ranks.wait()
-        self.saved_step = state.global_step
-        if folder.writes:
-            folder.rotate(self.record.run, self.checkpoint_limit, state.best_model_checkpoint)
-        if args.push_to_hub:  # it copies the model into the folder that it uploads
-            with overriding(args, output_dir=str(folder.partial / "upload")):
-                Path(args.output_dir).mkdir(exist_ok=True)
-                private.push_checkpoint(self, str(folder.path / name))
+        self.manager.save_checkpoint(self.state, self._write_checkpoint, self._complete_checkpoint)
+        self.saved_step = self.state.global_step
 
-    def save_unpushed(self, folder: Path) -> None:
+    def _write_checkpoint(self, folder: Path) -> None:
+        with overriding(self.args, output_dir=str(folder.parent)):
+            private.write_checkpoint(self)
+        if self.state.best_model_checkpoint == str(folder):
+            self.state.best_model_checkpoint = str(self.manager.path / folder.name)
+
+    def _complete_checkpoint(self, folder: Path) -> None:
+        if self.before is not None:
+            self.before.save(folder / BEFORE)
+        self.data.save_split(folder)
+        self.complete(folder)
+
+    def write_model(self, folder: Path) -> None:
         """The model in one piece, on which every rank must help if it is sharded."""
         if self.is_fsdp_enabled:
             self.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
-        with overriding(self.args, push_to_hub=False):
-            self.save_model(str(folder))
+        self.save_model(str(folder))
 
     def merge_adapter(self) -> None:
         self.model = self.model_wrapped = self.model.merge_and_unload()
 
-    def complete(self, written: Path) -> None:
-        """Add what Trainer leaves out of a sharded save or got wrong, and the record last."""
-        self.record = replace(self.record, serial=self.record.serial + 1)
-        if not self.folder.writes:
-            return
-        if not (lora.is_adapted(self.model) or (written / "config.json").exists()):
-            self.model.config.save_pretrained(written)
-            self.processing_class.save_pretrained(written)
-        make_portable(written)
-        torch.save(self.args, written / "training_args.bin")
-        self.state.save_to_json(written / STATE)
-        self.record.write(written)
-
-    @contextmanager
-    def writing(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, SafetensorError, RuntimeError) as error:  # the last is torch.save's
-            raise OSError(
-                f"Could not write {what} in {self.folder.path} ({error}). Check that the disk has "
-                f"room. {self.way_back()}"
-            ) from error
-
-    def way_back(self) -> str:
-        own = [each for each in checkpoints(self.folder.path) if each.record.run == self.record.run]
-        if not own:
-            return "No checkpoint was saved yet."
-        return f"--resume_from_checkpoint carries on from {own[0].path}."
+    def complete(self, folder: Path) -> None:
+        """Add what Trainer leaves out of a sharded save, and correct what it wrote."""
+        if not (lora.is_adapted(self.model) or (folder / "config.json").exists()):
+            self.model.config.save_pretrained(folder)
+            self.processing_class.save_pretrained(folder)
+        make_portable(folder)
+        torch.save(self.args, folder / ARGUMENTS)
+        self.state.save_to_json(folder / STATE)
 
 
 class Guard(TrainerCallback):
@@ -210,7 +176,7 @@ class Guard(TrainerCallback):
             self.trainer.save_checkpoint_now()
         if self._stopping:
             raise signals.Terminated(
-                f"Stopped at step {state.global_step}. {self.trainer.way_back()}"
+                f"Stopped at step {state.global_step}. {self.trainer.manager.way_back()}"
             )
 
     def check_model(self) -> None:
@@ -226,7 +192,7 @@ class Guard(TrainerCallback):
         raise FloatingPointError(
             f"Training diverged at step {step}: the loss or its gradient is no longer finite, and "
             f"nothing was saved since. Lower --learning_rate from {trainer.args.learning_rate:.3g}"
-            f"{precision}. {trainer.way_back()}"
+            f"{precision}. {trainer.manager.way_back()}"
         )
 
 
