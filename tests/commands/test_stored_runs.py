@@ -58,6 +58,14 @@ def test_a_checkpoint_keeps_its_split_in_the_next_format_and_takes_no_validation
     assert saved("mlm_run")["format_version"] == 3
 
 
+def test_a_checkpoint_resumes_on_a_moved_corpus_and_says_what_it_cannot_check():
+    run = stored_run("muon")
+    shutil.move("b.txt", "c.txt")
+    with pytest.warns(UserWarning, match="does not record its validation data"):
+        train(run, f"{RESUME} --train_file a.txt c.txt")
+    assert saved("all_results")["baseline_loss"] == pytest.approx(run["scores"]["baseline_loss"])
+
+
 def test_a_finished_run_is_still_finished(capsys):
     run = stored_run("muon")
     train(run, f"--output_dir=model {RESUME} auto --overwrite_output_dir")

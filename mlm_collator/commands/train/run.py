@@ -26,11 +26,6 @@ from .samples import samples
 from .scores import Scores
 from .trainer import Evaluator, RunTrainer
 
-_NO_HELD_OUT_SCORE = (
-    "The corpus has too few distinct texts to hold some out. The run trains on all of it, and has "
-    "no held-out score."
-)
-
 
 def run(job: Job) -> None:
     args = job.training
@@ -55,7 +50,8 @@ def _train_into_folder(job: Job) -> None:
     with CheckpointManager.claim(job) as manager:
         manager.find_start(lambda each: resume.differences(each, load_data(each.data_version)))
         data = load_data(manager.record.data_version)
-        manager.protect(data.paths, new_names=[ADAPTER] if job.adaptation.lora_rank else [])
+        manager.protect(data.paths)
+        manager.open_repository()
         if manager.is_finished:
             _say(job, f"This run is finished already. Its model is in {manager.path}.")
         else:
@@ -90,10 +86,13 @@ def _train(data: Data, manager: CheckpointManager) -> None:
     if not checkpoint:
         record = recipe.chosen(record, job, setup.model)
     manager.record = replace(record, held_out=data.split_identity)
-    manager.protect([], new_names=_particular_names(setup))
+    manager.reserve(_particular_names(setup))
     if job.do_eval and setup.corpus.validation is None:
         job = replace(job, do_eval=False)
-        _say(job, _NO_HELD_OUT_SCORE)
+        why = (
+            "none of the run's held-out texts" if checkpoint else "too few distinct texts to split"
+        )
+        _say(job, f"The corpus has {why}. The run trains on all of it, and has no held-out score.")
     recipe.set_defaults(job, record, setup.model)
     if args.ddp_find_unused_parameters is None and setup.model.config.model_type == "bert":
         # Looking for them costs time, and BERT has one only if its output layer is untied.

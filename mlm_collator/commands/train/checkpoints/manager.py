@@ -58,7 +58,8 @@ class CheckpointManager:
         self._job, self._cleanup = job, cleanup
         self._workspace = self.path / _WORKSPACE
         self._publisher: Publisher | None = None
-        self._inputs: set[Path] = set()  # the entries of the folder that hold an input
+        named = [job.arguments_file, *chain.from_iterable(files.inputs(job).values())]
+        self._inputs = self._entries_with(filter(None, named))
         self._own_files: set[str] = set()  # of a model that this run saved and may replace
 
     # Claiming
@@ -122,34 +123,39 @@ class CheckpointManager:
         surveys = ranks.run_on(self._writes, lambda: Survey.of(job))
         model, serial = surveys[0].model, max(survey.serial for survey in surveys)
         changes = differences(model) if model and model.files and job.resume == "auto" else None
-        self.is_finished = changes == [] and all(
-            survey.model and survey.model.serial == serial for survey in surveys
-        )
-        if model and self.is_finished:
-            self.record = model
-        else:
-            chosen = resume.choose(job, surveys, lambda record: not differences(record))
-            if chosen is not None:
-                self.checkpoint = ranks.run_first_on(True, lambda: resume.local_path(chosen, job))
-            record = chosen.record if chosen else Record(run=_new_run(job, surveys))
-            self.record = ranks.gather(replace(record, serial=serial))[0]
-            if not job.overwrite:
-                ranks.run_on(self._writes, lambda: self._check_earlier_work(chosen, changes))
-        named = [job.arguments_file, *chain.from_iterable(files.inputs(job).values())]
-        self.protect(filter(None, named))
-        ranks.run_on(job.push and job.training.process_index == 0, self._open_repository)
+        if model and changes == [] and all(s.model and s.model.serial == serial for s in surveys):
+            self.record, self.is_finished = model, True
+            return
+        chosen = resume.choose(job, surveys, lambda record: not differences(record))
+        if chosen is not None:
+            self.checkpoint = ranks.run_first_on(True, lambda: resume.local_path(chosen, job))
+        record = chosen.record if chosen else Record(run=_new_run(job, surveys))
+        self.record = ranks.gather(replace(record, serial=serial))[0]
 
-    def _open_repository(self) -> None:
-        self._publisher = Publisher(self._job, self._workspace / _PARTIAL)
-        self._cleanup.callback(self._publisher.wait)
+        def check() -> None:
+            self._check_inputs(self._in_the_way())
+            if not job.overwrite:
+                self._check_earlier_work(chosen, changes)
+            self._check_free(self._in_the_way())
+
+        ranks.run_on(self._writes, check)
+
+    def open_repository(self) -> None:
+        """With --push_to_hub. Call it before any work, so that a refusal costs none."""
+
+        def open_() -> None:
+            self._publisher = Publisher(self._job, self._workspace / _PARTIAL)
+            self._cleanup.callback(self._publisher.wait)
+
+        ranks.run_on(self._job.push and self._job.training.process_index == 0, open_)
 
     def _check_earlier_work(self, chosen: Checkpoint | None, changes: list[str] | None) -> None:
         """Refuse to start beside a model or checkpoints, unless this run carries them on."""
         survey, record = Survey.of(self._job), Record.read(self.path)
         if chosen and record.files is None and chosen.record.run is None:
             self._own_files = version_1.files_of_unfinished_run(self.path / chosen.path.name)
-        # With the same command, the model is here but not yet on another machine.
         elif chosen and record.run == chosen.record.run:
+            # The run has gone on past that model, or is not yet finished on another machine.
             is_behind = record.serial < chosen.record.serial or changes == []
             self._own_files = record.names if is_behind else set()
         if survey.model and not self._own_files:
@@ -172,23 +178,26 @@ class CheckpointManager:
 
     # Keeping other files safe
 
-    def protect(self, inputs: Iterable[Path], *, new_names: Iterable[str] = ()) -> None:
-        """Never replace or delete these files. Refuse the run if anything is in its way.
+    def protect(self, corpus: Iterable[Path]) -> None:
+        """Count these files among the inputs, as those that the flags name are already."""
+        if self._writes:
+            self._inputs |= self._entries_with(corpus)
+        if not self.is_finished:
+            ranks.run_on(self._writes, lambda: self._check_inputs(self._in_the_way()))
 
-        `new_names` are what it will write, as far as they are not those of every run.
-        """
+    def reserve(self, names: Iterable[str]) -> None:
+        """Check that the run may write these, which not every run does."""
+        ranks.run_on(self._writes, lambda: self._check_free([self.path / name for name in names]))
 
-        def check() -> None:
-            root = self.path.resolve()
-            for file in inputs:
-                for path in (file.resolve(), file.parent.resolve() / file.name):  # or a link to it
-                    if root in path.parents:
-                        self._inputs.add(self.path / path.relative_to(root).parts[0])
-            if not self.is_finished:
-                extra = [self.path / name for name in new_names]
-                self._check_free([*self._old_model(), *self._later_checkpoints(), *extra])
+    def _entries_with(self, inputs: Iterable[Path]) -> set[Path]:
+        """The entries of the folder that are or hold one of these files, or a link to it."""
+        root = self.path.resolve()
+        paths = (p for file in inputs for p in (file.resolve(), file.parent.resolve() / file.name))
+        return {self.path / p.relative_to(root).parts[0] for p in paths if root in p.parents}
 
-        ranks.run_on(self._writes, check)
+    def _in_the_way(self) -> list[Path]:
+        adapter = [self.path / ADAPTER] if self._job.adaptation.lora_rank else []
+        return [*self._old_model(), *self._later_checkpoints(), *adapter]
 
     def _old_model(self) -> list[Path]:
         """What a new model displaces, as it would overwrite it or be confused with it."""
@@ -208,13 +217,16 @@ class CheckpointManager:
         steps = range(first.global_step + 1 if first else 1, last + 1 if last > 0 else 2**63)
         return [each.path for each in checkpoints(self.path) if (step_of(each.path) or 0) in steps]
 
-    def _check_free(self, paths: Iterable[Path]) -> None:
+    def _check_inputs(self, paths: list[Path]) -> None:
+        if clash := self._inputs.intersection(paths):
+            raise ValueError(
+                f"The run would replace {min(clash)}, which is one of its inputs. Choose another "
+                "--output_dir."
+            )
+
+    def _check_free(self, paths: list[Path]) -> None:
+        self._check_inputs(paths)
         for path in filter(Path.exists, paths):
-            if path in self._inputs:
-                raise ValueError(
-                    f"The run would replace {path}, which is one of its inputs. Choose another "
-                    "--output_dir."
-                )
             # Of folders, the flag covers only checkpoints and an earlier run's adapter.
             is_covered = path.is_file() or step_of(path) is not None or Record.read(path).files
             if not (self._is_own(path) or (self._job.overwrite and is_covered)):
@@ -262,7 +274,7 @@ class CheckpointManager:
         def commit(staged: Path) -> None:
             new = {file.name for file in staged.iterdir()}
             old = {path.name for path in self._old_model()} - {ADAPTER, *new}
-            self._check_free(self.path / name for name in sorted(old | new))
+            self._check_free([self.path / name for name in sorted(old | new)])
             (self._workspace / _OLD_NAMES).write_text(json.dumps(list(old)))
             durable.move(staged, self._workspace / _MODEL)
 

@@ -140,25 +140,25 @@ def merge(record: Record, data: Data) -> tuple[Record, set[str]]:
 
 def check_split(record: Record, data: Data) -> None:
     """Refuse to evaluate on text that the run may have trained on."""
-    if record.format_version == 2:
-        job, command = data.job, record.contents[version_2.COMMAND]
+    if record.format_version == 1:
+        is_same = None
+    elif record.format_version == 2:
         flags = {k: v for k, v in record.settings.items() if k not in (CORPUS, PROCESSES)}
-        if command == version_2.command_digest(flags, job.given):
-            return
-        if command != version_2.command_digest(flags, job.given | {"validation_file": None}):
-            warnings.warn(
-                "The checkpoint's format does not record its validation data, and the paths may "
-                "have changed. The held-out score is valid only if --validation_file is as it was.",
-                stacklevel=2,
-            )
-            return
-    elif record.held_out in (None, data.split_identity):
-        return
-    raise ValueError(
-        "The held-out text differs from the checkpoint's, so the run may have trained on it. Give "
-        "--validation_file, --streaming and --sample_by as they were, or start a new run from the "
-        "checkpoint with --model_name_or_path."
-    )
+        is_same = version_2.has_same_validation(record.contents, flags, data.job.given)
+    else:
+        is_same = record.held_out == data.split_identity
+    if is_same is None:
+        warnings.warn(
+            "The checkpoint's format does not record its validation data. The held-out score is "
+            "valid only if --validation_file is as it was when the run began.",
+            stacklevel=2,
+        )
+    elif not is_same:
+        raise ValueError(
+            "The held-out text differs from the checkpoint's, so the run may have trained on it. "
+            "Give --validation_file, --streaming and --sample_by as they were, or start a new run "
+            "from the checkpoint with --model_name_or_path."
+        )
 
 
 def _title(name: str) -> str:

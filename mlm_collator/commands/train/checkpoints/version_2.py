@@ -22,3 +22,13 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
 def command_digest(settings: dict[str, Any], given: dict[str, Any]) -> str:
     paths = [given.get(name) for name in ("dataset_name", "train_file", "validation_file")]
     return digest(settings, paths)
+
+
+def has_same_validation(
+    contents: dict[str, str], settings: dict[str, Any], given: dict[str, Any]
+) -> bool | None:
+    """None if the digest cannot tell: a dropped validation file looks like a moved corpus."""
+    if contents[COMMAND] == command_digest(settings, given):
+        return True
+    was_added = contents[COMMAND] == command_digest(settings, given | {"validation_file": None})
+    return False if was_added else None
