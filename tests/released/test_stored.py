@@ -36,7 +36,7 @@ def test_a_saved_collator_gives_the_masks_that_it_gave_and_again_once_saved_anew
     [
         ("mlm", MLMCollator),
         ("weighted", MLMCollator),
-        ("tokenizer", MLMCollator),
+        pytest.param("tokenizer", MLMCollator, marks=needs_transformers_5),
         ("diffusion", DiffusionCollator),
         ("span_corruption", SpanCorruptionCollator),
     ],
