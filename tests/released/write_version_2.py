@@ -13,7 +13,6 @@ import datasets
 from support import toy_collator, toy_rows, toy_spans, toy_text, toy_tokenizer, unpadded, with_words
 
 from mlm_collator import DiffusionCollator, MLMCollator, MLMTrainer, pack_dataset, pretrain
-from mlm_collator.commands.train.checkpoints import Record
 
 SMALL = "hidden_size=8,intermediate_size=16,num_hidden_layers=1,max_position_embeddings=16"
 COMMON = "--train_file a.txt b.txt --use_cpu --max_seq_length=16 --max_steps=8 --save_steps=4"
@@ -58,6 +57,8 @@ def packed():
 
 def runs():
     """Each run's checkpoint of step 4, and what the unbroken run did after it."""
+    from mlm_collator.commands.train.checkpoints import Record
+
     for name, lines in {"a.txt": toy_text(200), "b.txt": toy_text(100, seed=1)}.items():
         Path(name).write_text("\n".join(lines) + "\n")
     batches, step = [], MLMTrainer.training_step
