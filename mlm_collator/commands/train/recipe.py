@@ -16,7 +16,7 @@ from ...models.count_init import SAMPLE_TOKENS, sample, start_from_sample
 from ...models.muon import default_rate, has_muon, muon_optimizer
 from . import launch, lora, ranks
 from .arguments import Job
-from .checkpoints import Record
+from .checkpoints.record import Record
 
 PRETRAINED_LEARNING_RATE = 5e-5
 LORA_LEARNING_RATE = 5e-4
