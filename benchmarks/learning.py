@@ -25,10 +25,10 @@ from transformers import (
 )
 
 from mlm_collator import score
-from mlm_collator.commands.train import main as train
-from mlm_collator.commands.train.arguments import parse
-from mlm_collator.commands.train.assembly import set_up
 from mlm_collator.models.loading import load_masked_lm, tokenizer_of
+from mlm_collator.pretrain import main as train
+from mlm_collator.pretrain.arguments import parse
+from mlm_collator.pretrain.setup.build import set_up
 
 from .results import print_table
 from .runs import in_new_process

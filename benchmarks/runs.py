@@ -25,7 +25,7 @@ from transformers import (
 )
 
 from mlm_collator import MLMCollator, MLMTrainer, fast_model
-from mlm_collator.commands.train.groups import MODEL_SIZES
+from mlm_collator.pretrain.flags import MODEL_SIZES
 
 from .inputs import TOKENIZERS, tokenizer
 

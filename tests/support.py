@@ -237,7 +237,7 @@ def toy_tokenizer(shift=0):
 
 @cache
 def _trained_tokenizer(size):
-    from mlm_collator.commands.train.tokenizer import train, wrap
+    from mlm_collator.pretrain.setup.tokenizer import train, wrap
 
     return wrap(train(toy_text(), "wordpiece", size), 128)
 

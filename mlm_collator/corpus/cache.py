@@ -12,7 +12,7 @@ from pathlib import Path
 import datasets
 from filelock import FileLock
 
-from ..durable import move, remove
+from ..atomic import move, remove
 from .sources import Source
 
 _FORMAT = 2  # raise it when the same key would be given other content

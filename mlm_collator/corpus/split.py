@@ -25,7 +25,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from ..ragged import Array, Ragged
 from .cache import Cache
-from .layout import Passages
+from .chunking import Passages
 from .sources import Source, Sources, Table
 
 Item = str | dict[str, Any]  # a passage of text, or a row with `input_ids`

@@ -22,7 +22,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ..vocabulary import Vocabulary
 from .census import Census, check_unknown
-from .layout import Layout
+from .chunking import Layout
 from .selection import Corpus, Selection, concatenated
 from .sources import Part, Source, Sources
 from .split import NO_SPLIT, Split, shares

@@ -91,7 +91,7 @@ def score(
         `pseudo_perplexity` and `pseudo_perplexity_per_word`.
 
     >>> from transformers import BertConfig, BertForMaskedLM
-    >>> from mlm_collator.commands.train.tokenizer import train, wrap
+    >>> from mlm_collator.pretrain.setup.tokenizer import train, wrap
     >>> tokenizer = wrap(train(["a red fox"], "word", 10), 16)
     >>> model = BertForMaskedLM(BertConfig(vocab_size=10, hidden_size=12, num_hidden_layers=1))
     >>> scores = score(model, tokenizer, ["a fox", ""])

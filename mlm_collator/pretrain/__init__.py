@@ -1,5 +1,30 @@
-"""`accelerate launch -m mlm_collator.pretrain`: train.py, from any folder."""
+"""The training command. Start reading at `run.run`.
 
-from ..commands.train import main
+arguments -> output folder -> start -> sources -> tokenizer -> model -> rows -> training -> scores
+"""
 
-__all__ = ["main"]
+from __future__ import annotations
+
+import signal
+import sys
+from collections.abc import Sequence
+
+from ..cli.flags import one_line_errors, print_any_text
+from .signals import Terminated
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    print_any_text()
+    try:
+        from .arguments import parse
+        from .run import run
+
+        with one_line_errors():
+            run(parse(sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:
+        advice = "If a checkpoint was saved, --resume_from_checkpoint carries on from it."
+        print(f"\nStopped. {advice}", file=sys.stderr)
+        sys.exit(130)
+    except Terminated as stop:
+        print(f"\n{stop}", file=sys.stderr)
+        sys.exit(128 + signal.SIGTERM)

@@ -10,12 +10,12 @@ import pytest
 from support import write_lines
 from torch.utils.data import DataLoader
 
-from mlm_collator.commands.train.tokenizer import train, wrap
 from mlm_collator.corpus import sources, stream
+from mlm_collator.corpus.chunking import Layout
 from mlm_collator.corpus.formats import Reading
-from mlm_collator.corpus.layout import Layout
 from mlm_collator.corpus.selection import Selection
 from mlm_collator.corpus.split import HashSplit
+from mlm_collator.pretrain.setup.tokenizer import train, wrap
 
 TOKENIZER = wrap(train(["a b 0 1 2 3 4 5 6 7 8 9"], "word", 20), 16)
 

@@ -97,7 +97,7 @@ def test_a_trainers_evaluation_is_the_same_measurement(tmp_path):
 
 
 def test_another_tokenizer_is_refused_with_a_pointer_to_score(tmp_path):
-    from mlm_collator.commands.train.tokenizer import train, wrap
+    from mlm_collator.pretrain.setup.tokenizer import train, wrap
 
     tokenizer = toy_tokenizer()
     other = wrap(train([text[::-1] for text in toy_text()], "wordpiece", len(tokenizer)), 128)

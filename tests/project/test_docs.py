@@ -11,7 +11,7 @@ import pytest
 from loopback_hub import TOKEN, serve
 from support import HUB_NAMES, ROOT, load_tokenizer, run
 
-from mlm_collator.commands.train.arguments import parse
+from mlm_collator.pretrain.arguments import parse
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 

@@ -10,7 +10,7 @@ import pytest
 
 import mlm_collator
 from mlm_collator.cli.main import _parser as inspection_parser
-from mlm_collator.commands.train.arguments import _parser as training_parser
+from mlm_collator.pretrain.arguments import _parser as training_parser
 
 RELEASED = json.loads((Path(__file__).parent / "version_1" / "interface.json").read_text())
 

@@ -1,1 +1,0 @@
-"""The two commands: `train` is what train.py runs, and `inspect` is `mlm-collator`."""

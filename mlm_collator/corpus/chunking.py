@@ -1,0 +1,123 @@
+"""Texts -> rows: blocks of running text, a text a row, or several texts packed into one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from ..batches.arrow import list_array
+from ..batches.packing import Frame, pack_dataset
+from ..ragged import Array, Ragged
+from .cache import digest
+from .tokenize import Encoder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Kind = Literal["blocks", "lines", "packed"]
+
+
+class Tokenized(NamedTuple):
+    rows: pa.Table
+    origins: Array  # (rows,) the text in which each row begins
+    tokens: Array  # (texts,)
+    unknown: Array  # (texts,) how many of those the tokenizer does not know
+
+
+@dataclass(frozen=True)
+class Passages:
+    """Cuts long texts where a `Layout` does, for those who have no tokenizer yet."""
+
+    size: int  # in characters, roughly
+    first_only: bool
+
+    @classmethod
+    def for_rows(cls, kind: Kind, length: int) -> Passages:
+        return cls(max(2**14, 16 * length), first_only=kind == "lines")
+
+    def of(self, records: Iterable[Any]) -> Iterator[Any]:
+        """The passages of each text. A tokenized row stays as it is."""
+        for record in records:
+            if len(record) < self.size:
+                yield record
+                continue
+            passages, with_break = (list(cut(record + end, self.size)) for end in ("", "\n"))
+            if len(with_break) > len(passages):  # a layout that adds a line break cuts once more
+                passages += with_break[-2:]
+            yield from passages[:1] if self.first_only else passages
+
+
+class Layout:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        kind: Kind,
+        length: int,
+        *,
+        line_breaks: bool = True,
+    ) -> None:
+        self.tokenizer, self.kind, self.length = tokenizer, kind, length
+        self._encode, self._frame = Encoder(tokenizer), Frame.of(tokenizer)
+        self._room = self._frame.room(length)
+        self._piece_size = Passages.for_rows(kind, length).size
+        self._line_breaks = line_breaks and kind == "blocks" and self._encode.keeps_line_breaks
+
+    def identity(self) -> str:
+        """A digest of all that decides what `pieces` and `tokenize` give."""
+        shape = self.kind, self._piece_size if self.kind == "packed" else self.length
+        special = self._frame, self.tokenizer.truncation_side, self.tokenizer.unk_token_id
+        return digest(self._encode.identity, shape, special, self._line_breaks)
+
+    def pieces(self, text: str) -> list[str]:
+        """What to tokenize of a text."""
+        if self._line_breaks:
+            return list(cut(text + "\n", self._piece_size))
+        pieces = [text]
+        if len(text) > self._piece_size:
+            first, *rest = cut(text, self._piece_size)
+            pieces = [first.rstrip(), *([] if self.kind == "lines" else map(str.strip, rest))]
+        # Where line breaks are no tokens a line follows a space, which some tokenizers need to see.
+        return [" " + piece for piece in pieces] if self.kind == "blocks" else pieces
+
+    def tokenize(self, pieces: list[str]) -> Tokenized:
+        """Rows framed by the special tokens. The last block may be short, and none is packed."""
+        ids, sizes = self._encode(pieces)
+        texts = Ragged.of_sizes(sizes)
+        unknown = texts.subset(np.flatnonzero(ids == self.tokenizer.unk_token_id)).sizes
+        rows, origins = texts, np.arange(len(texts))
+        if self.kind == "blocks":
+            rows = Ragged(np.append(np.arange(0, len(ids), self._room), len(ids)))
+            origins = texts.bounds.searchsorted(rows.starts, "right") - 1
+        elif self.kind == "lines":
+            rows = Ragged.of_sizes(np.minimum(sizes, self._room))
+            from_left = self.tokenizer.truncation_side == "left"
+            ids = ids[rows.ranges(texts.bounds[1:] - rows.sizes if from_left else texts.starts)]
+        return Tokenized(self._framed(ids, rows), origins, sizes, unknown)
+
+    def _framed(self, ids: Array, rows: Ragged) -> pa.Table:
+        opening, closing = self._frame
+        framed = Ragged.of_sizes(rows.sizes + len(opening) + len(closing))
+        tokens = np.empty(framed.bounds[-1], np.int32)
+        tokens[rows.ranges(framed.starts + len(opening))] = ids
+        tokens[framed.starts[:, None] + np.arange(len(opening))] = opening
+        tokens[framed.bounds[1:, None] + np.arange(-len(closing), 0)] = closing
+        return pa.table({"input_ids": list_array(tokens, framed.bounds)})
+
+    def pack(self, rows: pa.Table) -> pa.Table:
+        in_memory = datasets.Dataset(rows, fingerprint="window")  # or it would hash them all
+        return pack_dataset(in_memory, self.length, self.tokenizer).data.table
+
+
+def cut(text: str, size: int) -> Iterator[str]:
+    """A text in pieces of about `size` characters, each after the first opening with a space."""
+    cuts, at = [0], 0
+    while at + size < len(text):
+        at = text.rfind(" ", at + size // 2, at + size) + 1 or at + size
+        cuts.append(at - (text[at - 1] == " "))
+    return (text[start:end] for start, end in pairwise([*cuts, len(text)]))

@@ -1,0 +1,228 @@
+"""Sources -> tokenized rows for training and for evaluation, prepared once and mapped from disk."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+import datasets
+import numpy as np
+import pyarrow as pa
+from tqdm.auto import tqdm
+
+from ..batches.packing import WINDOW
+from ..ragged import Array
+from ..vocabulary import Vocabulary
+from .cache import Cache
+from .census import Census, check_unknown
+from .chunking import Layout, Tokenized
+from .selection import Corpus, Selection, concatenated, fair_shares, mixture, select, spread
+from .sources import Source, Sources, Table
+from .split import NO_SPLIT, Split, first_rows, held_out_rows
+from .workers import in_parallel
+
+_ROWS, _FILES, _CENSUS = "rows.arrow", "files.json", "census.npz"
+_SIDES = "train.arrow", "held_out.arrow"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows of one source, with a key that stands for their content."""
+
+    name: str
+    dataset: datasets.Dataset
+    key: object
+    sizes: Array  # how many of the source's rows each of its files gave
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def at(self, indices: Array, *how: object) -> Rows:
+        return replace(self, dataset=select(self.dataset, indices), key=(self.key, *how))
+
+    def tables(self) -> Iterator[pa.Table]:
+        return map(pa.Table.combine_chunks, self.dataset.with_format("arrow").iter(WINDOW))
+
+
+class Window(NamedTuple):
+    """Pieces of text from one side of the split, which are tokenized together."""
+
+    side: int  # 1 if they are held out
+    files: list[int]  # the file that each piece comes from
+    pieces: list[str]
+
+
+@dataclass(frozen=True)
+class Preparation:
+    layout: Layout
+    vocabulary: Vocabulary
+    cache: Cache
+    workers: int = 1
+    quiet: bool = False
+
+    def corpus(self, sources: Sources, selection: Selection, *, evaluates: bool) -> Corpus:
+        """Tokenize both sides of the split, pack, apply the limits and mix."""
+        unknown: dict[str, tuple[int, int]] = {}
+        sides = [self._tokenized(source, selection, unknown) for source in sources.train]
+        train, held_out = ([pair[side] for pair in sides] for side in (0, 1))
+        whole = replace(selection, split=NO_SPLIT)
+        given = [self._tokenized(s, whole, unknown)[0] for s in sources.validation if evaluates]
+        check_unknown(unknown)
+        if selection.first_rows:
+            train, given = _split_first_rows(train, selection.first_rows)
+        elif sources.validation and (count := sum(map(len, held_out))):
+            warnings.warn(
+                f"Leaving {count:,} row(s) out of training, as the validation data has their text.",
+                stacklevel=2,
+            )
+
+        train = self._finished(train, selection.max_train)
+        limit = selection.max_validation
+        validation = self._finished(given or held_out, limit, evenly=not given) if evaluates else []
+
+        censuses = [self._census(rows) for rows in train]
+        longest = max(each.longest for each in (*censuses, *map(self._census, validation)))
+        if selection.weights:
+            train = _mixed(train, list(selection.weights))
+        repeats = [
+            len(rows) / max(each.rows, 1) for rows, each in zip(train, censuses, strict=True)
+        ]
+        counts = np.dot(repeats, [each.counts for each in censuses]) if train else None
+        mixed, _ = concatenated([(rows.name, rows.dataset) for rows in train])
+        evaluated, by_source = concatenated([(rows.name, rows.dataset) for rows in validation])
+        return Corpus(mixed, evaluated, by_source, counts, longest)
+
+    def _tokenized(
+        self, source: Source, selection: Selection, unknown: dict[str, tuple[int, int]]
+    ) -> list[Rows]:
+        """A source's training and held-out rows. Each file's unknown tokens go into `unknown`."""
+        split, content = selection.split, self.cache.identity(source)
+        if source.is_tokenized:
+            saved = [part.dataset for part in source.parts if isinstance(part, Table)]
+            dataset, sizes = datasets.concatenate_datasets(saved), np.array(list(map(len, saved)))
+            rows = Rows(source.name, dataset, content, sizes)
+            unknown[source.name] = self._census(rows).unknown(self.vocabulary)
+            held_out = self._held_out(source, split)
+            sides = [rows.at(np.flatnonzero(held_out == s), split.identity, s) for s in (0, 1)]
+        else:
+            key = content, self.layout.identity(), split.identity
+            entry = self.cache.entry("tokenized", key, partial(self._tokenize, source, split))
+            totals = np.array(json.loads((entry / _FILES).read_text()))
+            for part, *pair in zip(source.parts, *totals[2:], strict=True):
+                unknown[part.name] = tuple(pair)
+            sides = [
+                Rows(source.name, _load(entry / name), (key, name), sizes)
+                for name, sizes in zip(_SIDES, totals[:2], strict=True)
+            ]
+        return [r if selection.by_file else replace(r, sizes=r.sizes.sum()[None]) for r in sides]
+
+    def _held_out(self, source: Source, split: Split) -> Array:
+        def mark(folder: Path) -> None:
+            np.save(folder / "rows", held_out_rows(source, split))
+
+        key = self.cache.identity(source), split.identity
+        return np.load(self.cache.entry("held_out", key, mark) / "rows.npy")
+
+    def _tokenize(self, source: Source, split: Split, folder: Path) -> None:
+        # For each file: its training rows, held-out rows, unknown tokens and tokens.
+        totals = np.zeros((4, len(source.parts)), np.int64)
+        bar = self._bar(f"Tokenizing {source.name}", total=source.size, unit="B", unit_scale=True)
+        schema, work = self.layout.tokenize([]).rows.schema, partial(_tokenize_window, self.layout)
+        with bar, ExitStack() as files:
+            writers = [files.enter_context(pa.ipc.new_stream(folder / n, schema)) for n in _SIDES]
+            windows = _windows(source, self.layout, split)
+            for side, origins, size, done in in_parallel(work, windows, self.workers):
+                np.add.at(totals[side], origins[done.origins], 1)
+                np.add.at(totals[2], origins, done.unknown)
+                np.add.at(totals[3], origins, done.tokens)
+                writers[side].write_table(done.rows)
+                bar.update(size)  # past the total of a compressed file, it only counts
+            bar.total = bar.n
+        (folder / _FILES).write_text(json.dumps(totals.tolist()))
+
+    def _finished(self, sources: list[Rows], limit: int | None, evenly: bool = False) -> list[Rows]:
+        """Packed, and cut to `limit`: the first rows of a single file, unless `evenly` is set."""
+        if self.layout.kind == "packed":
+            sources = [self._packed(rows) if len(rows) else rows for rows in sources]
+        if limit is None:
+            return sources
+        counts = fair_shares(limit, list(map(len, sources)))
+        return [
+            rows.at(spread(len(rows), n) if evenly or len(rows.sizes) > 1 else np.arange(n), n)
+            for rows, n in zip(sources, counts, strict=True)
+        ]
+
+    def _packed(self, rows: Rows) -> Rows:
+        def pack(folder: Path) -> None:
+            tables = in_parallel(self.layout.pack, rows.tables(), self.workers)
+            total = -(-len(rows) // WINDOW)
+            _write(folder, self._bar(f"Packing {rows.name}", tables, total=total, unit=" windows"))
+
+        key = rows.key, self.layout.identity(), self.layout.length, self.vocabulary.pad_id
+        return replace(rows, dataset=_load(self.cache.entry("packed", key, pack) / _ROWS), key=key)
+
+    def _census(self, rows: Rows) -> Census:
+        def count(folder: Path) -> None:
+            np.savez(folder / _CENSUS, *Census.of(rows.tables(), self.vocabulary))
+
+        entry = self.cache.entry("census", (rows.key, self.vocabulary.size), count)
+        with np.load(entry / _CENSUS) as saved:
+            counts, longest, number = saved.values()
+        return Census(counts, int(longest), int(number))
+
+    def _bar(self, label: str, items: Iterable[pa.Table] | None = None, **style: object) -> tqdm:
+        return tqdm(items, label, disable=self.quiet, dynamic_ncols=True, **style)
+
+
+def _windows(source: Source, layout: Layout, split: Split) -> Iterator[Window]:
+    filling = [Window(side, [], []) for side in (0, 1)]
+    for number, part in enumerate(source.parts):
+        for piece in chain.from_iterable(map(layout.pieces, part)):
+            window = filling[split.holds_out(piece)]
+            window.files.append(number)
+            window.pieces.append(piece)
+            if len(window.pieces) == WINDOW:
+                yield window
+                filling[window.side] = Window(window.side, [], [])
+    yield from (window for window in filling if window.pieces)
+
+
+def _tokenize_window(layout: Layout, window: Window) -> tuple[int, Array, int, Tokenized]:
+    size = sum(len(piece.encode()) for piece in window.pieces)
+    return window.side, np.array(window.files), size, layout.tokenize(window.pieces)
+
+
+def _split_first_rows(sources: list[Rows], percentage: float) -> tuple[list[Rows], list[Rows]]:
+    train, validation = [], []
+    for rows in sources:
+        held_out, how = first_rows(rows.sizes, percentage), (percentage, len(rows.sizes))
+        train.append(rows.at(np.flatnonzero(~held_out), "train", how))
+        validation.append(rows.at(np.flatnonzero(held_out), "validation", how))
+    return train, validation
+
+
+def _mixed(sources: list[Rows], weights: list[float]) -> list[Rows]:
+    for rows, weight in zip(sources, weights, strict=True):
+        if weight and not len(rows):
+            raise ValueError(f"{rows.name} has a weight but no training rows. Give it 0, or text.")
+    chosen = mixture(list(map(len, sources)), weights)
+    return [rows.at(indices, weights) for rows, indices in zip(sources, chosen, strict=True)]
+
+
+def _write(folder: Path, tables: Iterable[pa.Table]) -> None:
+    tables = iter(tables)
+    first = next(tables)
+    with pa.ipc.new_stream(folder / _ROWS, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
+
+
+def _load(path: Path) -> datasets.Dataset:
+    return datasets.Dataset.from_file(str(path))

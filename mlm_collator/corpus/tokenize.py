@@ -1,0 +1,136 @@
+"""Texts -> token ids, as the tokenizer's own call gives them but without its extras."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..ragged import Array, Ragged
+from .cache import digest
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_BATCH = 256  # texts. Tokenizing takes a hundred times their size in memory.
+_PROBES = ["Hello,  wörld's 12th\n\tÉTÉ!", " leading", "كتاب 中文 ΟΔΟΣ\n", "MKTAYIAKQR"]
+
+
+class Encoder:
+    """It never asks the tokenizer to truncate, which would be saved with it."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+        # This call also ends any truncation or padding that an earlier one left in the backend.
+        self.keeps_line_breaks = "\n" in tokenizer.decode(self._by_call(["a\nb"])[0])
+        settings = self._backend_settings()
+        self._is_direct = settings is not None
+        self._by_word = settings is not None and words_are_independent(settings)
+        # A digest of all that decides the ids, wherever the tokenizer was loaded from.
+        self.identity = digest(json.dumps(settings or self._saved_files(), sort_keys=True))
+
+    def __call__(self, texts: list[str]) -> tuple[Array, Array]:
+        """The ids of all texts, with no special tokens, and how many each text has."""
+        return encode_by_word(texts, self._encode) if self._by_word else self._encode(texts)
+
+    def _encode(self, texts: list[str]) -> tuple[Array, Array]:
+        ids = [np.empty(0, np.int32)]
+        sizes: list[int] = []
+        for at in range(0, len(texts), _BATCH):
+            batch = texts[at : at + _BATCH]
+            rows = self._by_backend(batch) if self._is_direct else self._by_call(batch)
+            ids.append(np.fromiter(chain.from_iterable(rows), np.int32))
+            sizes += map(len, rows)
+        return np.concatenate(ids), np.array(sizes, np.int64)
+
+    def _by_call(self, texts: list[str]) -> list[list[int]]:
+        return self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _by_backend(self, texts: list[str]) -> list[list[int]]:
+        backend = self._tokenizer.backend_tokenizer
+        return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def _backend_settings(self) -> dict[str, Any] | None:
+        """Those of the Rust tokenizer, if there is one and the class adds nothing to it."""
+        try:
+            settings = json.loads(self._tokenizer.backend_tokenizer.to_str())
+        except Exception:  # it is written in Python, wholly or in part
+            return None
+        probes = [*_PROBES, " ".join(self._tokenizer.all_special_tokens)]
+        if self._by_backend(probes) != self._by_call(probes):
+            return None
+        splits_special = self._tokenizer.split_special_tokens
+        return settings | {"decoder": None, "split_special_tokens": splits_special}
+
+    def _saved_files(self) -> dict[str, Any]:
+        with TemporaryDirectory() as folder:
+            self._tokenizer.save_pretrained(folder)
+            saved = {path.name: path.read_bytes() for path in Path(folder).glob("*.*")}
+        settings = json.loads(saved.pop("tokenizer_config.json"))
+        saved.pop("special_tokens_map.json", None)  # which repeats them, in either of two forms
+        origin = {"is_local": None, "local_files_only": None}
+        return settings | origin | {name: digest(content) for name, content in saved.items()}
+
+
+Encode = Callable[[list[str]], tuple[Array, Array]]  # texts -> all their ids, and each one's count
+
+_SPACE = ord(" ")
+_DROP_SPACES = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
+_KEEP_SPACES_APART = {"NFC", "NFD", "Lowercase"}  # they make no space, and remove nothing
+_BY_CHARACTER = {*_KEEP_SPACES_APART, "NFKC", "NFKD", "BertNormalizer", "StripAccents"}
+
+
+def words_are_independent(settings: dict[str, Any]) -> bool:
+    """`settings` is the content of a tokenizer.json."""
+    normalizers = {step["type"] for step in _steps(settings["normalizer"], "normalizers")}
+    first, *others = _steps(settings["pre_tokenizer"], "pretokenizers") or [{"type": None}]
+    if first["type"] == "ByteLevel":
+        splits = first["use_regex"] and normalizers <= _KEEP_SPACES_APART
+    else:
+        splits = first["type"] in _DROP_SPACES and normalizers <= _BY_CHARACTER
+    return (
+        splits
+        and all(step["type"] == "Split" for step in others)
+        and not settings["model"].get("dropout")
+        and not any(
+            t["rstrip"] or re.search(r"\S\s", t["content"]) for t in settings["added_tokens"]
+        )
+    )
+
+
+def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    return [] if stage is None else stage.get(key, [stage])
+
+
+def encode_by_word(texts: list[str], encode: Encode) -> tuple[Array, Array]:
+    """What `encode(texts)` gives, for a tokenizer whose words are independent."""
+    encoded = [text.encode() for text in texts]
+    content = b"".join(encoded)
+    text_bounds = Ragged.of_sizes(np.fromiter(map(len, encoded), np.int64)).bounds
+    begins = np.append(_spaces_after_words(np.frombuffer(content, np.uint8)), False)
+    begins[text_bounds] = True
+    bounds = np.flatnonzero(begins)
+
+    buffers = [None, pa.py_buffer(bounds), pa.py_buffer(content)]
+    words = pa.Array.from_buffers(pa.large_string(), len(bounds) - 1, buffers).dictionary_encode()
+    ids, sizes = encode(words.dictionary.to_pylist())
+    which = words.indices.to_numpy()
+    tokens = Ragged.of_sizes(sizes[which])
+    ids = ids[tokens.ranges(Ragged.of_sizes(sizes).starts[which])]
+    return ids, np.diff(tokens.bounds[bounds.searchsorted(text_bounds)])
+
+
+def _spaces_after_words(utf8: Array) -> Array:
+    """Whether each byte is a space that follows something which is certainly no white space."""
+    found = utf8 == _SPACE
+    found[1:] &= utf8[:-1] > _SPACE
+    found[2:] &= utf8[:-2] != 0xC2  # the other white space characters open with these bytes
+    found[3:] &= (utf8[:-3] < 0xE1) | (utf8[:-3] > 0xE3)
+    return found

@@ -1,0 +1,331 @@
+"""A command line -> a job: the flags of `groups`, the collator's and `TrainingArguments`'."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import MISSING, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import patch_environment
+from transformers import HfArgumentParser, TrainingArguments
+
+from .. import compat
+from ..checks import integer
+from ..cli.flags import add_masking_flags, true_or_false
+from ..collators.span_corruption import SpanOptions
+from .flags import (
+    OBJECTIVES,
+    WEIGHT_FLAGS,
+    AdaptationArguments,
+    DataArguments,
+    ModelArguments,
+    Task,
+)
+
+BUILTIN_STEPS = 1000
+
+_ESSENTIALS = (
+    "train_file",
+    "model_name_or_path",
+    "model_size",
+    "max_seq_length",
+    "mlm_probability",
+    "unit",
+    "max_steps",
+    "output_dir",
+    "resume_from_checkpoint",
+)
+_NEW_TOKENIZER = ("tokenizer_type", "vocab_size", "lowercase")
+_SETTLED_BY = {
+    "model_name_or_path": ("model_size", "recipe", "config_overrides", *_NEW_TOKENIZER),
+    "config_name": ("model_size",),
+    "tokenizer_name": _NEW_TOKENIZER,
+}
+# These have no bearing on the weights. The corpus is compared by its content, not by its path.
+_INCIDENTAL = {
+    *("output_dir", "resume_from_checkpoint", "overwrite_output_dir", "prepare_only", "token"),
+    *("cache_dir", "overwrite_cache", "preprocessing_num_workers", "disable_tqdm", "log_level"),
+    *("report_to", "run_name", "ddp_timeout", "save_total_limit", "local_rank", "push_to_hub"),
+}
+_PATHS = {"train_file", "validation_file", "dataset_name"}
+_TRAINING_NAMES = {flag.name for flag in fields(TrainingArguments) if flag.init}
+
+
+@dataclass(frozen=True)
+class Job:
+    data: DataArguments
+    model: ModelArguments
+    adaptation: AdaptationArguments
+    masking: dict[str, Any]  # the collator's options that were given
+    training: TrainingArguments
+    given: dict[str, Any]
+    do_train: bool
+    do_eval: bool
+    overwrite: bool
+    resume: str | None  # "latest", "auto" or a path
+    prepare_only: bool
+    arguments_file: Path | None
+    # The checkpoint manager does these in Trainer's place, so `training` has them turned off.
+    push: bool
+    checkpoint_limit: int | None
+
+    @property
+    def task(self) -> Task:
+        return OBJECTIVES[self.model.objective]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The flags that were given and that bear on the result, as JSON gives them back."""
+        names = sorted(self.given.keys() - _INCIDENTAL - _PATHS)
+        kept = {name: self.given[name] for name in names if not name.startswith("hub_")}
+        return json.loads(json.dumps(kept, default=str))
+
+    def default(self, name: str) -> Any:
+        """A flag's value if it is not given, or None if that depends on more than the flags."""
+        if name in (own := _training_values({}, self.data)):
+            return own[name]
+        kinds = (DataArguments, ModelArguments, AdaptationArguments, TrainingArguments, SpanOptions)
+        found = next((f.default for kind in kinds for f in fields(kind) if f.name == name), None)
+        return None if found is MISSING or name == "learning_rate" else found
+
+    def inherits(self, name: str) -> bool:
+        """Whether a resume that leaves this flag out gets its value from the checkpoint."""
+        masking = {option.name for option in fields(SpanOptions)} - _TRAINING_NAMES
+        return name in {"learning_rate", "whole_word_mask", *masking, *WEIGHT_FLAGS}
+
+
+def parse(argv: Sequence[str]) -> Job:
+    parser, masking_names = _parser()
+    arguments_file = Path(argv[0]) if argv and argv[0].lower().endswith(".json") else None
+    if arguments_file:
+        argv = [*_flags_in(arguments_file), *argv[1:]]
+    given = vars(parser.parse_args(argv))
+
+    def of(kind: type) -> Any:
+        return kind(**{flag.name: given[flag.name] for flag in fields(kind) if flag.name in given})
+
+    data, model, adaptation = map(of, (DataArguments, ModelArguments, AdaptationArguments))
+    masking = {name: given[name] for name in masking_names if name in given}
+    _check_masking(model.objective, masking, given)
+    do_train = given.get("do_train", not given.get("do_eval"))
+    can_evaluate = data.validation_split_percentage > 0 or bool(data.validation_file)
+    do_eval = given.get("do_eval", can_evaluate and not given.get("do_train"))
+    if token := given.pop("hub_token", None):  # Trainer would store it in training_args.bin
+        os.environ["HF_TOKEN"] = token
+    prepare_only = given.get("prepare_only", False)
+    # Preparing needs no accelerator, whatever the flags of the job that is to follow.
+    values = _training_values({"use_cpu": True} if prepare_only else given, data)
+    push, checkpoint_limit = values.pop("push_to_hub", False), values.pop("save_total_limit")
+    # Accelerate would call a rank's CPU "cpu:0", where transformers 4 cannot load a checkpoint.
+    with patch_environment(**{"accelerate_torch_device": "cpu"} if values["use_cpu"] else {}):
+        training = TrainingArguments(**values)
+    job = Job(
+        data,
+        model,
+        adaptation,
+        masking,
+        training,
+        given,
+        do_train,
+        do_eval or given.get("eval_on_start", False) or values.get("eval_strategy", "no") != "no",
+        given.get("overwrite_output_dir", False),
+        _resume(given.get("resume_from_checkpoint", "false")),
+        prepare_only,
+        arguments_file,
+        push,
+        checkpoint_limit,
+    )
+    _check(job)
+    return job
+
+
+def _check_masking(objective: str, masking: dict[str, Any], given: dict[str, Any]) -> None:
+    collator = OBJECTIVES[objective].collator
+    known = {option.name for option in fields(collator)}
+    strangers = masking.keys() - known
+    strangers |= set() if "token_weights" in known else WEIGHT_FLAGS & given.keys()
+    if strangers:
+        raise ValueError(f"--{min(strangers)} has no meaning for --objective {objective}. Drop it.")
+    if "collator_name_or_path" not in given:  # refuse bad values now, not after tokenizing
+        collator.options_type(**{k: v for k, v in masking.items() if k != "whole_word_mask"})
+
+
+def _resume(text: str) -> str | None:
+    words = {"false": None, "true": "latest", "latest": "latest", "auto": "auto"}
+    return words.get(text.lower(), text)
+
+
+def _check(job: Job) -> None:
+    pretrained = job.model.model_name_or_path
+    if not job.do_train and not (job.do_eval and pretrained):
+        raise ValueError("There is nothing to train or evaluate. Add --do_train or a model.")
+    if (
+        job.do_train
+        and job.data.validation_file
+        and not (job.data.train_file or job.data.dataset_name)
+    ):
+        raise ValueError("There is nothing to train on. Add --train_file, or --do_eval alone.")
+    if job.do_train and job.data.streaming and job.training.max_steps <= 0 and not job.prepare_only:
+        raise ValueError("A stream has no known length. Add --max_steps to --streaming.")
+    if job.do_train and job.model.dtype == "float16":
+        raise ValueError(
+            "Weights in float16 turn to NaN in training. Drop --dtype, and pass --fp16 to compute "
+            "in float16."
+        )
+    if job.adaptation.lora_rank and not pretrained:
+        raise ValueError("LoRA adapts a pretrained model. Add --model_name_or_path.")
+    if "term_weight" in job.given and not job.adaptation.weight_terms:
+        raise ValueError("--term_weight has no terms to weigh. Add --weight_terms.")
+    if "token_weights" in job.given and (also := sorted(WEIGHT_FLAGS & job.given.keys())):
+        raise ValueError(f"--token_weights and --{also[0]} both set the weights. Drop one of them.")
+    for source, settled in _SETTLED_BY.items():
+        for name in settled:
+            if getattr(job.model, source) and name in job.given:
+                raise ValueError(f"--{name} has no effect beside --{source}. Drop one of them.")
+    for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
+        integer(f"--{name}", getattr(job.training, name), 1)
+
+
+def _training_values(given: dict[str, Any], data: DataArguments) -> dict[str, Any]:
+    """The flags given, over this command's defaults. `run` fits the learning rate to the model."""
+    on_cpu = given.get("use_cpu", not torch.accelerator.is_available())
+    values = {
+        "output_dir": "mlm-output",
+        "per_device_train_batch_size": 32,
+        "per_device_eval_batch_size": 32,
+        "weight_decay": 0.01,
+        "adam_beta2": 0.98,
+        "logging_steps": 0.02,
+        "save_total_limit": 2,
+        "report_to": "none",
+        "logging_nan_inf_filter": False,
+        "use_cpu": on_cpu,
+        "dataloader_pin_memory": not on_cpu,
+        "dataloader_drop_last": given.get("torch_compile", False),  # a short batch would recompile
+    }
+    if data.is_builtin and "num_train_epochs" not in given:
+        values["max_steps"] = BUILTIN_STEPS
+    if "early_stopping_patience" in given:
+        values |= _keeping_the_best(given)
+    if "warmup_steps" not in given:  # transformers 5 takes a ratio in place of the steps
+        name = "warmup_ratio" if "warmup_ratio" in _TRAINING_NAMES else "warmup_steps"
+        values[name] = given.get("warmup_ratio", 0.05)
+    launcher_chose = os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
+    if (
+        not (on_cpu or launcher_chose or given.keys() & {"bf16", "fp16"})
+        and torch.cuda.is_available()
+    ):
+        values["bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"] = True
+    return values | {name: value for name, value in given.items() if name in _TRAINING_NAMES}
+
+
+def _keeping_the_best(given: dict[str, Any]) -> dict[str, Any]:
+    """Any evaluation may turn out the best, so each is saved."""
+    strategy = given.get("eval_strategy", given.get("save_strategy", "steps"))
+    steps = given.get("eval_steps", given.get("save_steps", 0.05))
+    needed = {"eval_strategy": strategy, "save_strategy": strategy, "load_best_model_at_end": True}
+    if strategy == "steps":
+        needed |= {"eval_steps": steps, "save_steps": steps}
+    if strategy not in ("steps", "epoch") or any(given.get(k, v) != v for k, v in needed.items()):
+        raise ValueError(
+            "--early_stopping_patience saves a checkpoint at each evaluation, and loads the best. "
+            "Set only --eval_steps or --eval_strategy epoch, and drop the flags on saving."
+        )
+    return needed
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> Any:
+        raise ValueError(f"{message}. See --help.")
+
+
+def _group(title: str, flags: type) -> argparse.ArgumentParser:
+    """A dataclass's flags, which --help lists under `title`."""
+    parser = HfArgumentParser(flags, add_help=False)
+    compat.set_title(parser, title)
+    return parser
+
+
+def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
+    masking = argparse.ArgumentParser(add_help=False)
+    masking_names = add_masking_flags(masking, SpanOptions)
+    parser = _Parser(
+        parents=[
+            _group("data", DataArguments),
+            _group("model and tokenizer", ModelArguments),
+            masking,
+            _group("adaptation", AdaptationArguments),
+            _group("TrainingArguments", TrainingArguments),
+        ],
+        usage="%(prog)s [ARGUMENTS.json] [flags]",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+        conflict_handler="resolve",
+    )
+
+    run = parser.add_argument_group("output")
+    run.add_argument("--output_dir", help="Where the model goes. Default: mlm-output.")
+    run.add_argument(
+        "--resume_from_checkpoint",
+        nargs="?",
+        const="latest",
+        help="Carry on from the last complete checkpoint, or from the one named. With auto, "
+        "start afresh if there is none, and do nothing if the run is finished.",
+    )
+    run.add_argument(
+        "--prepare_only",
+        type=true_or_false,
+        nargs="?",
+        const=True,
+        help="Put the tokenizer and the rows in the cache, and stop.",
+    )
+    run.add_argument(
+        "--overwrite_output_dir",
+        type=true_or_false,
+        nargs="?",
+        const=True,
+        help="Replace a model, checkpoints or other files that are in the way, but no input.",
+    )
+    run.add_argument("--warmup_ratio", type=float, help="The share of steps that warm up.")
+    run.add_argument(  # HfArgumentParser would take only the true and false
+        "--include_num_input_tokens_seen",
+        type=lambda text: {"true": "all", "false": "no"}.get(text.lower(), text),
+        choices=["no", "all", "non_padding"],
+        nargs="?",
+        const="all",
+        help="Which tokens to count in the logs.",
+    )
+
+    for action in parser._actions:
+        action.default = argparse.SUPPRESS  # so that the result holds just the flags given
+    helps = {action.dest: action.help or "" for action in parser._actions}
+    summary = [
+        textwrap.fill(f"  --{name:<24}{helps[name]}", 100, subsequent_indent=" " * 28)
+        for name in _ESSENTIALS
+    ]
+    opening = "Train or adapt a masked language model. The flags that matter most:\n"
+    parser.description = "\n".join([opening, *summary]).replace("%%", "%")
+    return parser, masking_names
+
+
+def _flags_in(path: Path) -> Iterator[str]:
+    """A JSON file of arguments as flags, so that both go through the same checks."""
+    try:
+        values = dict(json.loads(path.read_bytes()))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path} must hold one JSON object of arguments ({error}).") from None
+    for name, value in values.items():
+        if name in ("rate_schedule", "token_weights") and isinstance(value, dict):
+            value = list(value.items())
+        if isinstance(value, list):
+            yield f"--{name}"
+            for item in value:
+                yield ":".join(map(str, item)) if isinstance(item, list | tuple) else str(item)
+        elif value is not None:
+            yield f"--{name}={value if isinstance(value, str) else json.dumps(value)}"

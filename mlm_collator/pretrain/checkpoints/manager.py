@@ -1,0 +1,395 @@
+"""The checkpoint manager: the only code that changes the output folder."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+from transformers import TrainerState
+
+from ... import atomic
+from .. import distributed
+from ..arguments import Job
+from . import files, resume, version_1
+from .files import ADAPTER, CARD
+from .publish import Publisher
+from .record import STATE, Checkpoint, Record, checkpoints, step_of
+from .resume import Survey
+
+Write = Callable[[Path], None]  # fills the folder that it is given
+
+# The workspace is a hidden subfolder of the output folder. These lie in it.
+_WORKSPACE = ".mlm_run"
+_LOCK, _PARTIAL, _TRASH = "lock", "partial", "trash"
+_READY, _MODEL, _OLD_NAMES = "ready", "model", "old_names.json"  # complete, and to be put in place
+
+
+class CheckpointManager:
+    """Claims the output folder, finds where to start, saves, rotates, finishes and publishes.
+
+    A run may be killed at any moment. So everything is written in a hidden workspace and renamed
+    into place once it is complete, and the next run finishes a rename that a kill cut short.
+
+    The folder may hold the user's files. So each save records the files that it wrote, and nothing
+    else is replaced or deleted without --overwrite_output_dir. The run's inputs never are. What
+    would be in the way is refused at the start, and looked for again at each save.
+
+    Machines may share the folder or each have their own. One rank writes to each folder, and only
+    this class knows which. Every rank must make the same calls.
+    """
+
+    # `find_start` sets these.
+    record: Record  # of this run. Each save stores it.
+    checkpoint: Path | None = None  # to resume from
+    is_finished = False
+
+    def __init__(self, job: Job, cleanup: ExitStack) -> None:
+        self.path = Path(job.training.output_dir)
+        self._job, self._cleanup = job, cleanup
+        self._workspace = self.path / _WORKSPACE
+        self._publisher: Publisher | None = None
+        named = [job.arguments_file, *chain.from_iterable(files.inputs(job).values())]
+        self._inputs = self._entries_with(filter(None, named))
+        self._own_files: set[str] = set()  # of a model that this run saved and may replace
+
+    # Claiming
+
+    @classmethod
+    @contextmanager
+    def claim(cls, job: Job) -> Iterator[CheckpointManager]:
+        """Lock the folder: one for all machines if they share it, or else one on each."""
+        with ExitStack() as cleanup:
+            manager, args = cls(job, cleanup), job.training
+            (sign,) = distributed.run_on(args.process_index == 0, manager._lock)
+            on_another_machine = args.local_process_index == 0 and args.process_index > 0
+            apart = distributed.run_on(on_another_machine, lambda: not sign.exists())
+            if any(apart) and not all(apart):
+                raise ValueError(
+                    f"Only some machines share {manager.path}. Share it among all, or among none."
+                )
+            if any(apart) and (name := distributed.sharding(args)):
+                raise ValueError(f"{name} needs an --output_dir that all machines share.")
+            args.save_on_each_node = any(apart)
+            distributed.run_on(on_another_machine and any(apart), manager._lock)
+            yield manager
+
+    @property
+    def _writes(self) -> bool:
+        return self._job.training.should_save
+
+    def _lock(self) -> Path:
+        """Returns a new file, by which other machines can tell whether they share the folder."""
+        if not self.path.exists():
+            self._cleanup.callback(_remove_if_empty, self.path)
+        self._workspace.mkdir(parents=True, exist_ok=True)
+        try:
+            self._cleanup.enter_context(FileLock(self._workspace / _LOCK).acquire(timeout=0))
+        except Timeout:
+            raise ValueError(
+                f"Another run is writing to {self.path}. Wait for it, or choose another "
+                "--output_dir."
+            ) from None
+        self._cleanup.callback(self._clear_workspace)
+        shutil.rmtree(self._workspace / _PARTIAL, ignore_errors=True)
+        (self._workspace / _PARTIAL).mkdir()
+        self._put_in_place()
+        (sign := self._workspace / _PARTIAL / uuid.uuid4().hex).touch()
+        return sign
+
+    def _clear_workspace(self) -> None:
+        """Except for a complete save that an error kept from its place. The next run needs that."""
+        shutil.rmtree(self._workspace / _PARTIAL, ignore_errors=True)
+        if not ((self._workspace / _MODEL).exists() or any(self._workspace.glob(f"{_READY}/*"))):
+            shutil.rmtree(self._workspace, ignore_errors=True)
+
+    # Finding the start
+
+    def find_start(self, differences: Callable[[Record], list[str]]) -> None:
+        """Decide whether to resume, start or do nothing, and refuse what would lose a file.
+
+        `differences` tells how this command differs from the one that wrote a record.
+        """
+        job = self._job
+        surveys = distributed.run_on(self._writes, lambda: Survey.of(job))
+        model, serial = surveys[0].model, max(survey.serial for survey in surveys)
+        changes = differences(model) if model and model.files and job.resume == "auto" else None
+        if model and changes == [] and all(s.model and s.model.serial == serial for s in surveys):
+            self.record, self.is_finished = model, True
+            return
+        chosen = resume.choose(job, surveys, lambda record: not differences(record))
+        if chosen is not None:
+            self.checkpoint = distributed.run_first_on(True, lambda: resume.local_path(chosen, job))
+        record = chosen.record if chosen else Record(run=_new_run(job, surveys))
+        self.record = distributed.gather(replace(record, serial=serial))[0]
+
+        def check() -> None:
+            self._check_inputs(self._in_the_way())
+            if not job.overwrite:
+                self._check_earlier_work(chosen, changes)
+            self._check_free(self._in_the_way())
+
+        distributed.run_on(self._writes, check)
+
+    def open_repository(self) -> None:
+        """With --push_to_hub. Call it before any work, so that a refusal costs none."""
+
+        def open_() -> None:
+            self._publisher = Publisher(self._job, self._workspace / _PARTIAL)
+            self._cleanup.callback(self._publisher.wait)
+
+        distributed.run_on(self._job.push and self._job.training.process_index == 0, open_)
+
+    def _check_earlier_work(self, chosen: Checkpoint | None, changes: list[str] | None) -> None:
+        """Refuse to start beside a model or checkpoints, unless this run carries them on."""
+        survey, record = Survey.of(self._job), Record.read(self.path)
+        if chosen and record.files is None and chosen.record.run is None:
+            self._own_files = version_1.files_of_unfinished_run(self.path / chosen.path.name)
+        elif chosen and record.run == chosen.record.run:
+            # The run has gone on past that model, or is not yet finished on another machine.
+            is_behind = record.serial < chosen.record.serial or changes == []
+            self._own_files = record.names if is_behind else set()
+        if survey.model and not self._own_files:
+            why = f", but {changes[0]} differs from that run's" if changes else ""
+            raise ValueError(
+                f"{self.path} holds a finished model{why}. Choose another --output_dir, or replace "
+                "the model with --overwrite_output_dir."
+            )
+        others = [each for each in survey.saved if each.record.run != self.record.run]
+        if chosen is None and others and self._job.resume:
+            raise ValueError(
+                f"No checkpoint in {self.path} is complete on every machine. Pass "
+                "--overwrite_output_dir to start again."
+            )
+        if chosen is None and others:
+            raise ValueError(
+                f"{self.path} holds checkpoints. Pass --resume_from_checkpoint to carry on, or "
+                "--overwrite_output_dir to start again."
+            )
+
+    # Keeping other files safe
+
+    def protect(self, corpus: Iterable[Path]) -> None:
+        """Count these files among the inputs, as those that the flags name are already."""
+        if self._writes:
+            self._inputs |= self._entries_with(corpus)
+        if not self.is_finished:
+            distributed.run_on(self._writes, lambda: self._check_inputs(self._in_the_way()))
+
+    def reserve(self, names: Iterable[str]) -> None:
+        """Check that the run may write these, which not every run does."""
+        distributed.run_on(
+            self._writes, lambda: self._check_free([self.path / name for name in names])
+        )
+
+    def _entries_with(self, inputs: Iterable[Path]) -> set[Path]:
+        """The entries of the folder that are or hold one of these files, or a link to it."""
+        root = self.path.resolve()
+        paths = (p for file in inputs for p in (file.resolve(), file.parent.resolve() / file.name))
+        return {self.path / p.relative_to(root).parts[0] for p in paths if root in p.parents}
+
+    def _in_the_way(self) -> list[Path]:
+        adapter = [self.path / ADAPTER] if self._job.adaptation.lora_rank else []
+        return [*self._old_model(), *self._later_checkpoints(), *adapter]
+
+    def _old_model(self) -> list[Path]:
+        """What a new model displaces, as it would overwrite it or be confused with it."""
+        listed = [self.path / name for name in Record.read(self.path).names - {CARD}]
+        found = {*files.find(self.path, files.RUN_FILES), *filter(Path.exists, listed)}
+        card, adapter = self.path / CARD, self.path / ADAPTER
+        if card.is_file() and files.is_generated_card(card.read_bytes()):
+            found.add(card)
+        if Record.read(adapter).files:
+            found.add(adapter)
+        return sorted(path for path in found if path.parent == self.path)
+
+    def _later_checkpoints(self) -> list[Path]:
+        """Whatever has a name that this run may give to a checkpoint."""
+        first = TrainerState.load_from_json(self.checkpoint / STATE) if self.checkpoint else None
+        last = self._job.training.max_steps
+        steps = range(first.global_step + 1 if first else 1, last + 1 if last > 0 else 2**63)
+        return [each.path for each in checkpoints(self.path) if (step_of(each.path) or 0) in steps]
+
+    def _check_inputs(self, paths: list[Path]) -> None:
+        if clash := self._inputs.intersection(paths):
+            raise ValueError(
+                f"The run would replace {min(clash)}, which is one of its inputs. Choose another "
+                "--output_dir."
+            )
+
+    def _check_free(self, paths: list[Path]) -> None:
+        self._check_inputs(paths)
+        for path in filter(Path.exists, paths):
+            # Of folders, the flag covers only checkpoints and an earlier run's adapter.
+            is_covered = path.is_file() or step_of(path) is not None or Record.read(path).files
+            if not (self._is_own(path) or (self._job.overwrite and is_covered)):
+                flag = ", or replace it with --overwrite_output_dir" if is_covered else ""
+                raise ValueError(
+                    f"{path} is in the way, and this run did not write it all. Move it, or choose "
+                    f"another --output_dir{flag}."
+                )
+
+    def _is_own(self, path: Path) -> bool:
+        if path.is_dir():
+            return Checkpoint.at(path).was_saved_by(self.record.run)
+        return path.name in self._own_files
+
+    def _own_checkpoints(self) -> list[Path]:
+        """Those that it may delete, the latest first."""
+        paths = (each.path for each in checkpoints(self.path))
+        return [path for path in paths if self._is_own(path) and path not in self._inputs]
+
+    # Saving
+
+    def save_checkpoint(self, state: TrainerState, write: Write, complete: Write) -> None:
+        """Every rank calls `write`, and then the writing ranks call `complete`."""
+        name = f"checkpoint-{state.global_step}"
+        self._save_folder(name, write, complete)
+        if self._writes:
+            self._rotate(best=state.best_model_checkpoint)
+        if self._publisher is not None:
+            self._publisher.push_checkpoint(self.path / name)
+
+    def save_adapter(self, write: Write, complete: Write) -> None:
+        self._save_folder(ADAPTER, write, complete)
+
+    def save_model(self, write: Write, complete: Write) -> None:
+        """The model and its results appear together, so a folder with a model is a finished run's.
+
+        A README.md that is the user's stays, in place of the new card.
+        """
+
+        def finish(staged: Path) -> None:
+            complete(staged)
+            if (self.path / CARD).exists() and self.path / CARD not in self._old_model():
+                (staged / CARD).unlink()
+
+        def commit(staged: Path) -> None:
+            new = {file.name for file in staged.iterdir()}
+            old = {path.name for path in self._old_model()} - {ADAPTER, *new}
+            self._check_free([self.path / name for name in sorted(old | new)])
+            (self._workspace / _OLD_NAMES).write_text(json.dumps(list(old)))
+            atomic.move(staged, self._workspace / _MODEL)
+
+        self._save(_MODEL, write, finish, commit)
+
+    def _save_folder(self, name: str, write: Write, complete: Write) -> None:
+        def commit(staged: Path) -> None:
+            self._check_free([self.path / name])
+            (self._workspace / _READY).mkdir(exist_ok=True)
+            atomic.move(staged, self._workspace / _READY / name)
+
+        self._save(name, write, complete, commit)
+
+    def _save(self, name: str, write: Write, complete: Write, commit: Write) -> None:
+        staged = self._workspace / _PARTIAL / name
+        self.record = replace(self.record, serial=self.record.serial + 1)
+        try:
+            write(staged)
+            distributed.wait()
+            if self._writes:
+                complete(staged)
+                self.record.write(staged)
+                commit(staged)
+                self._put_in_place()
+        except (OSError, SafetensorError, RuntimeError) as error:  # the last is torch.save's
+            raise OSError(
+                f"Could not write {name} in {self.path} ({error}). Check that the disk has room. "
+                f"{self.way_back()}"
+            ) from error
+        distributed.wait()
+
+    def _put_in_place(self) -> None:
+        """Move what is complete out of the workspace. A killed run may have left it there."""
+        for ready in self._workspace.glob(f"{_READY}/*"):
+            self._remove(self.path / ready.name)
+            ready.rename(self.path / ready.name)
+        if (model := self._workspace / _MODEL).exists():
+            old = json.loads((self._workspace / _OLD_NAMES).read_bytes())
+            atomic.replace_files(self.path, model, old, last="config.json")
+
+    def _rotate(self, best: str | None) -> None:
+        """Keep the run's latest checkpoints, among which its best one counts."""
+        own, limit = self._own_checkpoints(), self._job.checkpoint_limit
+        kept = {*own[:1], *(path for path in own if best and path.name == Path(best).name)}
+        if limit is not None and limit > 0:
+            for path in [path for path in own if path not in kept][max(limit - len(kept), 0) :]:
+                self._remove(path)
+
+    def _remove(self, path: Path) -> None:
+        atomic.remove(path, trash=self._workspace / _TRASH)
+
+    def way_back(self) -> str:
+        """A sentence for the end of an error message."""
+        own = [each for each in checkpoints(self.path) if each.record.run == self.record.run]
+        if not own:
+            return "No checkpoint was saved yet."
+        return f"--resume_from_checkpoint carries on from {own[0].path}."
+
+    # Finishing
+
+    def finish(self) -> None:
+        """Now that the model is in place, delete what it supersedes, and publish it."""
+        distributed.run_on(self._writes, self._remove_superseded)
+        distributed.run_on(True, self._push_model)
+
+    def _push_model(self) -> None:
+        if self._publisher is not None:
+            self._publisher.push_model(self.path)
+
+    def _remove_superseded(self) -> None:
+        paths = self._own_checkpoints() if self._job.training.save_strategy == "no" else []
+        if self._job.overwrite:
+            saved = [*checkpoints(self.path), Checkpoint.at(self.path / ADAPTER)]
+            others = [each for each in saved if each.record.run != self.record.run]
+            paths += [each.path for each in others if each.was_saved_by(each.record.run)]
+        for path in set(paths) - self._inputs:
+            self._remove(path)
+
+
+def save_scores(job: Job, results: dict[str, Any]) -> Path | None:
+    """Write the results of a run that only evaluates, and keep any that are there.
+
+    Returns their file, on the ranks that write.
+    """
+    if not job.training.should_save:
+        return None
+    folder, text = Path(job.training.output_dir), results_text(results)
+    names = (folder / files.FURTHER_RESULTS.format(number) for number in count(1))
+    spare = next(path for path in names if not os.path.lexists(path))
+    own, combined = folder / "eval_results.json", folder / "all_results.json"
+    earlier = [path.read_bytes() if path.exists() else None for path in (own, combined)]
+    # An earlier evaluation leaves two equal files. Anything else is a training run's or the user's.
+    if earlier[0] != earlier[1] or checkpoints(folder) or (folder / _WORKSPACE).exists():
+        spare.write_text(text)
+        return spare
+    if own.exists():
+        own.rename(spare)
+    for path in (own, combined):
+        path.write_text(text)
+    return own
+
+
+def results_text(results: dict[str, Any]) -> str:
+    return json.dumps(results, indent=4, sort_keys=True)
+
+
+def _new_run(job: Job, surveys: list[Survey]) -> str | None:
+    """A new id. But a kill may have left a run's very first checkpoint on only some machines."""
+    saved = [each.record for survey in surveys for each in survey.saved]
+    is_stray = job.resume and len(surveys) > 1 and {record.serial for record in saved} == {1}
+    return saved[0].run if is_stray and not job.overwrite else uuid.uuid4().hex
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

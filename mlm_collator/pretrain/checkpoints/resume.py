@@ -1,0 +1,172 @@
+"""Which checkpoint a run resumes from, and how its command differs from the checkpoint's."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..arguments import Job
+from ..flags import MODEL_FLAGS
+from ..setup.data import CORPUS, Data
+from . import files, version_2
+from .record import STATE, Checkpoint, Record, checkpoints
+
+PROCESSES = "the number of processes"
+
+# A checkpoint brings these with it, in its model, its optimizer and its state.
+_FROM_THE_CHECKPOINT = {
+    *(MODEL_FLAGS - {"dtype", "use_fast_tokenizer", "fast_model"}),
+    *("add_tokens", "lora_rank", "validation_split_percentage"),
+    *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("save_steps", "eval_steps", "logging_steps"),
+}
+
+
+class Survey(NamedTuple):
+    """What one machine finds in its output folder."""
+
+    candidates: list[Checkpoint]  # to resume from, the preferred one first
+    complete: list[Checkpoint]  # those of them that are
+    saved: list[Checkpoint]  # every run's
+    model: Record | None  # the finished model's, if there is one
+    serial: int  # of the latest save
+
+    @classmethod
+    def of(cls, job: Job) -> Survey:
+        folder, found = Path(job.training.output_dir), _candidates(job)
+        record, named = Record.read(folder), checkpoints(folder)
+        return cls(
+            found,
+            [each for each in found if each.is_complete()],
+            [each for each in named if (each.path / STATE).exists()],
+            record if files.find(folder, files.WEIGHTS) else None,
+            max([record.serial, *(each.record.serial for each in named)]),
+        )
+
+
+def _candidates(job: Job) -> list[Checkpoint]:
+    """The checkpoint that was asked for, and then the earlier ones of the same run."""
+    if job.resume is None:
+        return []
+    named = _named(job).resolve()
+    siblings = checkpoints(named.parent)
+    if named in (paths := [each.path for each in siblings]):
+        found = siblings[paths.index(named) :]
+    else:  # perhaps a checkpoint that was renamed
+        found = checkpoints(named) or [Checkpoint.at(named)] * (named / STATE).exists()
+    damaged = [each for each in found if each.record.is_damaged]  # whose run is unknown
+    readable = [each for each in found if not each.record.is_damaged]
+    return damaged + [each for each in readable if each.record.run == readable[0].record.run]
+
+
+def _named(job: Job) -> Path:
+    assert job.resume is not None
+    return Path(job.training.output_dir if job.resume in ("auto", "latest") else job.resume)
+
+
+def choose(
+    job: Job, surveys: list[Survey], is_same_command: Callable[[Record], bool]
+) -> Checkpoint | None:
+    """The preferred checkpoint that is complete on every machine, as the first machine has it."""
+    wanted = surveys[0].candidates
+    if job.resume == "auto" and job.overwrite:  # any other command's work is there to be replaced
+        wanted = [each for each in wanted if is_same_command(each.record)]
+    usable = [each for each in wanted if all(_find(each, s.complete) for s in surveys)]
+    if usable and usable[0] != wanted[0]:
+        warnings.warn(f"{wanted[0].path} is incomplete. Using {usable[0].path}.", stacklevel=2)
+    if not usable and job.resume not in (None, "auto"):
+        raise ValueError(
+            f"There is no complete checkpoint in {_named(job)}. Check the path, or pass "
+            "--resume_from_checkpoint auto to start afresh where there is none."
+        )
+    return usable[0] if usable else None
+
+
+def local_path(chosen: Checkpoint, job: Job) -> Path:
+    """Where this machine has the checkpoint that the first one chose."""
+    own = _find(chosen, _candidates(job))
+    if own is None:
+        raise ValueError(f"{chosen.path} is not on every machine. Copy it to each.")
+    return own.path
+
+
+def _find(wanted: Checkpoint, among: list[Checkpoint]) -> Checkpoint | None:
+    def identity(each: Checkpoint) -> tuple[object, ...]:
+        return each.path.name, each.record.run, each.record.serial
+
+    return next((each for each in among if identity(each) == identity(wanted)), None)
+
+
+def differences(record: Record, data: Data) -> list[str]:
+    """How this command differs from the one that wrote `record`. Files count by their content."""
+    job = data.job
+    if record.format_version == 2:
+        command = version_2.command_digest(job.settings, job.given)
+        then = record.contents | {CORPUS: record.settings.get(CORPUS)}
+        now = {version_2.COMMAND: command, CORPUS: data.identity}
+    else:
+        then, now = record.flags | record.contents, job.settings | data.contents
+        # A starting model may have been deleted since. Its name must then stand for it.
+        then |= {name: record.flags.get(name) for name in record.contents.keys() - data.contents}
+    return sorted(_title(name) for name in {*then, *now} if then.get(name) != now.get(name))
+
+
+def merge(record: Record, data: Data) -> tuple[Record, set[str]]:
+    """This run's record, and the settings that it changes. Warns of each difference."""
+    job, then = data.job, record.settings
+    now = job.settings | {CORPUS: data.identity, PROCESSES: job.training.world_size}
+    changed = set()
+    for name in sorted({*then, *now} if then else ()):
+        old, new = (each.get(name, job.default(name)) for each in (then, now))
+        if old == new:
+            continue
+        if name in _FROM_THE_CHECKPOINT or (name not in now and job.inherits(name)):
+            if name in now:
+                warnings.warn(f"{_change(name, old, new)} The checkpoint's stays.", stacklevel=2)
+            now[name] = old
+        else:
+            changed.add(name)
+            if name != "learning_rate":  # which is told once the optimizer is loaded
+                warnings.warn(
+                    f"{_change(name, old, new)} The new one is used from here on, so the result "
+                    "will not be that of an unbroken run.",
+                    stacklevel=2,
+                )
+    return replace(record, flags=job.settings, contents=data.contents, settings=now), changed
+
+
+def check_split(record: Record, data: Data) -> None:
+    """Refuse to evaluate on text that the run may have trained on."""
+    if record.format_version == 1:
+        is_same = None
+    elif record.format_version == 2:
+        flags = {k: v for k, v in record.settings.items() if k not in (CORPUS, PROCESSES)}
+        is_same = version_2.has_same_validation(record.contents, flags, data.job.given)
+    else:
+        is_same = record.held_out == data.split_identity
+    if is_same is None:
+        warnings.warn(
+            "The checkpoint's format does not record its validation data. The held-out score is "
+            "valid only if --validation_file is as it was when the run began.",
+            stacklevel=2,
+        )
+    elif not is_same:
+        raise ValueError(
+            "The held-out text differs from the checkpoint's, so the run may have trained on it. "
+            "Give --validation_file, --streaming and --sample_by as they were, or start a new run "
+            "from the checkpoint with --model_name_or_path."
+        )
+
+
+def _title(name: str) -> str:
+    return name if " " in name else f"--{name}"
+
+
+def _change(name: str, old: Any, new: Any) -> str:
+    if name == CORPUS:
+        return "The corpus differs from the checkpoint's."
+    old, new = ("the default" if value is None else value for value in (old, new))
+    return f"{_title(name).capitalize()} is {new}, and was {old} in the checkpoint."

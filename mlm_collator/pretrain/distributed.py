@@ -1,0 +1,156 @@
+"""How the processes of a run agree, and wait for each other.
+
+They do so over a group of their own. It is on the CPU, so it never stalls an accelerator, and it
+has no time-out to speak of, so a rank may prepare data for hours. Its death still ends the wait.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+import torch
+import torch.distributed as dist
+from accelerate import DistributedType
+from transformers import TrainingArguments
+
+from ..corpus.workers import cores
+from .arguments import Job
+
+T = TypeVar("T")
+
+
+def _several() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+@cache
+def _group() -> Any:
+    return dist.new_group(backend="gloo", timeout=timedelta(days=14))
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value."""
+    values = [value] * (dist.get_world_size() if _several() else 1)
+    if _several():
+        dist.all_gather_object(values, value, _group())
+    return values
+
+
+def on_any(*conditions: bool) -> list[bool]:
+    """Whether each condition holds on some rank. This is cheap enough for every step."""
+    if not _several():
+        return list(conditions)
+    votes = torch.tensor(conditions, dtype=torch.int32)
+    dist.all_reduce(votes, group=_group())
+    return votes.bool().tolist()
+
+
+def wait() -> None:
+    on_any(False)
+
+
+def run_on(chosen: bool, work: Callable[[], T]) -> list[T]:
+    """The results of `work` on the chosen ranks, in order. Bad input on one ends them all."""
+    results, error = [], None
+    try:
+        results = [work()] if chosen else []
+    except (ValueError, OSError) as raised:
+        error = raised
+    outcomes = gather((results, error and str(error)))
+    if error is not None:
+        raise error
+    for rank, (_, message) in enumerate(outcomes):
+        if message is not None:
+            raise ValueError(f"Rank {rank}: {message}")
+    return [result for results, _ in outcomes for result in results]
+
+
+def run_first_on(chosen: bool, work: Callable[[], T]) -> T:
+    """This rank's own result of `work`, which the others begin once the chosen ranks are done."""
+    own: list[T] = []
+    for turn in (chosen, not chosen):
+        run_on(turn, lambda: own.append(work()))
+    return own[0]
+
+
+def close() -> None:
+    if _several():
+        wait()
+        # Gloo's threads need the GIL to free their last tensors, and torch 2.6 holds it while it
+        # waits for them to end. Nothing tells when they are idle, so give them ample time.
+        time.sleep(0.2)
+        _group.cache_clear()
+        dist.destroy_process_group()
+
+
+_LAUNCHERS = {
+    "accelerate",
+    "accelerate-launch",
+    "accelerate.commands.launch",
+    "accelerate.commands.accelerate_cli",
+    "torchrun",
+    "torch.distributed.run",
+}
+
+
+def use_the_cores(args: TrainingArguments) -> None:
+    """Share the machine's cores among its ranks, unless the user chose a number of threads."""
+    if args.device.type == "cpu" and not _threads_were_chosen():
+        torch.set_num_threads(max(cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1))
+
+
+def _threads_were_chosen() -> bool:
+    """A launcher sets OMP_NUM_THREADS=1 by itself, and only its own process shows if it did."""
+    if "MKL_NUM_THREADS" in os.environ:
+        return True
+    if os.environ.get("OMP_NUM_THREADS") == "1":
+        with suppress(psutil.Error):
+            parent = psutil.Process(os.getppid())
+            words = parent.cmdline()
+            if _LAUNCHERS & {Path(word).name for word in words[:4]}:
+                flags = [word.replace("-", "_") for word in words]
+                by_flag = any(flag.startswith("__num_cpu_threads") for flag in flags)
+                return by_flag or "OMP_NUM_THREADS" in parent.environ()
+    return "OMP_NUM_THREADS" in os.environ
+
+
+def sharding(args: TrainingArguments) -> str | None:
+    """What shards the model or its optimizer, by a flag or by the launcher's configuration."""
+    for name, flag in (("FSDP", args.fsdp), ("DeepSpeed", args.deepspeed)):
+        if flag or os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower() == "true":
+            return name
+    return None
+
+
+def check(job: Job) -> None:
+    args = job.training
+    if args.n_gpu > 1:
+        warnings.warn(
+            f"One process will drive all {args.n_gpu} GPUs through DataParallel, which is slow and "
+            "computes in fp32. Give each its own: accelerate launch --multi_gpu "
+            f"--num_processes {args.n_gpu} train.py ...",
+            stacklevel=2,
+        )
+    if (name := sharding(args)) is None:
+        return
+    if args.distributed_state.distributed_type in (DistributedType.NO, DistributedType.MULTI_CPU):
+        raise ValueError(
+            f"Accelerate would ignore {name} here: it needs GPUs, and a process for each. Start "
+            f"the run with accelerate launch on such a machine, or drop {name}."
+        )
+    if job.push and args.hub_strategy in ("checkpoint", "all_checkpoints"):
+        raise ValueError(
+            f"{name}'s checkpoints can hold local paths, so they are not pushed. Drop "
+            "--hub_strategy."
+        )
+    if not job.do_train:
+        raise ValueError(f"{name} is set up only by training. Drop it to evaluate a model.")

@@ -1,0 +1,179 @@
+"""The closing evaluation, and the files that hold its results."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset
+from matplotlib.figure import Figure
+
+from ...collators.base import Collator
+from ...columns import IGNORE_INDEX
+from ...evaluation.compare import Difference
+from ...evaluation.metrics import sums_for
+from ...stats import Interval, table
+from ...training.trainer import MLMTrainer
+from ...vocabulary import spelled
+from ..setup.build import Setup
+from ..trainer import RunTrainer, unweighted
+
+_LISTED = 20  # sources in the printed table
+_WORSE = (
+    "The run ended with a higher loss than it began. Lower --learning_rate, or add "
+    "--early_stopping_patience."
+)
+
+
+@dataclass
+class Scores:
+    model: Metrics
+    before: Metrics | None = None
+    baseline: Metrics | None = None
+    by_source: dict[str, Metrics] = field(default_factory=dict)
+    change: Difference | None = None  # the model less `before`, paired
+
+    def table(self, title: str) -> str:
+        rows = {"guessing by frequency": self.baseline, "before training": self.before}
+        rows[title] = self.model
+        rows |= {f"  {name}": scores for name, scores in list(self.by_source.items())[:_LISTED]}
+        table = score_table({name: scores for name, scores in rows.items() if scores})
+        unlisted = len(self.by_source) - _LISTED
+        return table + (f"\n  and {unlisted:,} more, in eval_results.json" if unlisted > 0 else "")
+
+    def verdict(self) -> str | None:
+        if self.change is not None:
+            sentence = self.change.verdict[0].upper() + self.change.verdict[1:]
+            return f"{sentence} {_WORSE}" if self.change.loss.value > 0 else sentence
+        if self.before is not None:
+            return _WORSE if self.model["loss"] > self.before["loss"] else None
+        if self.baseline is not None and self.model["loss"] >= self.baseline["loss"]:
+            return "The model does no better than guessing by frequency."
+        return None
+
+    def flat(self) -> dict[str, float]:
+        named = {"baseline": self.baseline, "before": self.before, "eval": self.model}
+        named |= {f"eval_{name}": scores for name, scores in self.by_source.items()}
+        if self.change is not None:
+            loss, accuracy = self.change.loss, self.change.accuracy
+            margins = _margins(loss=loss, accuracy=accuracy)
+            named["change"] = {"loss": loss.value, "accuracy": accuracy.value} | margins
+        return {
+            f"{prefix}_{name}": value
+            for prefix, scores in named.items()
+            for name, value in (scores or {}).items()
+        }
+
+
+def evaluate(trainer: MLMTrainer, rows: object = None, prefix: str = "eval") -> dict[str, float]:
+    metrics = trainer.evaluate(rows, metric_key_prefix=prefix)
+    margins = {} if trainer.measurement is None else _margins(loss=trainer.measurement.loss)
+    return {name.removeprefix(f"{prefix}_"): value for name, value in metrics.items()} | margins
+
+
+def _margins(**intervals: Interval) -> dict[str, float]:
+    """A handful of rows gives none."""
+    return {f"{name}_margin": i.margin for name, i in intervals.items() if math.isfinite(i.margin)}
+
+
+def score(trainer: MLMTrainer, setup: Setup) -> Scores:
+    rows, spans = setup.corpus.validation, setup.corpus.by_source
+    assert rows is not None
+    by_source: dict[str, Metrics] = {
+        name: evaluate(trainer, rows.select(span, keep_in_memory=True), f"source_{number}")
+        for number, (name, span) in enumerate(spans.items() if len(spans) > 1 else (), 1)
+    }
+    scores = Scores(evaluate(trainer), by_source=by_source)
+    if setup.log_frequencies is not None and trainer.args.should_save:
+        collator = unweighted(setup.collator.fixed(getattr(setup.collator.randomness, "seed", 0)))
+        collator.label_pad = IGNORE_INDEX
+        scores.baseline = frequency_baseline(setup.log_frequencies, rows, collator)
+    if isinstance(trainer, RunTrainer):
+        _add_before(scores, trainer)
+    return scores
+
+
+def _add_before(scores: Scores, trainer: RunTrainer) -> None:
+    first, last = trainer.before, trainer.measurement
+    if first is not None and last is not None:
+        if not first.pairs_with(last):
+            warnings.warn(
+                "The rows or masks to evaluate on have changed since the run began, so its scores "
+                "are not held against those before training. mlm-collator compare can do that.",
+                stacklevel=2,
+            )
+            return
+        names = "the starting model", "the trained model"
+        scores.change = Difference(names, first, last, partial(spelled, trainer.processing_class))
+    scores.before = trainer.manager.record.before
+
+
+Metrics = Mapping[str, float]
+
+_COLUMNS = {
+    "loss": "loss",
+    "accuracy": "accuracy",
+    "masked_loss": "loss at masks",
+    "masked_accuracy": "accuracy at masks",
+}
+
+
+def frequency_baseline(guess: torch.Tensor, rows: Dataset, collator: Collator) -> dict[str, float]:
+    """The evaluation's metrics, on its own masks, for a model whose logits are always `guess`.
+
+    Where labels also hold special tokens, such as sentinels, it knows their frequencies too.
+    """
+
+    def batches() -> Iterator[tuple[Any, torch.Tensor]]:
+        for batch in map(collator, rows.iter(64)):
+            yield batch, batch["labels"][batch["labels"] != IGNORE_INDEX]
+
+    if not collator.keeps_positions:
+        counts: Any = sum(wanted.bincount(minlength=len(guess)) for _, wanted in batches())
+        special = counts / counts.sum() * ~torch.from_numpy(collator.plan.maskable)
+        guess = (guess.exp() * (1 - special.sum()) + special).log()
+    tally = sums_for(collator)
+    for batch, wanted in batches():
+        tally.add(-guess[wanted], guess.argmax(), batch)
+    return tally.metrics()
+
+
+def score_table(scores: Mapping[str, Metrics]) -> str:
+    def cell(metrics: Metrics, key: str) -> str:
+        value = format(metrics.get(key, np.nan), ".3f" if "loss" in key else ".1%")
+        return value + (f" ± {metrics[f'{key}_margin']:.3f}" if f"{key}_margin" in metrics else "")
+
+    keys = [key for key in _COLUMNS if any(key in metrics for metrics in scores.values())]
+    rows = [[name, *(cell(metrics, key) for key in keys)] for name, metrics in scores.items()]
+    return table([["(± 95% interval)", *map(_COLUMNS.__getitem__, keys)], *rows])
+
+
+def loss_figure(history: list[dict[str, Any]], baseline: float | None, kept: int) -> Figure:
+    """`kept` is the step whose weights were saved."""
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    training = {entry["step"]: entry["loss"] for entry in history if "loss" in entry}
+    # The closing evaluation is logged at the last step, even if it is of an earlier checkpoint.
+    validation = {e["step"]: e["eval_loss"] for e in reversed(history) if "eval_loss" in e}
+    for points, label, style in ((training, "training", "-"), (validation, "validation", "o")):
+        if points:
+            axes.plot(list(points), list(points.values()), style, label=label)
+    if 0 in validation:
+        axes.axhline(validation[0], color="C1", linestyle=":", label="before training")
+    if kept < max(validation, default=0):
+        axes.axvline(kept, color="C2", linewidth=0.8, label=f"kept: step {kept:,}")
+    low, high = axes.get_ylim()
+    # Far above an adapted model's loss, it would flatten the curve.
+    if baseline is not None and (0 not in validation or baseline < 2 * high - low):
+        axes.axhline(baseline, color="grey", linestyle="--", label="guessing by frequency")
+    axes.set(xlabel="step", ylabel="loss at the targets (nats)")
+    axes.spines[["top", "right"]].set_visible(False)
+    if axes.lines:
+        axes.legend(frameon=False)
+    return figure

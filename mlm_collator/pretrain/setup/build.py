@@ -1,0 +1,194 @@
+"""A job -> everything that the Trainer needs, checked against each other before any training."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
+from transformers.trainer_utils import has_length
+
+from ...collators.base import Collator
+from ...collators.span_corruption import SpanCorruptionCollator
+from ...collators.weights import TokenWeights
+from ...columns import MASK_WEIGHTS
+from ...corpus.selection import Corpus
+from ...fast.batch_layout import position_limit
+from ...models.count_init import log_frequencies
+from ...models.loading import adapter_base, own_tokenizer
+from ...vocabulary import same_vocabulary
+from ..arguments import Job
+from . import recipe, terms
+from .data import Data
+from .model import check_it_runs, checkpoint_model, new_config, new_model, pretrained_model
+from .tokenizer import add_sentinels, load_tokenizer, new_tokenizer
+
+
+class Setup(NamedTuple):
+    model: PreTrainedModel
+    collator: Collator
+    corpus: Corpus
+    log_frequencies: torch.Tensor | None  # of the training tokens
+    added_tokens: int
+
+
+def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup:
+    """Whatever can be refused is tried before the corpus is tokenized."""
+    data, pretrained = data or Data.load(job), job.model.model_name_or_path
+    length = job.data.max_seq_length or (64 if job.data.is_builtin else 128)
+    config = None if checkpoint or pretrained else new_config(job, length)
+
+    new_terms = {} if checkpoint else terms.read_terms(job.adaptation.add_tokens)
+    weighted_terms = terms.read_terms(job.adaptation.weight_terms, job.adaptation.term_weight)
+    if new_terms and data.is_tokenized:
+        raise ValueError("The data is tokenized already, so --add_tokens would never occur in it.")
+
+    published = _saved_collator(job, checkpoint)
+    tokenizer = _existing_tokenizer(job, checkpoint, published)
+    if tokenizer is None:
+        if data.is_tokenized:
+            raise ValueError("The data is tokenized already. Name its tokenizer: --tokenizer_name.")
+        tokenizer = new_tokenizer(data, length)
+    if config is not None and published is None and _needs_sentinels(job):
+        add_sentinels(tokenizer)
+    collator = _collator(job, tokenizer, published)
+    original = copy.deepcopy(tokenizer) if new_terms else tokenizer
+    added = terms.add_tokens(tokenizer, new_terms) if new_terms else 0
+
+    set_seed(job.training.seed)
+    if checkpoint:
+        model = checkpoint_model(checkpoint, tokenizer, job)
+    elif pretrained:
+        model = pretrained_model(pretrained, tokenizer, original, job)
+    else:
+        model = new_model(config, tokenizer, job)
+    length = _row_length(job, length, model, collator, is_tokenized=data.is_tokenized)
+    if config is not None and job.training.device.type == "cpu":  # others may need their kernels
+        check_it_runs(model, [len(tokenizer) - 1] * min(length, 64))
+
+    if isinstance(collator, SpanCorruptionCollator):
+        if job.data.packing:
+            raise ValueError("Span corruption takes no packed rows. Drop --packing.")
+        collator.check_length(length)
+
+    corpus = data.rows(tokenizer, collator.vocabulary, length)
+    _check_one_batch_is_left(corpus.train, job)
+    _check_evaluation(corpus, job)
+    if corpus.longest > length:
+        warnings.warn(
+            f"Rows of up to {corpus.longest} tokens are cut to {length}. --packing keeps every "
+            "token.",
+            stacklevel=2,
+        )
+    fixed_width = job.data.pad_to_max_length or job.training.torch_compile
+    collator.max_length, collator.padding = length, "max_length" if fixed_width else "longest"
+
+    if weighted_terms or job.adaptation.rare_token_power:
+        _set_weights(job, collator, weighted_terms, corpus, resumed=checkpoint is not None)
+    if corpus.validation is not None and MASK_WEIGHTS in corpus.validation.column_names:
+        corpus = corpus._replace(validation=corpus.validation.remove_columns(MASK_WEIGHTS))
+
+    guess = None if corpus.counts is None else log_frequencies(corpus.counts, collator)
+    if config is not None and guess is not None and not job.prepare_only:
+        recipe.start(model, collator, corpus.train, guess, job)
+    return Setup(model, collator, corpus, guess, added)
+
+
+def _needs_sentinels(job: Job) -> bool:
+    has_others = job.masking.get("infilling") or job.masking.get("sentinel_ids")
+    return job.model.objective == "span_corruption" and not has_others
+
+
+def _set_weights(
+    job: Job, collator: Any, weighted: dict[str, float], corpus: Corpus, *, resumed: bool
+) -> None:
+    power = job.adaptation.rare_token_power
+    weights = TokenWeights(terms.token_weights(collator.tokenizer, weighted, corpus.counts, power))
+    if resumed and weights != (collator.options.token_weights or {}):
+        warnings.warn("The token weights are new, and are used from here on.", stacklevel=2)
+    collator.token_weights = weights
+
+
+def _row_length(
+    job: Job, length: int, model: PreTrainedModel, collator: Collator, *, is_tokenized: bool
+) -> int:
+    limit, tokenizer = position_limit(model), collator.tokenizer
+    assert tokenizer is not None
+    if job.data.max_seq_length is None:
+        if is_tokenized and not job.data.packing:
+            length = limit or tokenizer.model_max_length
+        elif job.model.model_name_or_path:
+            length = min(tokenizer.model_max_length, limit or 1024, 1024)
+        else:
+            length = min(length, limit or length)
+    if limit is not None and length > limit:
+        raise ValueError(
+            f"--max_seq_length {length} is beyond the model's {limit} positions. Use at most that."
+        )
+    multiple = collator.options.pad_to_multiple_of or 1
+    if limit is not None and -(-length // multiple) * multiple > limit:
+        raise ValueError(
+            f"--pad_to_multiple_of {multiple} pads rows beyond the model's {limit} positions. "
+            "Lower --max_seq_length."
+        )
+    return length
+
+
+def _check_one_batch_is_left(train: Any, job: Job) -> None:
+    args = job.training
+    drops = job.do_train and args.dataloader_drop_last and has_length(train)
+    if drops and len(train) < args.train_batch_size * args.world_size:
+        raise ValueError(
+            f"The {len(train)} training rows fill no batch, and short batches are dropped. Add "
+            "text or lower --per_device_train_batch_size."
+        )
+
+
+def _check_evaluation(corpus: Corpus, job: Job) -> None:
+    """A run can do without its closing score, but not without evaluations that were asked for."""
+    args = job.training
+    is_needed = not job.do_train or args.eval_on_start or args.eval_strategy != "no"
+    if job.do_eval and is_needed and corpus.validation is None:
+        raise ValueError(
+            "There is nothing to evaluate on: the corpus has too few distinct texts to hold some "
+            "out. Add text, or --validation_file."
+        )
+
+
+def _saved_collator(job: Job, checkpoint: Path | None) -> Collator | None:
+    name = checkpoint or job.model.collator_name_or_path
+    if name is None:
+        return None
+    download = {"cache_dir": job.model.cache_dir, "token": job.model.token}
+    return job.task.collator.from_pretrained(name, return_tensors="pt", **download, **job.masking)
+
+
+def _existing_tokenizer(
+    job: Job, checkpoint: Path | None, published: Collator | None
+) -> PreTrainedTokenizerBase | None:
+    if name := checkpoint or job.model.tokenizer_name:
+        return load_tokenizer(str(name), job)
+    if name := job.model.model_name_or_path:
+        hub = job.model.hub_arguments(name)
+        base = adapter_base(name, **hub)
+        return load_tokenizer(base.name if base and not own_tokenizer(name, **hub) else name, job)
+    return published and published.tokenizer
+
+
+def _collator(job: Job, tokenizer: PreTrainedTokenizerBase, published: Collator | None) -> Collator:
+    if published is None:
+        return job.task.collator(tokenizer, **job.masking)
+    if published.tokenizer is None:
+        fits = published.vocabulary.size == len(tokenizer)
+    else:
+        fits = same_vocabulary(published.tokenizer, tokenizer)
+    if not fits:
+        raise ValueError(
+            f"The collator {job.model.collator_name_or_path} was made for another tokenizer. Use "
+            "that one, or give its settings as flags."
+        )
+    published.tokenizer = tokenizer
+    return published

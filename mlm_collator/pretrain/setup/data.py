@@ -1,0 +1,202 @@
+"""A job's flags -> its sources, its split and its rows, prepared at most once on each machine."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from ...corpus import sources, stream
+from ...corpus.cache import Cache, digest, glimpse
+from ...corpus.chunking import Layout, Passages
+from ...corpus.files import Ignore
+from ...corpus.formats import Reading
+from ...corpus.prepare import Preparation
+from ...corpus.selection import Corpus, Selection
+from ...corpus.sources import Source, Sources
+from ...corpus.split import (
+    NO_SPLIT,
+    HashSplit,
+    KeySplit,
+    Split,
+    by_hash,
+    by_stretches,
+    by_validation,
+)
+from ...corpus.workers import cores
+from ...vocabulary import Vocabulary
+from .. import distributed
+from ..arguments import Job
+from ..checkpoints import files
+from ..checkpoints.record import FORMAT_VERSION, HELD_OUT
+
+CORPUS, VALIDATION = "the corpus", "the validation data"
+
+_READ_AHEAD = 2**30  # bytes. A larger stream is known only by its files' sizes and openings.
+
+
+@dataclass(frozen=True)
+class Data:
+    """A run keeps the rows and the split of the format that it began in, its `version`.
+
+    Formats 1 and 2 held out the first rows of each file. Format 1 also read all files as one, and
+    kept no indentation or line break.
+    """
+
+    job: Job
+    sources: Sources
+    identities: list[str]  # of the training sources' content
+    cache: Cache
+    version: int
+    checkpoint: Path | None = None  # whose held-out texts stay held out, even if the corpus changed
+
+    @classmethod
+    def load(cls, job: Job, version: int = FORMAT_VERSION) -> Data:
+        is_first = job.training.local_process_index == 0
+        cache = Cache.at(job.model.cache_dir, refresh=job.data.overwrite_cache and is_first)
+
+        def identity(source: Source) -> str:
+            is_unread = job.data.streaming and (version < 3 or source.size > _READ_AHEAD)
+            return glimpse(source) if is_unread else cache.identity(source)
+
+        def load() -> Data:
+            reading = replace(job.data.reading(), indentation=version > 1)
+            is_output = files.output_filter()
+            found = _sources(job, reading, ignore=lambda file: is_output(file) or cache.holds(file))
+            if version == 1:
+                found = Sources(*map(sources.joined, found))
+            return cls(job, found, list(map(identity, found.train)), cache, version)
+
+        data = distributed.run_first_on(is_first, load)
+        if len(set(distributed.gather(data.identity))) > 1:
+            raise ValueError("The corpus differs between the machines. Copy it to each again.")
+        return data
+
+    @property
+    def identity(self) -> str:
+        return digest(self.identities)
+
+    @cached_property
+    def contents(self) -> dict[str, str]:
+        """A digest of the corpus, the validation data and each local file that a flag names."""
+
+        def read() -> dict[str, str]:
+            validation = digest(list(map(self.cache.identity, self.sources.validation)))
+            named = {flag: self.cache.content(p) for flag, p in files.inputs(self.job).items()}
+            return {CORPUS: self.identity, VALIDATION: validation} | named
+
+        return distributed.run_on(self.job.training.process_index == 0, read)[0]
+
+    @property
+    def paths(self) -> list[Path]:
+        return [path for part in self.sources for source in part for path in source.paths]
+
+    @property
+    def passages(self) -> Passages:
+        return Passages.for_rows(self.job.data.row_kind, self.job.data.max_seq_length or 0)
+
+    @cached_property
+    def split(self) -> Split:
+        return distributed.run_first_on(self.job.training.local_process_index == 0, self._split)
+
+    def _split(self) -> Split:
+        flags, (train, validation), percentage = self.job.data, self.sources, self._percentage
+        if self.version < 3:
+            return HashSplit(percentage) if flags.streaming else NO_SPLIT
+        if flags.evaluates_on_training_text:
+            warnings.warn(
+                "--validation_file names the training files, so the scores are of text that the "
+                "model trains on. The run has no held-out score.",
+                stacklevel=2,
+            )
+            return NO_SPLIT
+        if validation and train:
+            return by_validation(self.sources, self.passages, self.cache)
+        if not percentage:
+            return NO_SPLIT
+        if flags.streaming:
+            return by_hash(train, self.passages, percentage)
+        if self.checkpoint and (self.checkpoint / HELD_OUT).exists():
+            return KeySplit.load(self.checkpoint / HELD_OUT)
+        return by_stretches(train, self.passages, percentage, self.cache)
+
+    @property
+    def _percentage(self) -> float:
+        return 0 if self.sources.validation else self.job.data.validation_split_percentage
+
+    @property
+    def split_identity(self) -> str:
+        return digest(self.split.identity, bool(self.sources.validation), self.job.data.sample_by)
+
+    def save_split(self, checkpoint: Path) -> None:
+        """Only stretches need saving: they would move if the corpus changed."""
+        if isinstance(self.split, KeySplit) and not self.sources.validation:
+            self.split.save(checkpoint / HELD_OUT)
+
+    @property
+    def is_tokenized(self) -> bool:
+        return any(source.is_tokenized for part in self.sources for source in part)
+
+    def rows(
+        self, tokenizer: PreTrainedTokenizerBase, vocabulary: Vocabulary, length: int
+    ) -> Corpus:
+        flags, args, evaluates = self.job.data, self.job.training, self.job.do_eval
+        if self.version == 1 and flags.file_weights:
+            raise ValueError("A run begun by version 0.1 cannot take --file_weights. Drop them.")
+        asks_for_none = self.job.given.get("validation_split_percentage") == 0
+        if evaluates and asks_for_none and not self.sources.validation:
+            raise ValueError("There is nothing to evaluate on. Add --validation_file.")
+        layout = Layout(tokenizer, flags.row_kind, length, line_breaks=self.version > 1)
+        selection = Selection(
+            self.split,
+            flags.file_weights,
+            flags.max_train_samples,
+            flags.max_eval_samples,
+            first_rows=self._percentage if self.version < 3 else 0,
+            by_file=self.version > 1,
+        )
+        if flags.streaming:
+            (corpus,) = distributed.run_on(
+                args.process_index == 0,
+                lambda: stream.survey(
+                    self.sources, layout, vocabulary, selection, evaluates=evaluates
+                ),
+            )
+            if not self.sources.train:
+                return corpus
+            seed = args.seed if args.data_seed is None else args.data_seed
+            train = stream.training_stream(self.sources.train, layout, selection, seed)
+            return corpus._replace(train=train)
+
+        workers = flags.preprocessing_num_workers or cores()
+        preparation = Preparation(layout, vocabulary, self.cache, workers, args.disable_tqdm)
+        return distributed.run_first_on(
+            args.local_process_index == 0,
+            lambda: preparation.corpus(self.sources, selection, evaluates=evaluates),
+        )
+
+
+def _sources(job: Job, reading: Reading, ignore: Ignore) -> Sources:
+    data = job.data
+    if data.is_builtin:
+        return sources.from_builtin(reading)
+    if data.dataset_name and not sources.is_saved(Path(data.dataset_name)):
+        found = sources.from_hub(
+            data.dataset_name,
+            reading,
+            needs_train=job.do_train,
+            name=data.dataset_config_name,
+            streaming=data.streaming,
+            cache_dir=job.model.cache_dir,
+            token=job.model.token,
+        )
+    else:
+        found = sources.from_paths(list(map(Path, data.train_names)), reading, ignore)
+    if not data.validation_file:
+        return found
+    paths = list(map(Path, data.validation_file))
+    given = sources.from_paths(paths, reading, ignore, validation=True)
+    return Sources(found.train, given.validation)

@@ -1,0 +1,194 @@
+"""The model: loaded and checked against the tokenizer, or new."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    AutoConfig,
+    PretrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.integrations import is_deepspeed_zero3_enabled
+
+from ...fast.dry_run import logits_for
+from ...models.loading import Base, adapter_base, grow, own_tokenizer, whole_model
+from ..arguments import Job
+from ..flags import MODEL_SIZES
+from . import lora
+
+
+def checkpoint_model(checkpoint: Path, tokenizer: PreTrainedTokenizerBase, job: Job) -> Any:
+    name = str(checkpoint)
+    if base := adapter_base(name):
+        return _adapter(name, base, tokenizer, job)
+    if any(checkpoint.glob("*.safetensors")):
+        return _load(name, job, **job.model.hub_arguments(name))
+    hub = job.model.hub_arguments(name)
+    return _from_config(AutoConfig.from_pretrained(checkpoint, **hub), job)  # Trainer loads shards
+
+
+def pretrained_model(
+    name: str, tokenizer: PreTrainedTokenizerBase, original: PreTrainedTokenizerBase, job: Job
+) -> Any:
+    """`original` is the tokenizer as it was before --add_tokens."""
+    hub, rank = job.model.hub_arguments(name), job.adaptation.lora_rank
+    if base := adapter_base(name, **hub):
+        model = _adapter(name, base, tokenizer, job)
+        if rank not in (None, lora.rank_of(model)):
+            raise ValueError(f"{name} has the rank {lora.rank_of(model)}. Drop --lora_rank.")
+        return model
+
+    if rank:
+        lora.check_base(name, job)
+    config = AutoConfig.from_pretrained(job.model.config_name or name, **hub)
+    if not job.model.trust_remote_code:
+        _check_type(config.model_type, job)
+    own = _own_tokenizer(name, config.vocab_size, original, hub)
+    model = _load(name, job, frozen=bool(rank), config=config, **hub)
+    if added := grow(model, tokenizer, own or original):
+        check_it_runs(model, [0, *added[-7:]])
+    if rank and added and own is None:
+        raise ValueError(f"An adapter with new tokens needs a tokenizer in {name}. Save it there.")
+    return lora.with_new_adapter(model, added, job) if rank else model
+
+
+def _load(name: str, job: Job, **settings: Any) -> PreTrainedModel:
+    return whole_model(name, kind=job.task.auto_model, dtype=job.model.dtype, **settings)
+
+
+def _adapter(name: str, base: Base, tokenizer: PreTrainedTokenizerBase, job: Job) -> Any:
+    lora.check_base(base.name, job)
+    hub = job.model.hub_arguments(name)
+    saved = own_tokenizer(name, **hub)
+    hub["revision"] = base.revision
+    model = _load(base.name, job, frozen=True, **hub)
+    own = _own_tokenizer(base.name, model.config.vocab_size, tokenizer, hub)
+    if (saved or own or tokenizer).get_vocab() != tokenizer.get_vocab():
+        raise ValueError(
+            f"The adapter {name} cannot take other tokens than it was made with. Start from the "
+            "model that it was merged into."
+        )
+    grow(model, tokenizer, own)
+    return lora.with_saved_adapter(model, name, job)
+
+
+def _own_tokenizer(
+    name: str, embeddings: int, tokenizer: PreTrainedTokenizerBase, hub: dict[str, Any]
+) -> PreTrainedTokenizerBase | None:
+    """The model's, if it came with one. `tokenizer` must be that, perhaps with tokens added."""
+
+    def fills(candidate: PreTrainedTokenizerBase) -> bool:
+        return 0.9 * embeddings <= len(candidate) <= embeddings
+
+    own = own_tokenizer(name, **hub)
+    if own is not None and fills(own):
+        fits = own.get_vocab().items() <= tokenizer.get_vocab().items()
+    else:
+        own, fits = None, fills(tokenizer)
+    if not fits:
+        raise ValueError(
+            f"The tokenizer ({len(tokenizer):,} tokens) does not fit {name}, whose {embeddings:,} "
+            "ids stand for other tokens. Pass the model's own as --tokenizer_name."
+        )
+    return own
+
+
+def new_config(job: Job, length: int) -> PretrainedConfig:
+    arguments = job.model
+    if is_deepspeed_zero3_enabled():
+        raise ValueError(
+            "ZeRO stage 3 shards a new model before its weights can be set. Use stage 2 or FSDP, "
+            "or start from a saved model."
+        )
+    if arguments.config_name:
+        hub = arguments.hub_arguments(arguments.config_name)
+        return AutoConfig.from_pretrained(arguments.config_name, **hub)
+    model_type = arguments.model_type or job.task.model_types[0]
+    _check_type(model_type, job)
+    # Such small models underfit, and on a CPU dropout would take a fifth of their time.
+    underfit = ("tiny",) if arguments.recipe == "classic" else ("tiny", "mini")
+    size = arguments.model_size
+    return _sized_config(model_type, size, length, drops_out=size not in underfit)
+
+
+def _check_type(model_type: str, job: Job) -> None:
+    if model_type not in job.task.model_types:
+        raise ValueError(
+            f"The model type {model_type} is unknown as {job.task.kind}. Try "
+            f"{job.task.model_types[0]}, or another --objective."
+        )
+
+
+def new_model(
+    config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase, job: Job
+) -> PreTrainedModel:
+    arguments = job.model
+    config.vocab_size = len(tokenizer)
+    for token in ("pad", "bos", "eos", "cls", "sep", "mask"):
+        if hasattr(config, name := f"{token}_token_id"):
+            setattr(config, name, getattr(tokenizer, name))
+    if config.is_encoder_decoder and job.model.objective == "span_corruption":
+        config.decoder_start_token_id = tokenizer.pad_token_id
+        config.eos_token_id = tokenizer.eos_token_id or tokenizer.sep_token_id
+        if hasattr(config, "forced_eos_token_id"):
+            config.forced_eos_token_id = config.eos_token_id
+    if arguments.config_overrides:
+        try:
+            config.update_from_string(arguments.config_overrides)
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"Cannot apply --config_overrides {arguments.config_overrides}. Give name=value "
+                "pairs with commas between them, each a number, flag or text in config.json."
+            ) from None
+    return _from_config(config, job)
+
+
+def _from_config(config: PretrainedConfig, job: Job) -> PreTrainedModel:
+    return job.task.auto_model.from_config(
+        config, dtype=getattr(torch, job.model.dtype), trust_remote_code=job.model.trust_remote_code
+    )
+
+
+def _sized_config(model_type: str, size: str, length: int, *, drops_out: bool) -> PretrainedConfig:
+    layers, width, heads = MODEL_SIZES[size]
+    dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    sizes: dict[str, Any] = {"num_hidden_layers": layers, "num_attention_heads": heads}
+    sizes["max_position_embeddings"] = max(512, length) + (0 if model_type == "bert" else 2)
+    if model_type in ("t5", "mt5"):
+        sizes = {"num_layers": layers, "num_heads": heads, "d_model": width, "d_ff": 4 * width}
+        sizes, dropout = sizes | {"d_kv": width // heads}, {"dropout_rate": 0.0}
+    elif model_type in ("bart", "mbart"):
+        each = {"layers": layers, "attention_heads": heads, "ffn_dim": 4 * width}
+        sizes = {f"{half}_{name}": each[name] for half in ("encoder", "decoder") for name in each}
+        sizes |= {"d_model": width, "max_position_embeddings": max(512, length)}
+        dropout = {"dropout": 0.0}
+    else:
+        sizes |= {"hidden_size": width, "intermediate_size": 4 * width}
+    try:
+        return AutoConfig.for_model(model_type, **sizes, **{} if drops_out else dropout)
+    except Exception as error:  # each architecture has checks, and kinds of error, of its own
+        raise ValueError(
+            f"--model_type {model_type} cannot be sized by layers, width and heads ({error}). "
+            "Save a configuration for it, and pass that as --config_name."
+        ) from None
+
+
+@torch.no_grad()
+def check_it_runs(model: PreTrainedModel, ids: list[int]) -> None:
+    """Some architectures take any sizes, and fail only on their first batch."""
+    if is_deepspeed_zero3_enabled():  # whose weights are in pieces until training begins
+        return
+    try:
+        logits = logits_for(model.eval(), torch.tensor([ids]))
+        if logits.shape[-1] <= max(ids) or not logits.isfinite().all():
+            raise ValueError("some ids get no finite logit")
+    except Exception as error:
+        raise ValueError(
+            f"A {model.config.model_type} model does not run on token ids with this configuration "
+            f"({type(error).__name__}: {error}). Try --config_overrides or --config_name."
+        ) from None
+    model.train()

@@ -1,0 +1,115 @@
+"""How a run starts and learns, where the flags leave that open."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Trainer, TrainingArguments, get_scheduler
+
+from ...collators.base import Collator
+from ...models.attention_init import is_known, start_locally
+from ...models.count_init import SAMPLE_TOKENS, sample, start_from_sample
+from ...models.muon import default_rate, has_muon, muon_optimizer
+from .. import distributed
+from ..arguments import Job
+from ..checkpoints.record import Record
+from . import lora
+
+PRETRAINED_LEARNING_RATE = 5e-5
+LORA_LEARNING_RATE = 5e-4
+TINY_LEARNING_RATE = 2e-3  # for a new model of width 128. It falls to 1.4e-4 at BERT-base's 768.
+
+
+def _counts(job: Job, model: Any) -> bool:
+    return job.model.recipe == "counts" and not job.model.model_name_or_path and is_known(model)
+
+
+def start(model: Any, collator: Collator, rows: Any, log_frequencies: Tensor, job: Job) -> None:
+    """Set a new model's weights. One rank takes the sample, so that all count the same."""
+    if not _counts(job, model):
+        start_locally(model, log_frequencies)
+        return
+    is_first = job.training.process_index == 0
+    (sequences,) = distributed.run_on(is_first, lambda: sample(rows, collator, SAMPLE_TOKENS))
+    start_from_sample(model, sequences, log_frequencies)
+
+
+def chosen(record: Record, job: Job, model: Any) -> Record:
+    """The record of a new run. Muon needs whole matrices, and torch 2.9."""
+    counts = _counts(job, model)
+    own_optimizer = "optim" in job.given or distributed.sharding(job.training)
+    return replace(record, counts=counts, muon=counts and has_muon() and not own_optimizer)
+
+
+def set_defaults(job: Job, record: Record, model: Any) -> None:
+    """By the record and not the flags, so that a resumed run carries on as it began."""
+    if record.muon and "optim" in job.given:
+        warnings.warn("--optim is new, but the checkpoint's Muon stays.", stacklevel=2)
+    defaults: dict[str, Any] = {"learning_rate": _learning_rate(job, record, model)}
+    for name in defaults.keys() - job.given.keys():
+        setattr(job.training, name, defaults[name])
+
+
+def _learning_rate(job: Job, record: Record, model: Any) -> float:
+    if lora.is_adapted(model):
+        return LORA_LEARNING_RATE
+    if job.model.model_name_or_path:
+        return PRETRAINED_LEARNING_RATE
+    if record.muon:
+        return default_rate(model)
+    return TINY_LEARNING_RATE * min(128 / model.config.hidden_size, 1) ** 1.5
+
+
+def optimizer(model: Any, args: TrainingArguments) -> torch.optim.Optimizer:
+    adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    return muon_optimizer(model, args.learning_rate, weight_decay=args.weight_decay, **adam)
+
+
+_DECAY = 0.1  # the share of the steps, in warmup_stable_decay
+
+
+def scheduler_settings(args: TrainingArguments, steps: int) -> dict[str, object]:
+    given = dict(args.lr_scheduler_kwargs or {})
+    if args.lr_scheduler_type == "warmup_stable_decay":
+        given.setdefault("num_decay_steps", max(round(steps * _DECAY), 1))
+    return given
+
+
+def check_scheduler(args: TrainingArguments) -> None:
+    """Build the schedule on a stand-in, since Trainer does so only after the data is prepared."""
+    name = args.lr_scheduler_type.value
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate)
+    try:
+        get_scheduler(name, optimizer, 1, 100, scheduler_settings(args, 100))
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"--lr_scheduler_type {name} cannot be set up ({error}). Give its settings as JSON in "
+            "--lr_scheduler_kwargs."
+        ) from None
+
+
+def rescale(trainer: Trainer, *, rate_was_given: bool) -> None:
+    """A checkpoint brings its own learning rate. Put one that was given in its place."""
+    scheduler, args = trainer.lr_scheduler, trainer.args
+    if not isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
+        if rate_was_given:
+            warnings.warn("This schedule keeps the checkpoint's learning rate.", stacklevel=2)
+        return
+    saved = scheduler.base_lrs[0]
+    if not rate_was_given:
+        args.learning_rate = float(saved)
+    elif saved != args.learning_rate:
+        scheduler.base_lrs = [
+            args.learning_rate * (r / saved if saved else 1) for r in scheduler.base_lrs
+        ]
+        scheduler.last_epoch -= 1
+        scheduler.step()  # to the same step again, at the new rate
+        warnings.warn(
+            f"--learning_rate is {args.learning_rate:g}, and was {saved:g} in the checkpoint. The "
+            "new one is used from here on, at the same point of the schedule.",
+            stacklevel=2,
+        )

@@ -1,0 +1,203 @@
+"""The command's Trainer. It saves through the checkpoint manager, and never non-finite weights."""
+
+from __future__ import annotations
+
+import copy
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+from transformers import TrainerCallback, TrainerControl, TrainerState
+
+from .. import compat
+from ..compat import overriding
+from ..evaluation.metrics import Measurement
+from ..training.trainer import MLMTrainer
+from . import distributed, signals
+from .callbacks import Streak, is_finite, is_sound
+from .checkpoints.files import ARGUMENTS
+from .checkpoints.manager import CheckpointManager
+from .checkpoints.record import BEFORE, STATE
+from .setup import lora, recipe
+from .setup.data import Data
+from .setup.recipe import scheduler_settings
+from .setup.tokenizer import make_portable
+
+_PROBE = 64  # tokens on which a model is tried before it is saved
+
+
+def unweighted(collator: Any) -> Any:
+    twin = copy.copy(collator)
+    if twin.options.token_weights:
+        twin.token_weights = None
+    return twin
+
+
+class Evaluator(MLMTrainer):
+    """Its evaluation favours no token, so that runs with different weights compare."""
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
+        with overriding(self, data_collator=unweighted(self.data_collator)):
+            return super().get_eval_dataloader(eval_dataset)
+
+
+class RunTrainer(compat.OwnCheckpoints, Evaluator):
+    model: Any
+    optimizer: Any
+    before: Measurement | None = None  # a pretrained model's evaluation before training
+
+    def __init__(self, manager: CheckpointManager, data: Data, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.manager, self.data = manager, data
+        if self.is_deepspeed_enabled:  # or stage 3 would save a model with no weights
+            config = self.accelerator.state.deepspeed_plugin.deepspeed_config
+            zero = config.get("zero_optimization", {})
+            zero["stage3_gather_16bit_weights_on_model_save"] = True
+        self.guard = Guard(self)
+        self.add_callback(self.guard)
+        self.saved_step = 0
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with signals.deferring_termination(self.guard.request):
+            return super().train(*args, **kwargs)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        if self.optimizer is None and self.manager.record.muon:
+            self.optimizer = recipe.optimizer(self.model, self.args)
+        return super().create_optimizer(*args, **kwargs)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        with overriding(
+            self.args, lr_scheduler_kwargs=scheduler_settings(self.args, num_training_steps)
+        ):
+            return super().create_scheduler(num_training_steps, optimizer)
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        return _with_steady_workers(super().get_train_dataloader())
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
+        return _with_steady_workers(super().get_eval_dataloader(eval_dataset))
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Tensor | None]:
+        # Resumed at its end, Trainer would take one step more.
+        if self.state.global_step >= self.state.max_steps or self.control.should_training_stop:
+            self.control.should_training_stop = True
+            return [], None
+        return super().get_batch_samples(*args, **kwargs)
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+        self.guard.probe = inputs["input_ids"][:1, :_PROBE]
+        loss = super().training_step(model, inputs, *args, **kwargs)
+        self.guard.losses.append(loss)
+        return loss
+
+    def save_checkpoint(self) -> None:
+        if not self.guard.streak.is_suspect:
+            self.save_checkpoint_now()
+
+    def save_checkpoint_now(self) -> None:
+        self.guard.check_model()
+        self.manager.save_checkpoint(self.state, self._write_checkpoint, self._complete_checkpoint)
+        self.saved_step = self.state.global_step
+
+    def _write_checkpoint(self, folder: Path) -> None:
+        with overriding(self.args, output_dir=str(folder.parent)):
+            compat.write_checkpoint(self)
+        if self.state.best_model_checkpoint == str(folder):
+            self.state.best_model_checkpoint = str(self.manager.path / folder.name)
+
+    def _complete_checkpoint(self, folder: Path) -> None:
+        if self.before is not None:
+            self.before.save(folder / BEFORE)
+        self.data.save_split(folder)
+        self.complete(folder)
+
+    def write_model(self, folder: Path) -> None:
+        """The model in one piece, on which every rank must help if it is sharded."""
+        if self.is_fsdp_enabled:
+            self.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
+        self.save_model(str(folder))
+
+    def merge_adapter(self) -> None:
+        self.model = self.model_wrapped = self.model.merge_and_unload()
+
+    def complete(self, folder: Path) -> None:
+        """Add what Trainer leaves out of a sharded save, and correct what it wrote."""
+        if not (lora.is_adapted(self.model) or (folder / "config.json").exists()):
+            self.model.config.save_pretrained(folder)
+            self.processing_class.save_pretrained(folder)
+        make_portable(folder)
+        torch.save(self.args, folder / ARGUMENTS)
+        self.state.save_to_json(folder / STATE)
+
+
+class Guard(TrainerCallback):
+    """Agrees among the ranks, once a step, on whether the step is finite and whether to stop."""
+
+    def __init__(self, trainer: RunTrainer) -> None:
+        self.trainer = trainer
+        self.request = signals.Request()
+        self.streak = Streak(scaled=trainer.accelerator.mixed_precision == "fp16")
+        self.losses: list[Tensor] = []
+        self.probe: Tensor | None = None
+        self._stopping = False
+
+    def on_train_begin(self, args: Any, state: TrainerState, *rest: Any, **kwargs: Any) -> None:
+        self.trainer.saved_step = state.global_step
+
+    def on_pre_optimizer_step(self, args: Any, state: TrainerState, *rest: Any, **_: Any) -> None:
+        model = self.trainer.model
+        finite = is_finite([*self.losses, *(weight.grad for weight in model.parameters())])
+        self.losses.clear()
+        broken, self._stopping = distributed.on_any(not finite, self.request.made)
+        self.streak.note(state.global_step + 1, finite=not broken)
+        if self.streak.is_hopeless:
+            self._diverged()
+        if broken and not self.streak.scaled:  # the scaler skips the step itself
+            model.zero_grad(set_to_none=True)
+
+    def on_step_end(
+        self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        control.should_training_stop |= self._stopping
+
+    def on_epoch_end(
+        self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        """The last step is saved too, so that a kill in the closing evaluation loses nothing."""
+        if not control.should_training_stop:
+            return
+        if self.streak.is_suspect and not self._stopping:
+            self._diverged()
+        will_be_saved = control.should_save and not self._stopping
+        if self.trainer.saved_step != state.global_step and not will_be_saved:
+            self.trainer.save_checkpoint_now()
+        if self._stopping:
+            raise signals.Terminated(
+                f"Stopped at step {state.global_step}. {self.trainer.manager.way_back()}"
+            )
+
+    def check_model(self) -> None:
+        if self.probe is not None:
+            sound = is_sound(self.trainer.model, self.probe.to(self.trainer.args.device))
+            if any(distributed.on_any(not sound)):
+                self._diverged()
+
+    def _diverged(self) -> NoReturn:
+        trainer, streak = self.trainer, self.streak
+        step = streak.first if streak.length else trainer.state.global_step
+        precision = ", or use --bf16 in place of fp16" if streak.scaled else ""
+        raise FloatingPointError(
+            f"Training diverged at step {step}: the loss or its gradient is no longer finite, and "
+            f"nothing was saved since. Lower --learning_rate from {trainer.args.learning_rate:.3g}"
+            f"{precision}. {trainer.manager.way_back()}"
+        )
+
+
+def _with_steady_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
+    inner = compat.torch_loader(loader)
+    inner.worker_init_fn = partial(signals.start_worker, inner.worker_init_fn)
+    return loader

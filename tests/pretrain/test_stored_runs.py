@@ -1,0 +1,76 @@
+"""Runs that format 2 stored carry on as they began. Fix the code, never the stored files."""
+
+import json
+import shutil
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from jobs import batches, saved, workplace  # noqa: F401
+from support import ROOT, contents
+
+from mlm_collator.pretrain import main
+
+STORED = ROOT / "tests" / "released" / "version_2"
+RESUME = "--resume_from_checkpoint"
+
+pytestmark = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
+
+
+def stored_run(name):
+    """Lay out the run as a kill after step 4 left it, and return what the unbroken run did."""
+    for file in ("a.txt", "b.txt"):
+        shutil.copy(STORED / file, file)
+    shutil.copytree(STORED / "model", "model")
+    shutil.copytree(STORED / name / "checkpoint-4", "out/checkpoint-4")
+    return json.loads((STORED / name / "run.json").read_text())
+
+
+def train(run, flags):
+    main(f"{run['flags']} --cache_dir=cache --output_dir=out {flags}".split())
+
+
+@pytest.mark.parametrize("name", ["muon", "stream", "lora"])
+@pytest.mark.parametrize("how", ["", "auto --overwrite_output_dir"])
+def test_a_checkpoint_resumes_on_its_rows_and_its_split(name, how, batches):  # noqa: F811
+    run = stored_run(name)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(checkpoint|saved state|held against)")
+        train(run, f"{RESUME} {how}")
+    assert [batch["input_ids"].tolist() for batch in batches] == run["batches"]
+    results = saved("all_results")
+    assert {key: results[key] for key in run["scores"]} == pytest.approx(
+        run["scores"] | {"train_loss": results["train_loss"]}, abs=2e-3
+    )
+
+
+def test_a_checkpoint_keeps_its_split_in_the_next_format_and_takes_no_validation_file():
+    run = stored_run("muon")
+    Path("held.txt").write_text("the red fox")
+    for _ in ("from format 2", "from the checkpoint that this wrote"):
+        with pytest.raises(SystemExit, match="held-out text differs"):
+            train(run, f"{RESUME} --overwrite_output_dir --validation_file held.txt")
+        train(run, f"{RESUME} --overwrite_output_dir")
+        assert saved("all_results")["baseline_loss"] == pytest.approx(
+            run["scores"]["baseline_loss"]
+        )
+    assert saved("mlm_run")["format_version"] == 3
+
+
+def test_a_checkpoint_resumes_on_a_moved_corpus_and_says_what_it_cannot_check():
+    run = stored_run("muon")
+    shutil.move("b.txt", "c.txt")
+    with pytest.warns(UserWarning, match="does not record its validation data"):
+        train(run, f"{RESUME} --train_file a.txt c.txt")
+    assert saved("all_results")["baseline_loss"] == pytest.approx(run["scores"]["baseline_loss"])
+
+
+def test_a_finished_run_is_still_finished(capsys):
+    run = stored_run("muon")
+    train(run, f"--output_dir=model {RESUME} auto --overwrite_output_dir")
+    assert "finished already" in capsys.readouterr().out
+    Path("a.txt").write_text("the red fox")
+    with pytest.raises(SystemExit, match="the corpus differs"):
+        train(run, f"--output_dir=model {RESUME} auto")
+    assert contents(Path("model")) == contents(STORED / "model")
