@@ -22,12 +22,15 @@ from transformers import (
     DataCollatorForLanguageModeling,
     Trainer,
     TrainingArguments,
+    set_seed,
 )
 
-from mlm_collator import score
+from mlm_collator import MLMTrainer, score
+from mlm_collator.models.attention_init import start_locally
 from mlm_collator.models.loading import load_masked_lm, tokenizer_of
 from mlm_collator.pretrain import main as train
 from mlm_collator.pretrain.arguments import parse
+from mlm_collator.pretrain.report import scores
 from mlm_collator.pretrain.setup.build import set_up
 
 from .results import print_table
@@ -37,7 +40,7 @@ ENGLISH, ARABIC = (
     f"--train_file {{data}}/{code}_train.txt --validation_file {{data}}/{code}_valid.txt"
     for code in ("en", "ar")
 )
-SCHEDULE, CLASSIC = "--rate_schedule 0:0.4 1:0.2", "--recipe classic"
+SCHEDULE = "--rate_schedule 0:0.4 1:0.2"
 PAIRED = {
     "tiny": f"{ENGLISH} --max_steps 2000",
     "tiny, 8,000 steps": f"{ENGLISH} --max_steps 8000",
@@ -48,14 +51,14 @@ PAIRED = {
 }
 RUNS = {
     **PAIRED,
-    **{f"{name}, classic": f"{flags} {CLASSIC}" for name, flags in PAIRED.items()},
+    **{f"{name}, classic": flags for name, flags in PAIRED.items()},
     **{f"tiny, seed {seed}": f"{PAIRED['tiny']} --seed {seed}" for seed in (1, 2)},
     "tiny, 400 steps": f"{ENGLISH} --max_steps 400",
     "tiny, schedule": f"{PAIRED['tiny']} {SCHEDULE}",
     "mini, schedule": f"{ENGLISH} --max_steps 1000 --model_size mini {SCHEDULE}",
-    "stock": f"{ENGLISH} --max_steps 600 {CLASSIC}",
+    "stock": f"{ENGLISH} --max_steps 600",
 }
-DRAWN = {"stock": "stock BERT and Trainer", "tiny, classic": "--recipe classic", "tiny": "default"}
+DRAWN = {"stock": "stock BERT and Trainer", "tiny, classic": "classic recipe", "tiny": "default"}
 ON_BLIMP = ("tiny", "tiny, classic", "mini, schedule")
 
 
@@ -72,7 +75,8 @@ def _run(name: str, data: Path) -> dict[str, Any]:
         flags = [word.format(data=data) for word in RUNS[name].split()]
         flags += [f"--output_dir={folder}/out", f"--cache_dir={folder}", "--max_seq_length=64"]
         flags += ["--preprocessing_num_workers=1", "--save_strategy=no", "--disable_tqdm=true"]
-        result = _stock(flags) if name == "stock" else _ours(flags, Path(folder, "out"))
+        run = _stock if name == "stock" else _classic if name.endswith("classic") else _ours
+        result = run(flags, Path(folder, "out"))
         if name in ON_BLIMP:
             result["blimp"] = _blimp(f"{folder}/out", data)
     seconds = min(times.values(), key=len)
@@ -82,14 +86,31 @@ def _run(name: str, data: Path) -> dict[str, Any]:
 
 def _ours(flags: list[str], out: Path) -> dict[str, Any]:
     train(flags)
-    scores, state = (
+    found, state = (
         json.loads((out / f"{n}.json").read_bytes()) for n in ("all_results", "trainer_state")
     )
-    gain = scores["baseline_masked_loss"] - scores["eval_masked_loss"]
+    gain = found["baseline_masked_loss"] - found["eval_masked_loss"]
     return {"gain": gain, "history": state["log_history"]}
 
 
-def _stock(flags: list[str]) -> dict[str, Any]:
+def _classic(flags: list[str], out: Path) -> dict[str, Any]:
+    """The same rows, with random embeddings, attention that starts at the neighbours, and AdamW."""
+    job = parse(flags)
+    setup = set_up(job, None)
+    set_seed(job.training.seed)
+    model, rows = type(setup.model)(setup.model.config), setup.corpus
+    assert setup.log_frequencies is not None
+    start_locally(model, setup.log_frequencies)
+    job.training.learning_rate = 2e-3
+    trainer = MLMTrainer(model, job.training, setup.collator, rows.train, rows.validation)
+    trainer.train()
+    trainer.save_model(str(out))
+    found = scores.score(trainer, setup).flat()
+    gain = found["baseline_masked_loss"] - found["eval_masked_loss"]
+    return {"gain": gain, "history": trainer.state.log_history}
+
+
+def _stock(flags: list[str], out: Path) -> dict[str, Any]:
     """The same rows and sizes, with transformers' own starting weights, collator and Trainer."""
     job = parse(flags)
     setup = set_up(job, None)
@@ -101,7 +122,7 @@ def _stock(flags: list[str]) -> dict[str, Any]:
         "use_cpu",
     )
     args = TrainingArguments(
-        job.training.output_dir,
+        str(out),
         learning_rate=2e-3,
         save_strategy="no",
         disable_tqdm=True,
@@ -116,8 +137,8 @@ def _stock(flags: list[str]) -> dict[str, Any]:
 def _blimp(model: str, data: Path) -> float:
     lines = (data / "blimp.tsv").read_text(encoding="utf-8").splitlines()[1::3]
     texts = [text for line in lines for text in line.split("\t")[1:]]
-    scores = score(load_masked_lm(model), tokenizer_of(model), texts, progress=False)
-    return float(np.greater(*scores.log_likelihoods.reshape(-1, 2).T).mean())
+    scored = score(load_masked_lm(model), tokenizer_of(model), texts, progress=False)
+    return float(np.greater(*scored.log_likelihoods.reshape(-1, 2).T).mean())
 
 
 def _draw(results: dict[str, Any], path: Path) -> None:

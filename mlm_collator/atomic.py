@@ -1,4 +1,4 @@
-"""Changes to a folder that a kill, at any moment, leaves either done or not begun."""
+"""Atomic changes to a folder: a kill at any moment leaves each either done or not begun."""
 
 from __future__ import annotations
 

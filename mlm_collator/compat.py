@@ -1,4 +1,4 @@
-"""Every private or undocumented name of transformers, Accelerate, `datasets` and torch that we use.
+"""Every private or undocumented name of another library that we use.
 
 Each says why no public hook will do, and has a test that fails when it moves. Reading a name that
 is gone raises by itself. Setting or overriding one would do nothing, so `require` checks it first.
@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 if TYPE_CHECKING:
-    from argparse import ArgumentParser
+    from argparse import Action, ArgumentParser
 
     import datasets
     from accelerate import Accelerator
@@ -190,6 +190,11 @@ def set_title(parser: ArgumentParser, title: str) -> None:
     parser._optionals.title = title
 
 
+def actions(parser: ArgumentParser) -> list[Action]:
+    """A parser's flags. argparse can list them only as help text."""
+    return parser._actions
+
+
 # Accelerate
 
 
@@ -211,6 +216,12 @@ def stay_on_host(loader: Any) -> None:
     """Trainer prepares its loaders with no way to pass `device_placement=False`."""
     require(loader, "device")
     loader.device = None
+
+
+def pin_epoch(loader: Any, epoch: Callable[[], int]) -> None:
+    """Have a prepared loader take `epoch()`, whichever epoch Trainer tells it."""
+    set_epoch = loader.set_epoch
+    loader.set_epoch = lambda _: set_epoch(epoch())
 
 
 def skip_batches(loader: Any, count: int) -> None:

@@ -109,6 +109,12 @@ def test_stay_on_host():
     assert next(iter(loader)).is_cpu
 
 
+def test_pin_epoch(loader):
+    compat.pin_epoch(loader, lambda: 7)
+    loader.set_epoch(1)
+    assert loader.iteration == 7
+
+
 def test_skip_batches(loader):
     compat.skip_batches(loader, 2)
     assert [int(batch) for batch in loader] == [12]
@@ -139,7 +145,7 @@ def test_no_other_file_names_what_a_library_keeps_private():
     defined |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
     defined |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
     used = {node.attr for node in attributes if re.match("_[a-z]", node.attr)}
-    assert used - defined <= {"_replace", "_asdict", "_actions", "_exit"}
+    assert used - defined <= {"_replace", "_asdict", "_exit"}
     assert {name for name in defined if re.match("_[a-z]", name)} & set(dir(Trainer)) == set()
 
 

@@ -93,7 +93,9 @@ def _audit(
     import torch
     from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
-    from .. import MLMCollator, audit, explain
+    from ..collators.mlm import MLMCollator
+    from ..inspection.audit import audit
+    from ..inspection.explain import explain
 
     torch.manual_seed(seed)
     loaded = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)

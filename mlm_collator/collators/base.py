@@ -392,8 +392,8 @@ class Collator:
             arguments: `revision`, `subfolder`, `token`, `cache_dir`, `local_files_only` and
                 `force_download`. Any argument of the constructor overrides what was saved.
         """
-        where = {key: arguments.pop(key) for key in hub.PLACE_ARGUMENTS if key in arguments}
-        place = hub.Place.named(pretrained_model_name_or_path, **where)
+        where = {key: arguments.pop(key) for key in hub.LOCATION_ARGUMENTS if key in arguments}
+        place = hub.Location.named(pretrained_model_name_or_path, **where)
         settings = hub.load_settings(place, cls.options_type, cls._class_names())
         tokenizer = arguments.pop("tokenizer", None)
         if tokenizer is None:

@@ -1,1 +1,1 @@
-"""Users' files -> texts -> rows, for both commands."""
+"""Reads users' files into texts, splits them, and tokenizes them into rows."""

@@ -1,4 +1,4 @@
-"""A cache that is keyed by content, and whose entries appear whole or not at all."""
+"""A cache that is keyed by content, and whose entries are written atomically."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What tokens a source's rows hold, and whether the tokenizer suits them."""
+"""Token counts of a source's rows, and a warning if many tokens are unknown."""
 
 from __future__ import annotations
 
@@ -34,13 +34,13 @@ class Census(NamedTuple):
         return cls(counts, longest, rows)
 
     def unknown(self, vocabulary: Vocabulary) -> tuple[int, int]:
-        """The unknown tokens, and all that stand for text."""
+        """The number of unknown tokens, and the number of all tokens that stand for text."""
         unknown = 0 if vocabulary.unknown_id is None else self.counts[vocabulary.unknown_id]
         return int(unknown), int(self.counts[~vocabulary.is_delimiter].sum())
 
 
 def check_unknown(files: Mapping[str, tuple[int, int]]) -> None:
-    """Warn of each file that the tokenizer does not suit, given its unknown tokens and all."""
+    """Warn of each file with many unknown tokens, given (unknown, all) for each."""
     if all(unknown == tokens for unknown, tokens in files.values()):
         raise ValueError("The corpus has no token that the tokenizer knows. Check both.")
     poor = [name for name, (unknown, tokens) in files.items() if unknown > _TOLERATED * tokens]

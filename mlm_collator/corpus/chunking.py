@@ -1,4 +1,4 @@
-"""Texts -> rows: blocks of running text, a text a row, or several texts packed into one."""
+"""Chunks texts into rows: blocks of running text, a text a row, or several packed into one."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Tokenized(NamedTuple):
 
 @dataclass(frozen=True)
 class Passages:
-    """Cuts long texts where a `Layout` does, for those who have no tokenizer yet."""
+    """Cuts long texts where a `RowFormat` would, before there is a tokenizer."""
 
     size: int  # in characters, roughly
     first_only: bool
@@ -53,7 +53,7 @@ class Passages:
             yield from passages[:1] if self.first_only else passages
 
 
-class Layout:
+class RowFormat:
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
@@ -75,7 +75,7 @@ class Layout:
         return digest(self._encode.identity, shape, special, self._line_breaks)
 
     def pieces(self, text: str) -> list[str]:
-        """What to tokenize of a text."""
+        """The parts of a text to tokenize: a long one is cut first."""
         if self._line_breaks:
             return list(cut(text + "\n", self._piece_size))
         pieces = [text]

@@ -52,7 +52,7 @@ class Reading:
 
 
 def tidy(cells: Iterable[str | None], reading: Reading) -> Iterator[str]:
-    """Drop null and blank cells, and what an editor may have added to the others."""
+    """Drop null and blank cells, and strip what an editor may have added to the others."""
     for cell in cells:
         if cell and (text := cell.removeprefix("\ufeff").rstrip()):
             start = len(text) - len(text.lstrip())

@@ -1,4 +1,4 @@
-"""Sources -> tokenized rows for training and for evaluation, prepared once and mapped from disk."""
+"""Tokenizes sources into training and validation rows, which are cached and memory-mapped."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from ..ragged import Array
 from ..vocabulary import Vocabulary
 from .cache import Cache
 from .census import Census, check_unknown
-from .chunking import Layout, Tokenized
-from .selection import Corpus, Selection, concatenated, fair_shares, mixture, select, spread
+from .chunking import RowFormat, Tokenized
+from .selection import Corpus, RowSelection, concatenated, fair_shares, mixture, select, spread
 from .sources import Source, Sources, Table
 from .split import NO_SPLIT, Split, first_rows, held_out_rows
 from .workers import in_parallel
@@ -33,7 +33,7 @@ _SIDES = "train.arrow", "held_out.arrow"
 
 
 @dataclass(frozen=True)
-class Rows:
+class SourceRows:
     """Rows of one source, with a key that stands for their content."""
 
     name: str
@@ -44,7 +44,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def at(self, indices: Array, *how: object) -> Rows:
+    def at(self, indices: Array, *how: object) -> SourceRows:
         return replace(self, dataset=select(self.dataset, indices), key=(self.key, *how))
 
     def tables(self) -> Iterator[pa.Table]:
@@ -61,13 +61,13 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Preparation:
-    layout: Layout
+    layout: RowFormat
     vocabulary: Vocabulary
     cache: Cache
     workers: int = 1
     quiet: bool = False
 
-    def corpus(self, sources: Sources, selection: Selection, *, evaluates: bool) -> Corpus:
+    def corpus(self, sources: Sources, selection: RowSelection, *, evaluates: bool) -> Corpus:
         """Tokenize both sides of the split, pack, apply the limits and mix."""
         unknown: dict[str, tuple[int, int]] = {}
         sides = [self._tokenized(source, selection, unknown) for source in sources.train]
@@ -100,14 +100,14 @@ class Preparation:
         return Corpus(mixed, evaluated, by_source, counts, longest)
 
     def _tokenized(
-        self, source: Source, selection: Selection, unknown: dict[str, tuple[int, int]]
-    ) -> list[Rows]:
+        self, source: Source, selection: RowSelection, unknown: dict[str, tuple[int, int]]
+    ) -> list[SourceRows]:
         """A source's training and held-out rows. Each file's unknown tokens go into `unknown`."""
         split, content = selection.split, self.cache.identity(source)
         if source.is_tokenized:
             saved = [part.dataset for part in source.parts if isinstance(part, Table)]
             dataset, sizes = datasets.concatenate_datasets(saved), np.array(list(map(len, saved)))
-            rows = Rows(source.name, dataset, content, sizes)
+            rows = SourceRows(source.name, dataset, content, sizes)
             unknown[source.name] = self._census(rows).unknown(self.vocabulary)
             held_out = self._held_out(source, split)
             sides = [rows.at(np.flatnonzero(held_out == s), split.identity, s) for s in (0, 1)]
@@ -118,7 +118,7 @@ class Preparation:
             for part, *pair in zip(source.parts, *totals[2:], strict=True):
                 unknown[part.name] = tuple(pair)
             sides = [
-                Rows(source.name, _load(entry / name), (key, name), sizes)
+                SourceRows(source.name, _load(entry / name), (key, name), sizes)
                 for name, sizes in zip(_SIDES, totals[:2], strict=True)
             ]
         return [r if selection.by_file else replace(r, sizes=r.sizes.sum()[None]) for r in sides]
@@ -147,7 +147,9 @@ class Preparation:
             bar.total = bar.n
         (folder / _FILES).write_text(json.dumps(totals.tolist()))
 
-    def _finished(self, sources: list[Rows], limit: int | None, evenly: bool = False) -> list[Rows]:
+    def _finished(
+        self, sources: list[SourceRows], limit: int | None, evenly: bool = False
+    ) -> list[SourceRows]:
         """Packed, and cut to `limit`: the first rows of a single file, unless `evenly` is set."""
         if self.layout.kind == "packed":
             sources = [self._packed(rows) if len(rows) else rows for rows in sources]
@@ -159,7 +161,7 @@ class Preparation:
             for rows, n in zip(sources, counts, strict=True)
         ]
 
-    def _packed(self, rows: Rows) -> Rows:
+    def _packed(self, rows: SourceRows) -> SourceRows:
         def pack(folder: Path) -> None:
             tables = in_parallel(self.layout.pack, rows.tables(), self.workers)
             total = -(-len(rows) // WINDOW)
@@ -168,7 +170,7 @@ class Preparation:
         key = rows.key, self.layout.identity(), self.layout.length, self.vocabulary.pad_id
         return replace(rows, dataset=_load(self.cache.entry("packed", key, pack) / _ROWS), key=key)
 
-    def _census(self, rows: Rows) -> Census:
+    def _census(self, rows: SourceRows) -> Census:
         def count(folder: Path) -> None:
             np.savez(folder / _CENSUS, *Census.of(rows.tables(), self.vocabulary))
 
@@ -181,7 +183,7 @@ class Preparation:
         return tqdm(items, label, disable=self.quiet, dynamic_ncols=True, **style)
 
 
-def _windows(source: Source, layout: Layout, split: Split) -> Iterator[Window]:
+def _windows(source: Source, layout: RowFormat, split: Split) -> Iterator[Window]:
     filling = [Window(side, [], []) for side in (0, 1)]
     for number, part in enumerate(source.parts):
         for piece in chain.from_iterable(map(layout.pieces, part)):
@@ -194,12 +196,14 @@ def _windows(source: Source, layout: Layout, split: Split) -> Iterator[Window]:
     yield from (window for window in filling if window.pieces)
 
 
-def _tokenize_window(layout: Layout, window: Window) -> tuple[int, Array, int, Tokenized]:
+def _tokenize_window(layout: RowFormat, window: Window) -> tuple[int, Array, int, Tokenized]:
     size = sum(len(piece.encode()) for piece in window.pieces)
     return window.side, np.array(window.files), size, layout.tokenize(window.pieces)
 
 
-def _split_first_rows(sources: list[Rows], percentage: float) -> tuple[list[Rows], list[Rows]]:
+def _split_first_rows(
+    sources: list[SourceRows], percentage: float
+) -> tuple[list[SourceRows], list[SourceRows]]:
     train, validation = [], []
     for rows in sources:
         held_out, how = first_rows(rows.sizes, percentage), (percentage, len(rows.sizes))
@@ -208,7 +212,7 @@ def _split_first_rows(sources: list[Rows], percentage: float) -> tuple[list[Rows
     return train, validation
 
 
-def _mixed(sources: list[Rows], weights: list[float]) -> list[Rows]:
+def _mixed(sources: list[SourceRows], weights: list[float]) -> list[SourceRows]:
     for rows, weight in zip(sources, weights, strict=True):
         if weight and not len(rows):
             raise ValueError(f"{rows.name} has a weight but no training rows. Give it 0, or text.")

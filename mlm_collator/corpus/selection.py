@@ -1,4 +1,4 @@
-"""Which rows train and which evaluate: the settings, the result, and the arithmetic between."""
+"""Selects the rows to train and evaluate on: limits, and the mixture of sources."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .split import NO_SPLIT, Split, shares
 
 
 @dataclass(frozen=True)
-class Selection:
+class RowSelection:
     split: Split = NO_SPLIT  # what the training sources leave out
     weights: Sequence[float] | None = None  # each training source's share of the rows
     max_train: int | None = None

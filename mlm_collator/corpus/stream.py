@@ -1,8 +1,8 @@
-"""Sources -> rows that are read and tokenized during training.
+"""Streaming: rows that are read and tokenized during training.
 
 A reader is one loader's worker on one rank. It takes its own pieces of the files, a window of text
-at a time, and shuffles each window's rows. So its place is a few numbers, from which it can carry
-on without reading what came before. A shuffle buffer, by contrast, is lost with the process.
+at a time, and shuffles each window's rows. So its position is a few numbers, from which it can
+resume without reading what came before. A shuffle buffer, by contrast, is lost with the process.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ..vocabulary import Vocabulary
 from .census import Census, check_unknown
-from .chunking import Layout
-from .selection import Corpus, Selection, concatenated
+from .chunking import RowFormat
+from .selection import Corpus, RowSelection, concatenated
 from .sources import Part, Source, Sources
 from .split import NO_SPLIT, Split, shares
 
@@ -37,7 +37,7 @@ _DRAWS = 1024  # sources that are chosen together
 
 
 @dataclass
-class Place:
+class ReadPosition:
     """Where a window begins, and how many rows were given before it and of it."""
 
     round: int = 0
@@ -57,14 +57,14 @@ class Pool:
 
     name: str
     pieces: Sequence[Part]
-    layout: Layout
+    layout: RowFormat
     split: Split = NO_SPLIT
     held_out: bool = False  # which side of the split it keeps
     seed: int = 0
     window: int = _WINDOW
     limit: int | None = None  # the rows of a round, which are then the same in each
 
-    def rows(self, place: Place, reader: int, readers: int) -> Iterator[Row]:
+    def rows(self, place: ReadPosition, reader: int, readers: int) -> Iterator[Row]:
         """A reader's rows from `place` to the end of that round. `place` moves along with them."""
         window: list[Any] = []
         size = 0
@@ -81,12 +81,12 @@ class Pool:
         yield from self._shuffled(window, place, reader, quota)
 
     def _records(
-        self, start: Place, reader: int, readers: int
+        self, start: ReadPosition, reader: int, readers: int
     ) -> Iterator[tuple[int, int, list[Any]]]:
         """Each record's piece and number, and what this pool takes of it."""
         rng = np.random.default_rng([self.seed, start.round if self.limit is None else 0])
         pieces = [self.pieces[at] for at in rng.permutation(len(self.pieces))]
-        hands = _deal(pieces, readers)
+        hands = _shard_pieces(pieces, readers)
         own = pieces if hands is None else hands[reader]
         for number in range(start.piece, len(own)):
             first = start.record if number == start.piece else 0
@@ -98,7 +98,9 @@ class Pool:
     def _keeps(self, item: str | Row) -> bool:
         return self.split.holds_out(item) == self.held_out
 
-    def _shuffled(self, window: list[Any], place: Place, reader: int, quota: int) -> Iterator[Row]:
+    def _shuffled(
+        self, window: list[Any], place: ReadPosition, reader: int, quota: int
+    ) -> Iterator[Row]:
         if not window:
             return
         is_text = isinstance(window[0], str)
@@ -114,8 +116,8 @@ def _size(item: str | Row) -> int:
     return len(item) if isinstance(item, str) else _CHARACTERS_PER_TOKEN * len(item["input_ids"])
 
 
-def _deal(pieces: list[Part], readers: int) -> list[list[Part]] | None:
-    """Each reader's pieces, or None if they do not come out even and each must be shared."""
+def _shard_pieces(pieces: list[Part], readers: int) -> list[list[Part]] | None:
+    """Shard the pieces among the readers. None if they do not divide evenly."""
     sizes = [piece.size for piece in pieces]
     loads = [(0, reader) for reader in range(readers)]
     owners = {}
@@ -131,9 +133,9 @@ def _deal(pieces: list[Part], readers: int) -> list[list[Part]] | None:
 
 
 class RowStream(IterableDataset[Row]):
-    """One round of a pool in each epoch or, with weights, an endless mix of several.
+    """One pass over a pool in each epoch or, with weights, an endless mix of several.
 
-    It is shared out and resumed through the same methods as a `datasets.IterableDataset`.
+    It is sharded and resumed through the same methods as a `datasets.IterableDataset`.
     """
 
     num_shards = 2**31  # any number of ranks can share it
@@ -142,7 +144,7 @@ class RowStream(IterableDataset[Row]):
         self._pools, self._weights = pools, weights
         self._rank, self._ranks, self._epoch = 0, 1, 0
         self._start: dict[str, Any] | None = None
-        self._given, self._places = 0, [Place() for _ in pools]
+        self._given, self._places = 0, [ReadPosition() for _ in pools]
 
     def shard(self, num_shards: int, index: int, contiguous: bool = False) -> RowStream:
         share = copy(self)
@@ -163,10 +165,10 @@ class RowStream(IterableDataset[Row]):
         worker = get_worker_info()
         workers, index = (worker.num_workers, worker.id) if worker else (1, 0)
         reader, readers = index * self._ranks + self._rank, workers * self._ranks
-        self._given, self._places = 0, [Place(self._epoch) for _ in self._pools]
+        self._given, self._places = 0, [ReadPosition(self._epoch) for _ in self._pools]
         if self._start is not None and self._start["epoch"] == self._epoch:
             self._given = self._start["given"]
-            self._places = [Place(**place) for place in self._start["places"]]
+            self._places = [ReadPosition(**place) for place in self._start["places"]]
 
         if self._weights is None:
             rows = self._pools[0].rows(self._places[0], reader, readers)
@@ -187,7 +189,7 @@ class RowStream(IterableDataset[Row]):
             skipped = 0
 
 
-def _endless(pool: Pool, place: Place, reader: int, readers: int) -> Iterator[Row]:
+def _endless(pool: Pool, place: ReadPosition, reader: int, readers: int) -> Iterator[Row]:
     while True:
         yield from pool.rows(place, *((0, 1) if place.alone else (reader, readers)))
         is_empty = not place.earlier + place.row
@@ -199,7 +201,7 @@ def _endless(pool: Pool, place: Place, reader: int, readers: int) -> Iterator[Ro
 
 
 def training_stream(
-    sources: Sequence[Source], layout: Layout, selection: Selection, seed: int
+    sources: Sequence[Source], layout: RowFormat, selection: RowSelection, seed: int
 ) -> RowStream:
     weights, limit, split = selection.weights, selection.max_train, selection.split
     pools = [Pool(s.name, s.pieces(), layout, split, False, seed, _WINDOW, limit) for s in sources]
@@ -214,13 +216,13 @@ def training_stream(
 
 def survey(
     sources: Sources,
-    layout: Layout,
+    layout: RowFormat,
     vocabulary: Vocabulary,
-    selection: Selection,
+    selection: RowSelection,
     *,
     evaluates: bool,
 ) -> Corpus:
-    """All of a corpus but its training rows, from a sample of each source."""
+    """Estimate a stream's token counts and take its validation rows, from a sample."""
 
     def samples(
         part: list[Source], total: int, split: Split, *, held_out: bool = False
@@ -249,5 +251,5 @@ def survey(
 
 def _sample(pool: Pool, rows: int) -> pa.Table:
     window = min(_WINDOW, rows * pool.layout.length * _CHARACTERS_PER_TOKEN)
-    sampled = islice(replace(pool, window=window).rows(Place(), 0, 1), rows)
+    sampled = islice(replace(pool, window=window).rows(ReadPosition(), 0, 1), rows)
     return pa.Table.from_pylist(list(sampled))

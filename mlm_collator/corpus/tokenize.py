@@ -1,4 +1,9 @@
-"""Texts -> token ids, as the tokenizer's own call gives them but without its extras."""
+"""Tokenizes texts in bulk, giving the ids of the tokenizer's own call.
+
+Most words of a text are repeats, so where it is safe each distinct one is tokenized only once. That
+is about twice as fast. It is safe if no token, and no rule of the tokenizer, can reach across the
+place where a space follows a word, as with BERT's and GPT-2's pre-tokenizers.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +29,7 @@ _PROBES = ["Hello,  wörld's 12th\n\tÉTÉ!", " leading", "كتاب 中文 ΟΔ�
 
 
 class Encoder:
-    """It never asks the tokenizer to truncate, which would be saved with it."""
+    """Encodes texts. It never asks the tokenizer to truncate, which would be saved with it."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
@@ -58,7 +63,7 @@ class Encoder:
         return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def _backend_settings(self) -> dict[str, Any] | None:
-        """Those of the Rust tokenizer, if there is one and the class adds nothing to it."""
+        """The Rust tokenizer's settings, if there is one and the Python class adds nothing."""
         try:
             settings = json.loads(self._tokenizer.backend_tokenizer.to_str())
         except Exception:  # it is written in Python, wholly or in part
@@ -88,7 +93,7 @@ _BY_CHARACTER = {*_KEEP_SPACES_APART, "NFKC", "NFKD", "BertNormalizer", "StripAc
 
 
 def words_are_independent(settings: dict[str, Any]) -> bool:
-    """`settings` is the content of a tokenizer.json."""
+    """Whether words can be tokenized one by one, by the `settings` of a tokenizer.json."""
     normalizers = {step["type"] for step in _steps(settings["normalizer"], "normalizers")}
     first, *others = _steps(settings["pre_tokenizer"], "pretokenizers") or [{"type": None}]
     if first["type"] == "ByteLevel":

@@ -1,4 +1,7 @@
-"""A function over a long series of items, on the machine's cores, in order and in flat memory."""
+"""An ordered parallel map in bounded memory, whose workers end when their parent is killed.
+
+joblib's workers would outlive it.
+"""
 
 from __future__ import annotations
 

@@ -4,9 +4,9 @@ from .card import Facts
 from .repository import Repository, files_in
 from .settings import Settings, save_settings
 from .transfer import (
-    PLACE_ARGUMENTS,
+    LOCATION_ARGUMENTS,
     TOKENIZER_FILES,
-    Place,
+    Location,
     load_settings,
     load_tokenizer,
     push,
@@ -14,10 +14,10 @@ from .transfer import (
 )
 
 __all__ = [
-    "PLACE_ARGUMENTS",
+    "LOCATION_ARGUMENTS",
     "TOKENIZER_FILES",
     "Facts",
-    "Place",
+    "Location",
     "Repository",
     "Settings",
     "files_in",

@@ -20,7 +20,7 @@ from .settings import FILE_NAME, Settings, read_settings, save_settings
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
-PLACE_ARGUMENTS = (
+LOCATION_ARGUMENTS = (
     "subfolder",
     "revision",
     "token",
@@ -38,7 +38,7 @@ TOKENIZER_FILES = (
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """A folder on disk or in a Hub repository."""
 
     name: str
@@ -49,7 +49,7 @@ class Place:
     @classmethod
     def named(
         cls, name: str | os.PathLike[str], subfolder: str | None = None, **download: Any
-    ) -> Place:
+    ) -> Location:
         is_path = isinstance(name, os.PathLike) or os.path.isabs(name) or name.startswith(".")
         return cls(os.fspath(name), is_path or os.path.isdir(name), subfolder or "", download)
 
@@ -96,7 +96,11 @@ def save(
 ) -> None:
     with TemporaryDirectory() as stage:
         _stage(
-            settings, tokenizer, Path(stage), Place(os.fspath(folder), on_disk=True), include_code
+            settings,
+            tokenizer,
+            Path(stage),
+            Location(os.fspath(folder), on_disk=True),
+            include_code,
         )
         for name, file in files_in(Path(stage)).items():
             target = Path(folder, name)
@@ -126,7 +130,7 @@ def push(
         repo_id, private=private, token=token, revision=revision, create_pr=create_pr
     )
     repo_id = repository.id
-    place = Place(repo_id, False, subfolder, {"revision": repository.parent, "token": token})
+    place = Location(repo_id, False, subfolder, {"revision": repository.parent, "token": token})
     with TemporaryDirectory() as stage:
         _stage(settings, tokenizer, Path(stage), place, include_code)
         existing = replace(place, subfolder="").text("README.md")
@@ -146,7 +150,11 @@ def push(
 
 
 def _stage(
-    settings: Settings, tokenizer: Tokenizer | None, stage: Path, place: Place, include_code: bool
+    settings: Settings,
+    tokenizer: Tokenizer | None,
+    stage: Path,
+    place: Location,
+    include_code: bool,
 ) -> None:
     """Write into `stage` the files that `place` is to get. A refusal thus changes nothing."""
     folder = stage / place.subfolder
@@ -164,7 +172,7 @@ def _stage(
         source.copy_to(stage, existing_project=replace(place, subfolder="").text("pyproject.toml"))
 
 
-def load_settings(place: Place, schema: type, classes: list[str]) -> Settings:
+def load_settings(place: Location, schema: type, classes: list[str]) -> Settings:
     path = place.file(FILE_NAME)
     if path is None:
         raise FileNotFoundError(
@@ -174,7 +182,7 @@ def load_settings(place: Place, schema: type, classes: list[str]) -> Settings:
     return read_settings(path, schema, classes)
 
 
-def load_tokenizer(place: Place, settings: Settings) -> Tokenizer:
+def load_tokenizer(place: Location, settings: Settings) -> Tokenizer:
     if not place.has_tokenizer():
         raise FileNotFoundError(f"{place.name} lacks the collator's tokenizer. Pass tokenizer=.")
     tokenizer = place.tokenizer()

@@ -7,7 +7,7 @@ import shutil
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,15 +16,12 @@ from ..masking import GONE, Masked, Treatment
 from ..vocabulary import spelled
 from .audit import without_schedule
 
-if TYPE_CHECKING:
-    from ..collators.base import Collator
-
 _TREATMENTS = {"mask": Treatment.MASKED, "random": Treatment.RANDOM, "keep": Treatment.KEPT}
 _COLOURS = {"mask": "#ffd591", "random": "#f7b2c4", "keep": "#b5e3c0"}
 _HTML_WIDTH = 100  # characters to a line of the table
 
 
-def explain(collator: Collator, example: Any) -> Explanation:
+def explain(collator: Any, example: Any) -> Explanation:
     """Mask one example, and show every stage.
 
     Args:

@@ -32,9 +32,9 @@ def load_masked_lm(name: str) -> Any:
     """Load a model for evaluation: in float32, and on the accelerator if there is one."""
     base = adapter_base(name)
     if base is None:
-        model = whole_model(name, frozen=True, dtype="float32")
+        model = load_pretrained(name, frozen=True, dtype="float32")
     else:
-        model = whole_model(base.name, frozen=True, dtype="float32", revision=base.revision)
+        model = load_pretrained(base.name, frozen=True, dtype="float32", revision=base.revision)
         if (tokenizer := own_tokenizer(name)) is not None:
             grow(model, tokenizer, own_tokenizer(base.name, revision=base.revision))
         with quiet_peft():
@@ -43,7 +43,7 @@ def load_masked_lm(name: str) -> Any:
     return model.to(torch.accelerator.current_accelerator()) if has_accelerator else model
 
 
-def whole_model(
+def load_pretrained(
     name: str, *, frozen: bool = False, kind: Any = AutoModelForMaskedLM, **settings: Any
 ) -> Any:
     """Load a model that is no adapter, and warn of missing weights but not of unused ones.

@@ -1,7 +1,4 @@
-"""The training command. Start reading at `run.run`.
-
-arguments -> output folder -> start -> sources -> tokenizer -> model -> rows -> training -> scores
-"""
+"""What `train.py` and `python -m mlm_collator.pretrain` run. Start reading at `run.py`."""
 
 from __future__ import annotations
 
@@ -16,11 +13,10 @@ from .signals import Terminated
 def main(argv: Sequence[str] | None = None) -> None:
     print_any_text()
     try:
-        from .arguments import parse
-        from .run import run
+        from .run import run  # this takes seconds, in which Ctrl-C may come
 
         with one_line_errors():
-            run(parse(sys.argv[1:] if argv is None else argv))
+            run(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
         advice = "If a checkpoint was saved, --resume_from_checkpoint carries on from it."
         print(f"\nStopped. {advice}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""A command line -> a job: the flags of `groups`, the collator's and `TrainingArguments`'."""
+"""Parses a command line into a `Job`: our flags, the collator's and `TrainingArguments`'."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from .flags import (
     AdaptationArguments,
     DataArguments,
     ModelArguments,
-    Task,
+    Objective,
 )
 
 BUILTIN_STEPS = 1000
@@ -43,7 +43,7 @@ _ESSENTIALS = (
 )
 _NEW_TOKENIZER = ("tokenizer_type", "vocab_size", "lowercase")
 _SETTLED_BY = {
-    "model_name_or_path": ("model_size", "recipe", "config_overrides", *_NEW_TOKENIZER),
+    "model_name_or_path": ("model_size", "config_overrides", *_NEW_TOKENIZER),
     "config_name": ("model_size",),
     "tokenizer_name": _NEW_TOKENIZER,
 }
@@ -76,7 +76,7 @@ class Job:
     checkpoint_limit: int | None
 
     @property
-    def task(self) -> Task:
+    def objective(self) -> Objective:
         return OBJECTIVES[self.model.objective]
 
     @property
@@ -193,7 +193,7 @@ def _check(job: Job) -> None:
 
 
 def _training_values(given: dict[str, Any], data: DataArguments) -> dict[str, Any]:
-    """The flags given, over this command's defaults. `run` fits the learning rate to the model."""
+    """The flags given, over this command's defaults. `settle` adds what depends on the model."""
     on_cpu = given.get("use_cpu", not torch.accelerator.is_available())
     values = {
         "output_dir": "mlm-output",
@@ -302,9 +302,9 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         help="Which tokens to count in the logs.",
     )
 
-    for action in parser._actions:
+    for action in compat.actions(parser):
         action.default = argparse.SUPPRESS  # so that the result holds just the flags given
-    helps = {action.dest: action.help or "" for action in parser._actions}
+    helps = {action.dest: action.help or "" for action in compat.actions(parser)}
     summary = [
         textwrap.fill(f"  --{name:<24}{helps[name]}", 100, subsequent_indent=" " * 28)
         for name in _ESSENTIALS

@@ -1,9 +1,9 @@
-"""A step that is not finite is skipped, and a run that stays so is stopped."""
+"""When a run skips a step or stops: non-finite steps, and early stopping."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,13 @@ PATIENCE = 25
 
 
 def is_finite(tensors: Iterable[Tensor | None]) -> bool:
-    """Of a sharded tensor, this rank's part."""
+    """Whether all the tensors are finite. Of a sharded one, only this rank's part is read."""
     own = [t.to_local() if hasattr(t, "to_local") else t for t in tensors if t is not None]
     return bool(nn.utils.get_total_norm([t.detach() for t in own]).isfinite())
 
 
 @torch.no_grad()
-def is_sound(model: nn.Module, ids: Tensor) -> bool:
+def has_finite_outputs(model: nn.Module, ids: Tensor) -> bool:
     """Whether the weights are finite, and so is what they compute for `ids`."""
     finite_weights, was_training = is_finite(model.parameters()), model.training
     finite_logits = bool(logits_for(model.eval(), ids).isfinite().all())
@@ -35,7 +35,7 @@ def is_sound(model: nn.Module, ids: Tensor) -> bool:
 
 
 @dataclass
-class Streak:
+class NonFiniteStreak:
     """The steps in a row whose loss or gradient was not finite."""
 
     scaled: bool  # fp16's scaler finds its scale by overflowing
@@ -59,7 +59,17 @@ class Streak:
         return self.length >= PATIENCE
 
 
-class Patience(TrainerCallback):
+class AtTrainBegin(TrainerCallback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.action()
+
+
+class EarlyStopping(TrainerCallback):
+    """Reads its patience off the log, so that a resumed run stops where an unbroken one would."""
+
     def __init__(self, evaluations: int) -> None:
         self.evaluations = evaluations
 
@@ -82,7 +92,7 @@ class Patience(TrainerCallback):
 
 
 def find_the_best(state: TrainerState, resumed: Path) -> None:
-    """A checkpoint names the best one by a path, which is stale if the run's folder has moved."""
+    """Restore the best checkpoint's path, which is stale if the run's folder has moved."""
     saved = TrainerState.load_from_json(resumed / STATE)
     if saved.best_model_checkpoint is None:
         return

@@ -1,7 +1,8 @@
-"""How the processes of a run agree, and wait for each other.
+"""Coordination among a run's ranks, and checks of how it was launched.
 
-They do so over a group of their own. It is on the CPU, so it never stalls an accelerator, and it
-has no time-out to speak of, so a rank may prepare data for hours. Its death still ends the wait.
+The ranks coordinate over a gloo group of their own. It is on the CPU, so it never stalls an
+accelerator, and its time-out is two weeks, so a rank may prepare data for hours. A rank's death
+still ends the wait.
 """
 
 from __future__ import annotations
@@ -85,9 +86,11 @@ def run_first_on(chosen: bool, work: Callable[[], T]) -> T:
 def close() -> None:
     if _several():
         wait()
-        # Gloo's threads need the GIL to free their last tensors, and torch 2.6 holds it while it
-        # waits for them to end. Nothing tells when they are idle, so give them ample time.
-        time.sleep(0.2)
+        if torch.__version__ < "2.13":
+            # A gloo thread needs the GIL to free a finished collective's tensors, and the group's
+            # destructor holds it while it joins that thread. No call waits for those threads: on
+            # torch 2.6, a barrier and a wait for the last tensor to be freed both still deadlock.
+            time.sleep(0.2)
         _group.cache_clear()
         dist.destroy_process_group()
 
@@ -109,7 +112,7 @@ def use_the_cores(args: TrainingArguments) -> None:
 
 
 def _threads_were_chosen() -> bool:
-    """A launcher sets OMP_NUM_THREADS=1 by itself, and only its own process shows if it did."""
+    """Whether the user set a thread count. Launchers set OMP_NUM_THREADS=1 by themselves."""
     if "MKL_NUM_THREADS" in os.environ:
         return True
     if os.environ.get("OMP_NUM_THREADS") == "1":
@@ -124,14 +127,14 @@ def _threads_were_chosen() -> bool:
 
 
 def sharding(args: TrainingArguments) -> str | None:
-    """What shards the model or its optimizer, by a flag or by the launcher's configuration."""
+    """ "FSDP" or "DeepSpeed" if a flag or the launcher's configuration asks for it, or None."""
     for name, flag in (("FSDP", args.fsdp), ("DeepSpeed", args.deepspeed)):
         if flag or os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower() == "true":
             return name
     return None
 
 
-def check(job: Job) -> None:
+def check_launch(job: Job) -> None:
     args = job.training
     if args.n_gpu > 1:
         warnings.warn(

@@ -1,4 +1,4 @@
-"""The command's own flags, in the groups that --help shows."""
+"""The flags of `train.py`, in the groups that --help shows, and what each --objective trains."""
 
 from __future__ import annotations
 
@@ -120,11 +120,6 @@ class ModelArguments:
     model_type: str | None = _flag(
         None, "A new model's architecture, such as modernbert. Default: bert, or t5 for spans."
     )
-    recipe: str = _flag(
-        "counts",
-        "How a new model starts and learns. classic: random embeddings, and AdamW.",
-        choices=["counts", "classic"],
-    )
     config_name: str | None = _flag(None, "A configuration to use in place of those two.")
     config_overrides: str | None = _flag(None, "Changes to it, as in hidden_act=relu,a=b.")
     tokenizer_name: str | None = _flag(None, "A tokenizer. Default: the model's, or a new one.")
@@ -179,7 +174,7 @@ DATA_FLAGS = {flag.name for flag in fields(DataArguments)}
 MODEL_FLAGS = {flag.name for flag in fields(ModelArguments)}
 
 
-class Task(NamedTuple):
+class Objective(NamedTuple):
     collator: Any
     auto_model: Any
     model_types: tuple[str, ...]  # the default comes first
@@ -194,9 +189,9 @@ _MASKED = (
     "fill-mask",
 )
 OBJECTIVES = {
-    "mlm": Task(MLMCollator, *_MASKED),
-    "diffusion": Task(DiffusionCollator, *_MASKED),
-    "span_corruption": Task(
+    "mlm": Objective(MLMCollator, *_MASKED),
+    "diffusion": Objective(DiffusionCollator, *_MASKED),
+    "span_corruption": Objective(
         SpanCorruptionCollator,
         AutoModelForSeq2SeqLM,
         ("t5", *modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),

@@ -1,151 +1,136 @@
-"""One run, from the parsed flags to the saved model and its scores."""
+"""One run of `train.py`, from the command line to the saved model. Read it top to bottom."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import TrainerCallback
 
-from ..evaluation.metrics import Measurement
+from ..training.trainer import MLMTrainer
 from . import callbacks, distributed
-from .arguments import Job
+from .arguments import Job, parse
 from .checkpoints import resume
 from .checkpoints.files import ADAPTER, CARD, PLOT
 from .checkpoints.manager import CheckpointManager, results_text, save_scores
-from .checkpoints.record import BEFORE
-from .flags import DATA_FLAGS
-from .report import console, model_card, scores
+from .report import console, scores
+from .report.model_card import Results, model_card
 from .report.samples import samples
-from .report.scores import Scores
+from .report.scores import RunScores
+from .settle import settle
 from .setup import lora, recipe
 from .setup.build import Setup, set_up
-from .setup.data import CORPUS, Data
-from .trainer import Evaluator, RunTrainer
+from .setup.data import Data
+from .trainer import RunTrainer, unweighted
 
 
-def run(job: Job) -> None:
-    args = job.training
-    with console.tidy(is_main=args.process_index == 0):
-        distributed.use_the_cores(args)
+def run(argv: Sequence[str]) -> None:
+    job = parse(argv)
+    with console.tidy(is_main=job.training.process_index == 0):
+        distributed.use_the_cores(job.training)
         if job.data.is_builtin:
             _say(job, "No file was given, so the text is the prose in Python's own documentation.")
         if job.prepare_only:
             _say(job, f"Prepared {console.describe_data(set_up(job, None).corpus)}.")
         elif job.do_train:
-            distributed.check(job)
-            recipe.check_scheduler(args)
-            _train_into_folder(job)
+            distributed.check_launch(job)
+            recipe.check_scheduler(job.training)
+            with CheckpointManager.claim(job) as manager:
+                _train(job, manager)
+                manager.finish()
         else:
-            distributed.check(job)
+            distributed.check_launch(job)
             _evaluate_only(job)
     distributed.close()
 
 
-def _train_into_folder(job: Job) -> None:
-    load_data = cache(partial(Data.load, job))  # by the format that a run began in
-    with CheckpointManager.claim(job) as manager:
-        manager.find_start(lambda each: resume.differences(each, load_data(each.data_version)))
-        data = load_data(manager.record.data_version)
-        manager.protect(data.paths)
-        manager.open_repository()
-        if manager.is_finished:
-            _say(job, f"This run is finished already. Its model is in {manager.path}.")
-        else:
-            _train(data, manager)
-            saved = "The model, its tokenizer, collator, card and loss.png"
-            _say(job, f"\n{saved} are in {manager.path}.")
-        manager.finish()
-
-
-def _resumed(data: Data, checkpoint: Path, settings: dict[str, Any], changed: set[str]) -> Data:
-    """The data and the job, with what the checkpoint decides whatever the flags now say."""
-    job = data.job
-    if job.data.streaming and changed & {*DATA_FLAGS, CORPUS, "seed", "data_seed"}:
-        job.training.ignore_data_skip = True  # the saved place is one in another stream
-    objective, percentage = (
-        settings.get(name, job.default(name))
-        for name in ("objective", "validation_split_percentage")
-    )
-    model = replace(job.model, objective=objective)
-    job = replace(job, model=model, data=replace(job.data, validation_split_percentage=percentage))
-    return replace(data, job=job, checkpoint=checkpoint)
-
-
-def _train(data: Data, manager: CheckpointManager) -> None:
-    checkpoint = manager.checkpoint
+def _train(job: Job, manager: CheckpointManager) -> None:
+    # Find where to start. A run reads its data as the format that it began in did.
+    load_data = cache(partial(Data.load, job))
+    manager.find_start(lambda each: resume.differences(each, load_data(each.data_version)))
+    checkpoint, data = manager.checkpoint, load_data(manager.record.data_version)
+    manager.protect(data.paths)
+    manager.open_repository()
+    if manager.is_finished:
+        _say(job, f"This run is finished already. Its model is in {manager.path}.")
+        return
     record, changed = resume.merge(manager.record, data)
     if checkpoint:
-        data = _resumed(data, checkpoint, record.settings, changed)
+        data = resume.inherit(data, checkpoint, record)
         resume.check_split(manager.record, data)
-    job, args = data.job, data.job.training
+        job = data.job
+
+    # Build the tokenizer, the collator, the model and the rows.
     setup = set_up(job, checkpoint, data)
-    if not checkpoint:
-        record = recipe.chosen(record, job, setup.model)
+    record = record if checkpoint else recipe.chosen(record, job, setup.model)
     manager.record = replace(record, held_out=data.split_identity)
     manager.reserve(_particular_names(setup))
-    if job.do_eval and setup.corpus.validation is None:
-        job = replace(job, do_eval=False)
+    evaluates = job.do_eval and setup.corpus.validation is not None
+    if job.do_eval and not evaluates:
         why = (
             "none of the run's held-out texts" if checkpoint else "too few distinct texts to split"
         )
         _say(job, f"The corpus has {why}. The run trains on all of it, and has no held-out score.")
-    recipe.set_defaults(job, record, setup.model)
-    if args.ddp_find_unused_parameters is None and setup.model.config.model_type == "bert":
-        # Looking for them costs time, and BERT has one only if its output layer is untied.
-        args.ddp_find_unused_parameters = not setup.model.config.tie_word_embeddings
+
+    # Settle the arguments, and train.
+    settle(job, setup, manager, changed)
     trainer = RunTrainer(manager, data, **_trainer_arguments(job, setup))
-
-    def begin() -> None:
-        if checkpoint:
-            recipe.rescale(trainer, rate_was_given="learning_rate" in job.given)
-            callbacks.find_the_best(trainer.state, checkpoint)
-            if (checkpoint / BEFORE).exists():
-                trainer.before = Measurement.load(checkpoint / BEFORE)
-        _open(job, setup, trainer)
-        if job.do_eval and job.model.model_name_or_path and not checkpoint:
-            # Not earlier: FSDP and DeepSpeed can evaluate only once training has set them up.
-            manager.record = replace(manager.record, before=scores.evaluate(trainer))
-            trainer.before = trainer.measurement
-
-    trainer.add_callback(_AtTrainBegin(begin))
+    trainer.add_callback(callbacks.AtTrainBegin(partial(_begin, job, setup, trainer)))
     if patience := job.adaptation.early_stopping_patience:
-        trainer.add_callback(callbacks.Patience(patience))
+        trainer.add_callback(callbacks.EarlyStopping(patience))
     with console.progress(trainer):
         metrics = trainer.train(checkpoint and str(checkpoint)).metrics
-        result = _report(job, setup, trainer) if job.do_eval else None
+        result = _evaluate(job, setup, trainer) if evaluates else None
     # Trainer's figure leaves out the steps before a resume, and takes in those that were skipped.
     if checkpoint or not math.isfinite(metrics["train_loss"]):
         metrics |= _logged_loss(trainer.state.log_history)
-    _finish(job, setup, trainer, metrics, result)
+
+    # Save the model with its report.
+    _save(job, setup, trainer, metrics, result)
+    _say(job, f"\nThe model, its tokenizer, collator, card and loss.png are in {manager.path}.")
 
 
-def _particular_names(setup: Setup) -> list[str]:
-    """What this model and its tokenizer may save, beyond the files of every run."""
-    assert setup.collator.tokenizer is not None
-    names = list(setup.collator.tokenizer.vocab_files_names.values())
-    return [*names, ADAPTER] if lora.is_adapted(setup.model) else names
+def _begin(job: Job, setup: Setup, trainer: RunTrainer) -> None:
+    """Print the opening lines, and evaluate a pretrained model before its first step.
+
+    This waits for training to begin: FSDP and DeepSpeed can evaluate only once they are set up.
+    """
+    manager = trainer.manager
+    if manager.checkpoint:
+        trainer.finish_resuming(manager.checkpoint, job.given)
+    _print_opening(job, setup, trainer)
+    evaluates = job.do_eval and setup.corpus.validation is not None
+    if evaluates and job.model.model_name_or_path and not manager.checkpoint:
+        manager.record = replace(manager.record, before=scores.evaluate(trainer))
+        trainer.before = trainer.measurement
 
 
-def _logged_loss(history: list[dict[str, Any]]) -> dict[str, float]:
-    """Each log is the mean over the steps since the one before."""
-    logs = [(entry["step"], entry["loss"]) for entry in history if "loss" in entry]
-    steps, losses = np.reshape(logs, (-1, 2)).T
-    weights = np.diff(steps, prepend=0) * np.isfinite(losses)
-    mean = weights @ np.where(weights, losses, 0) / (weights.sum() or 1)
-    return {"train_loss": float(mean)} if weights.any() else {}
+def _evaluate(job: Job, setup: Setup, trainer: MLMTrainer) -> RunScores:
+    """Score the model, and print the closing report."""
+    result = scores.score(trainer, setup)
+    shown = samples(job.model.objective, trainer.model, setup.collator, setup.corpus.validation)
+    parts = [
+        result.table("after training" if job.do_train else "the model"),
+        "\n".join(shown),
+        result.change and result.change.token_table(5),
+        job.do_train and callbacks.outcome(job.training, trainer.state),
+        job.do_train and result.verdict(),
+    ]
+    _say(job, "".join(f"\n{part}\n" for part in parts if part).removesuffix("\n"))
+    return result
 
 
-def _finish(
-    job: Job, setup: Setup, trainer: RunTrainer, metrics: dict[str, float], result: Scores | None
+def _save(
+    job: Job, setup: Setup, trainer: RunTrainer, metrics: dict[str, float], result: RunScores | None
 ) -> None:
     """Save the adapter, if there is one, and then the model with its results."""
-    text, state = model_card.model_card(job, setup, trainer, result), trainer.state
+    state, decay = trainer.state, trainer.optimizer.param_groups[0].get("weight_decay")
+    facts = Results(trainer.manager.record, state, console.precision(trainer), decay, result)
+    text = model_card(job, setup, facts)
     results = {"train": metrics} | ({"eval": result.flat()} if result else {})
     results["all"] = {name: value for each in results.values() for name, value in each.items()}
 
@@ -169,10 +154,12 @@ def _finish(
 
 def _evaluate_only(job: Job) -> None:
     setup = set_up(job, None)
-    trainer = Evaluator(**_trainer_arguments(job, setup))
-    _open(job, setup, trainer)
+    trainer = MLMTrainer(
+        **_trainer_arguments(job, setup._replace(collator=unweighted(setup.collator)))
+    )
+    _print_opening(job, setup, trainer)
     with console.progress(trainer):
-        result = _report(job, setup, trainer)
+        result = _evaluate(job, setup, trainer)
     if "output_dir" in job.given:
         _say(job, f"\nThe scores are in {save_scores(job, result.flat())}.")
 
@@ -189,7 +176,7 @@ def _trainer_arguments(job: Job, setup: Setup) -> dict[str, Any]:
     }
 
 
-def _open(job: Job, setup: Setup, trainer: Evaluator) -> None:
+def _print_opening(job: Job, setup: Setup, trainer: MLMTrainer) -> None:
     _say(job, console.opening(setup.model, setup.corpus, trainer))
     if job.adaptation.add_tokens and not trainer.state.global_step:
         _say(
@@ -197,28 +184,22 @@ def _open(job: Job, setup: Setup, trainer: Evaluator) -> None:
         )
 
 
-def _report(job: Job, setup: Setup, trainer: Evaluator) -> Scores:
-    result = scores.score(trainer, setup)
-    shown = samples(job.model.objective, trainer.model, setup.collator, setup.corpus.validation)
-    parts = [
-        result.table("after training" if job.do_train else "the model"),
-        "\n".join(shown),
-        result.change and result.change.token_table(5),
-        job.do_train and callbacks.outcome(job.training, trainer.state),
-        job.do_train and result.verdict(),
-    ]
-    _say(job, "".join(f"\n{part}\n" for part in parts if part).removesuffix("\n"))
-    return result
+def _particular_names(setup: Setup) -> list[str]:
+    """What this model and its tokenizer may save, beyond the files of every run."""
+    assert setup.collator.tokenizer is not None
+    names = list(setup.collator.tokenizer.vocab_files_names.values())
+    return [*names, ADAPTER] if lora.is_adapted(setup.model) else names
+
+
+def _logged_loss(history: list[dict[str, Any]]) -> dict[str, float]:
+    """The mean training loss, from logs that are each the mean since the one before."""
+    logs = [(entry["step"], entry["loss"]) for entry in history if "loss" in entry]
+    steps, losses = np.reshape(logs, (-1, 2)).T
+    weights = np.diff(steps, prepend=0) * np.isfinite(losses)
+    mean = weights @ np.where(weights, losses, 0) / (weights.sum() or 1)
+    return {"train_loss": float(mean)} if weights.any() else {}
 
 
 def _say(job: Job, text: str) -> None:
     if job.training.process_index == 0:
         print(text, flush=True)
-
-
-class _AtTrainBegin(TrainerCallback):
-    def __init__(self, action: Callable[[], None]) -> None:
-        self.action = action
-
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.action()

@@ -16,12 +16,12 @@ class Terminated(BaseException):
 
 
 @dataclass
-class Request:
+class StopRequest:
     made: bool = False
 
 
 @contextmanager
-def deferring_termination(request: Request) -> Iterator[None]:
+def deferring_termination(request: StopRequest) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():  # only that one gets signals
         yield
         return

@@ -1,8 +1,10 @@
-"""The command's Trainer. It saves through the checkpoint manager, and never non-finite weights."""
+"""The Trainer of `train.py`, and the callback that watches each of its steps."""
 
 from __future__ import annotations
 
 import copy
+import warnings
+from collections.abc import Container
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,7 +19,7 @@ from ..compat import overriding
 from ..evaluation.metrics import Measurement
 from ..training.trainer import MLMTrainer
 from . import distributed, signals
-from .callbacks import Streak, is_finite, is_sound
+from .callbacks import NonFiniteStreak, find_the_best, has_finite_outputs, is_finite
 from .checkpoints.files import ARGUMENTS
 from .checkpoints.manager import CheckpointManager
 from .checkpoints.record import BEFORE, STATE
@@ -30,21 +32,16 @@ _PROBE = 64  # tokens on which a model is tried before it is saved
 
 
 def unweighted(collator: Any) -> Any:
+    """A copy that favours no token. Evaluation uses it, so that runs with other weights compare."""
     twin = copy.copy(collator)
     if twin.options.token_weights:
         twin.token_weights = None
     return twin
 
 
-class Evaluator(MLMTrainer):
-    """Its evaluation favours no token, so that runs with different weights compare."""
+class RunTrainer(compat.OwnCheckpoints, MLMTrainer):
+    """Saves through the checkpoint manager, never non-finite weights, and stops at SIGTERM."""
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
-        with overriding(self, data_collator=unweighted(self.data_collator)):
-            return super().get_eval_dataloader(eval_dataset)
-
-
-class RunTrainer(compat.OwnCheckpoints, Evaluator):
     model: Any
     optimizer: Any
     before: Measurement | None = None  # a pretrained model's evaluation before training
@@ -56,13 +53,23 @@ class RunTrainer(compat.OwnCheckpoints, Evaluator):
             config = self.accelerator.state.deepspeed_plugin.deepspeed_config
             zero = config.get("zero_optimization", {})
             zero["stage3_gather_16bit_weights_on_model_save"] = True
-        self.guard = Guard(self)
-        self.add_callback(self.guard)
+        self.watchdog = Watchdog(self)
+        self.add_callback(self.watchdog)
         self.saved_step = 0
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        with signals.deferring_termination(self.guard.request):
+        with signals.deferring_termination(self.watchdog.request):
             return super().train(*args, **kwargs)
+
+    def finish_resuming(self, checkpoint: Path, flags: Container[str]) -> None:
+        """Restore what Trainer does not, and apply the `flags` that the checkpoint would undo."""
+        if self.manager.record.muon and "optim" in flags:
+            warnings.warn("--optim is new, but the checkpoint's Muon stays.", stacklevel=2)
+        if "learning_rate" in flags:
+            recipe.rescale(self.lr_scheduler, self.args.learning_rate)
+        find_the_best(self.state, checkpoint)
+        if (checkpoint / BEFORE).exists():
+            self.before = Measurement.load(checkpoint / BEFORE)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         if self.optimizer is None and self.manager.record.muon:
@@ -76,10 +83,11 @@ class RunTrainer(compat.OwnCheckpoints, Evaluator):
             return super().create_scheduler(num_training_steps, optimizer)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
-        return _with_steady_workers(super().get_train_dataloader())
+        return _with_workers_that_outlast_sigterm(super().get_train_dataloader())
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
-        return _with_steady_workers(super().get_eval_dataloader(eval_dataset))
+        with overriding(self, data_collator=unweighted(self.data_collator)):
+            return _with_workers_that_outlast_sigterm(super().get_eval_dataloader(eval_dataset))
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Tensor | None]:
         # Resumed at its end, Trainer would take one step more.
@@ -89,17 +97,17 @@ class RunTrainer(compat.OwnCheckpoints, Evaluator):
         return super().get_batch_samples(*args, **kwargs)
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
-        self.guard.probe = inputs["input_ids"][:1, :_PROBE]
+        self.watchdog.probe = inputs["input_ids"][:1, :_PROBE]
         loss = super().training_step(model, inputs, *args, **kwargs)
-        self.guard.losses.append(loss)
+        self.watchdog.losses.append(loss)
         return loss
 
     def save_checkpoint(self) -> None:
-        if not self.guard.streak.is_suspect:
+        if not self.watchdog.streak.is_suspect:
             self.save_checkpoint_now()
 
     def save_checkpoint_now(self) -> None:
-        self.guard.check_model()
+        self.watchdog.check_model()
         self.manager.save_checkpoint(self.state, self._write_checkpoint, self._complete_checkpoint)
         self.saved_step = self.state.global_step
 
@@ -134,13 +142,13 @@ class RunTrainer(compat.OwnCheckpoints, Evaluator):
         self.state.save_to_json(folder / STATE)
 
 
-class Guard(TrainerCallback):
+class Watchdog(TrainerCallback):
     """Agrees among the ranks, once a step, on whether the step is finite and whether to stop."""
 
     def __init__(self, trainer: RunTrainer) -> None:
         self.trainer = trainer
-        self.request = signals.Request()
-        self.streak = Streak(scaled=trainer.accelerator.mixed_precision == "fp16")
+        self.request = signals.StopRequest()
+        self.streak = NonFiniteStreak(scaled=trainer.accelerator.mixed_precision == "fp16")
         self.losses: list[Tensor] = []
         self.probe: Tensor | None = None
         self._stopping = False
@@ -177,12 +185,12 @@ class Guard(TrainerCallback):
             self.trainer.save_checkpoint_now()
         if self._stopping:
             raise signals.Terminated(
-                f"Stopped at step {state.global_step}. {self.trainer.manager.way_back()}"
+                f"Stopped at step {state.global_step}. {self.trainer.manager.resume_advice()}"
             )
 
     def check_model(self) -> None:
         if self.probe is not None:
-            sound = is_sound(self.trainer.model, self.probe.to(self.trainer.args.device))
+            sound = has_finite_outputs(self.trainer.model, self.probe.to(self.trainer.args.device))
             if any(distributed.on_any(not sound)):
                 self._diverged()
 
@@ -193,11 +201,11 @@ class Guard(TrainerCallback):
         raise FloatingPointError(
             f"Training diverged at step {step}: the loss or its gradient is no longer finite, and "
             f"nothing was saved since. Lower --learning_rate from {trainer.args.learning_rate:.3g}"
-            f"{precision}. {trainer.manager.way_back()}"
+            f"{precision}. {trainer.manager.resume_advice()}"
         )
 
 
-def _with_steady_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
+def _with_workers_that_outlast_sigterm(loader: DataLoader[Any]) -> DataLoader[Any]:
     inner = compat.torch_loader(loader)
     inner.worker_init_fn = partial(signals.start_worker, inner.worker_init_fn)
     return loader

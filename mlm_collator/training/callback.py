@@ -77,9 +77,7 @@ class EpochCallback(TrainerCallback):
         if state.global_step and not args.ignore_data_skip:
             yield 0
             if epoch:
-                if hasattr(loader, "set_epoch"):
-                    set_epoch = loader.set_epoch
-                    loader.set_epoch = lambda _: set_epoch(epoch)  # follows `epoch` as it grows
+                compat.pin_epoch(loader, lambda: epoch)  # which follows `epoch` as it grows
                 steps = state.global_step - saved["first_step"]
                 compat.skip_batches(loader, steps * args.gradient_accumulation_steps)
                 self._replaying = True

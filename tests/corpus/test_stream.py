@@ -11,9 +11,9 @@ from support import write_lines
 from torch.utils.data import DataLoader
 
 from mlm_collator.corpus import sources, stream
-from mlm_collator.corpus.chunking import Layout
+from mlm_collator.corpus.chunking import RowFormat
 from mlm_collator.corpus.formats import Reading
-from mlm_collator.corpus.selection import Selection
+from mlm_collator.corpus.selection import RowSelection
 from mlm_collator.corpus.split import HashSplit
 from mlm_collator.pretrain.setup.tokenizer import train, wrap
 
@@ -31,8 +31,10 @@ def text(row):
 @pytest.fixture(autouse=True)
 def tokenized(monkeypatch):
     """Every text that gets tokenized. Pieces and windows are small, as in a large corpus."""
-    seen, tokenize = [], Layout.tokenize
-    monkeypatch.setattr(Layout, "tokenize", lambda self, ts: seen.extend(ts) or tokenize(self, ts))
+    seen, tokenize = [], RowFormat.tokenize
+    monkeypatch.setattr(
+        RowFormat, "tokenize", lambda self, ts: seen.extend(ts) or tokenize(self, ts)
+    )
     monkeypatch.setattr(sources, "_PIECE_SIZES", (200, 200))
     monkeypatch.setattr(stream, "_WINDOW", 500)
     return seen
@@ -40,7 +42,9 @@ def tokenized(monkeypatch):
 
 def rows_of(*paths, kind="lines", **selection):
     found = sources.from_paths(paths, Reading()).train
-    return stream.training_stream(found, Layout(TOKENIZER, kind, 16), Selection(**selection), 0)
+    return stream.training_stream(
+        found, RowFormat(TOKENIZER, kind, 16), RowSelection(**selection), 0
+    )
 
 
 @pytest.fixture(params=["a.txt", "a.jsonl", "a.txt.gz", "a.parquet", "saved"])
@@ -70,7 +74,7 @@ def test_workers_share_a_ranks_rows_even_those_of_a_named_dataset(tmp_path):
     for letter in "ab":
         write_lines(tmp_path / "named" / f"train-{letter}.txt", lines(letter, 100))
     found = sources.from_hub(str(tmp_path / "named"), Reading(), needs_train=True, streaming=True)
-    rows = stream.training_stream(found.train, Layout(TOKENIZER, "lines", 16), Selection(), 0)
+    rows = stream.training_stream(found.train, RowFormat(TOKENIZER, "lines", 16), RowSelection(), 0)
     loader = DataLoader(rows, batch_size=None, num_workers=2, collate_fn=text)
     assert sorted(loader) == lines("a", 100) + lines("b", 100)
 

@@ -409,7 +409,7 @@ def test_score_prints_a_line_for_each_text(base, capsys):
 
 def test_a_tokenizers_folder_may_be_called_score(capsys):
     shutil.copytree("tokenizer", "score")
-    mlm_collator(["score", "text.txt", "--lines", "5"])
+    mlm_collator(["audit", "score", "text.txt", "--lines", "5"])
     assert "stock collator" in capsys.readouterr().out
     mlm_collator(["score", "base", "text.txt", "--lines", "5"])
     assert "pseudo-perplexity" in capsys.readouterr().err

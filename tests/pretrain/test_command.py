@@ -229,7 +229,7 @@ def test_the_saved_tokenizer_truncates_nothing_and_names_a_class_that_any_versio
 
 
 def test_it_opens_with_what_it_will_do_and_labels_every_bar(capsys):
-    train(f"{TEXT} --tokenizer_name=tokenizer --recipe=classic")
+    train(f"{TEXT} --tokenizer_name=tokenizer --optim=adamw_torch")
     corpus = prepared(TEXT).corpus
     tokens = sum(map(len, corpus.train["input_ids"]))
     parameters = AutoModelForMaskedLM.from_pretrained("out").num_parameters()

@@ -34,7 +34,7 @@ def rooms(rows):
 
 def sides(flags):
     ROOMS.save_pretrained("rooms")
-    job = parse(arguments(f"--tokenizer_name=rooms {TINY} --recipe=classic {flags}"))
+    job = parse(arguments(f"--tokenizer_name=rooms {TINY} {flags}"))
     corpus = set_up(job, None).corpus
     return rooms(corpus.train), rooms(corpus.validation or ())
 
@@ -92,7 +92,7 @@ def test_a_new_tokenizer_learns_the_training_words_and_no_other(stream, as_one_l
     write_lines(Path("text.txt"), lines)
     flags = f"--train_file text.txt --max_seq_length=512 {stream}"
     trained, held_out = map(set, sides(flags))
-    job = parse(arguments(f"{flags} {TINY} --recipe=classic --tokenizer_type=word"))
+    job = parse(arguments(f"{flags} {TINY} --tokenizer_type=word"))
     vocabulary = set_up(job, None).collator.tokenizer.get_vocab()
     assert len(held_out - trained) > 5
     assert {number for number, word in enumerate(words) if word in vocabulary} == trained

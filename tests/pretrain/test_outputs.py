@@ -22,7 +22,7 @@ from safetensors.torch import load_file
 from support import contents
 
 from mlm_collator import MLMTrainer
-from mlm_collator.pretrain.callbacks import PATIENCE, Streak
+from mlm_collator.pretrain.callbacks import PATIENCE, NonFiniteStreak
 from mlm_collator.pretrain.checkpoints.record import checkpoints
 
 JOB = f"{TEXT} {TINY} --max_steps=20 --save_steps=4"
@@ -199,7 +199,7 @@ def test_a_single_bad_step_is_skipped(monkeypatch):
 
 
 def test_the_overflows_that_find_a_loss_scale_are_no_divergence(recwarn):
-    streak = Streak(scaled=True)
+    streak = NonFiniteStreak(scaled=True)
     for step in range(1, PATIENCE + 1):
         assert not streak.is_suspect
         assert not streak.is_hopeless

@@ -13,7 +13,7 @@ from jobs import TEXT, arguments, prepared, saved, train, workplace  # noqa: F40
 from support import contents, toy_text, toy_tokenizer, write_lines
 
 from mlm_collator.corpus import cache, prepare
-from mlm_collator.corpus.chunking import Layout
+from mlm_collator.corpus.chunking import RowFormat
 from mlm_collator.pretrain import main
 from mlm_collator.pretrain.setup import tokenizer
 
@@ -31,8 +31,8 @@ def work(monkeypatch):
         monkeypatch.setattr(owner, name, lambda *args: done.update([name]) or original(*args))
 
     count(tokenizer, "train")
-    count(Layout, "tokenize")
-    count(Layout, "pack")
+    count(RowFormat, "tokenize")
+    count(RowFormat, "pack")
     count(cache, "_content")
     return done
 

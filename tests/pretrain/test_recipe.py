@@ -8,6 +8,8 @@ import torch
 from jobs import TEXT, model_bytes, prepared, saved, train, workplace  # noqa: F401
 from support import toy_text, weights, write_lines
 
+from mlm_collator.pretrain.setup import recipe
+
 pytestmark = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
 
 
@@ -16,10 +18,11 @@ def groups(checkpoint="out/checkpoint-3"):
 
 
 @pytest.mark.parametrize("model_type", ["bert", "roberta", "modernbert"])
-def test_the_default_learns_more_than_the_classic_recipe(model_type):
+def test_the_default_learns_more_than_a_start_without_counts(model_type, monkeypatch):
     flags = f"{TEXT} --model_type={model_type} --max_steps=20 --validation_file=text.txt"
-    new, classic = train(flags), train(f"{flags} --recipe=classic", "classic")
-    assert new["eval_masked_loss"] < classic["eval_masked_loss"] - 0.5
+    new = train(flags)
+    monkeypatch.setattr(recipe, "is_known", lambda _: False)
+    assert new["eval_masked_loss"] < train(flags, "classic")["eval_masked_loss"] - 0.5
 
 
 def test_flags_win():
@@ -31,11 +34,13 @@ def test_flags_win():
     train(f"{TEXT} --overwrite_output_dir --optim=sgd")
     assert "dampening" in groups()[0]
     assert saved("mlm_run")["counts"]
-    train(f"{TEXT} --overwrite_output_dir --recipe=classic")
+    train(f"{TEXT} --overwrite_output_dir --model_type=electra")
     assert (groups()[0]["initial_lr"], groups()[0]["betas"]) == (2e-3, (0.9, 0.98))
 
 
-@pytest.mark.parametrize(("first", "then"), [("--recipe=classic", ""), ("", "--optim=sgd")])
+@pytest.mark.parametrize(
+    ("first", "then"), [("--optim=adamw_torch", "--optim=adamw_torch"), ("", "--optim=sgd")]
+)
 def test_a_checkpoint_keeps_its_optimizer(first, then):
     flags = f"{TEXT} --max_steps=4 --save_steps=2"
     train(f"{flags} {first}")

@@ -28,11 +28,12 @@ def stored_run(name):
 
 
 def train(run, flags):
-    main(f"{run['flags']} --cache_dir=cache --output_dir=out {flags}".split())
+    stored = run["flags"].removesuffix(" --recipe=classic")  # as the changelog says to
+    main(f"{stored} --cache_dir=cache --output_dir=out {flags}".split())
 
 
-@pytest.mark.parametrize("name", ["muon", "stream", "lora"])
-@pytest.mark.parametrize("how", ["", "auto --overwrite_output_dir"])
+@pytest.mark.parametrize("name", ["muon", "stream", "lora", "classic"])
+@pytest.mark.parametrize("how", ["", "auto", "auto --overwrite_output_dir"])
 def test_a_checkpoint_resumes_on_its_rows_and_its_split(name, how, batches):  # noqa: F811
     run = stored_run(name)
     with warnings.catch_warnings():

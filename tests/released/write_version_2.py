@@ -19,6 +19,8 @@ COMMON = "--train_file a.txt b.txt --use_cpu --max_seq_length=16 --max_steps=8 -
 RUNS = {
     "muon": f"{COMMON} --config_overrides={SMALL} --per_device_train_batch_size=4",
     "stream": f"{COMMON} --config_overrides={SMALL} --streaming --per_device_train_batch_size=34",
+    "classic": f"{COMMON} --config_overrides={SMALL} --per_device_train_batch_size=4 "
+    "--recipe=classic",
     "lora": f"{COMMON} --model_name_or_path=model --lora_rank=2 --per_device_train_batch_size=4",
 }
 

@@ -47,7 +47,7 @@ def find(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 
 def is_generated_card(text: bytes) -> bool:
-    """Ours, or the one that Trainer wrote in format 1. Any other is the user's."""
+    """Whether a README is our card, or the one that Trainer wrote in format 1."""
     return CARD_SIGN.encode() in text or b"has been generated automatically according to" in text
 
 

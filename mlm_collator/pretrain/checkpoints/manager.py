@@ -48,6 +48,7 @@ class CheckpointManager:
     this class knows which. Every rank must make the same calls.
     """
 
+    has_folder_per_machine = False  # `claim` finds out
     # `find_start` sets these.
     record: Record  # of this run. Each save stores it.
     checkpoint: Path | None = None  # to resume from
@@ -79,13 +80,16 @@ class CheckpointManager:
                 )
             if any(apart) and (name := distributed.sharding(args)):
                 raise ValueError(f"{name} needs an --output_dir that all machines share.")
-            args.save_on_each_node = any(apart)
+            manager.has_folder_per_machine = any(apart)
             distributed.run_on(on_another_machine and any(apart), manager._lock)
             yield manager
 
     @property
     def _writes(self) -> bool:
-        return self._job.training.should_save
+        args = self._job.training
+        return (
+            args.local_process_index if self.has_folder_per_machine else args.process_index
+        ) == 0
 
     def _lock(self) -> Path:
         """Returns a new file, by which other machines can tell whether they share the folder."""
@@ -304,7 +308,7 @@ class CheckpointManager:
         except (OSError, SafetensorError, RuntimeError) as error:  # the last is torch.save's
             raise OSError(
                 f"Could not write {name} in {self.path} ({error}). Check that the disk has room. "
-                f"{self.way_back()}"
+                f"{self.resume_advice()}"
             ) from error
         distributed.wait()
 
@@ -328,7 +332,7 @@ class CheckpointManager:
     def _remove(self, path: Path) -> None:
         atomic.remove(path, trash=self._workspace / _TRASH)
 
-    def way_back(self) -> str:
+    def resume_advice(self) -> str:
         """A sentence for the end of an error message."""
         own = [each for each in checkpoints(self.path) if each.record.run == self.record.run]
         if not own:

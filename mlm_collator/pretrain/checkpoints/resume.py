@@ -19,6 +19,7 @@ PROCESSES = "the number of processes"
 # A checkpoint brings these with it, in its model, its optimizer and its state.
 _FROM_THE_CHECKPOINT = {
     *(MODEL_FLAGS - {"dtype", "use_fast_tokenizer", "fast_model"}),
+    "recipe",  # a flag of format 2
     *("add_tokens", "lora_rank", "validation_split_percentage"),
     *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
     *("save_steps", "eval_steps", "logging_steps"),
@@ -136,6 +137,18 @@ def merge(record: Record, data: Data) -> tuple[Record, set[str]]:
                     stacklevel=2,
                 )
     return replace(record, flags=job.settings, contents=data.contents, settings=now), changed
+
+
+def inherit(data: Data, checkpoint: Path, record: Record) -> Data:
+    """The data and its job, with the objective and the split that the checkpoint decides."""
+    job = data.job
+    objective, percentage = (
+        record.settings.get(name, job.default(name))
+        for name in ("objective", "validation_split_percentage")
+    )
+    flags = replace(job.data, validation_split_percentage=percentage)
+    job = replace(job, model=replace(job.model, objective=objective), data=flags)
+    return replace(data, job=job, checkpoint=checkpoint)
 
 
 def check_split(record: Record, data: Data) -> None:

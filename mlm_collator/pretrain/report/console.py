@@ -36,7 +36,7 @@ _NOISE = (
 
 @contextmanager
 def tidy(*, is_main: bool) -> Iterator[None]:
-    """Only the main process warns, and of the libraries' bars only those of downloads show."""
+    """Show warnings only on the main process, and of the libraries' bars only downloads."""
     with warnings.catch_warnings(), quiet_peft(), ExitStack() as undo:
         if not is_main:
             warnings.simplefilter("ignore", UserWarning)
@@ -77,7 +77,7 @@ def describe_data(corpus: Corpus) -> str:
 
 
 def opening(model: PreTrainedModel, corpus: Corpus, trainer: Trainer) -> str:
-    """For when training has begun: only then are the steps and a resumed rate known."""
+    """The opening lines. The number of steps is known only once training has begun."""
     args, state = trainer.args, trainer.state
     lines = {"model": describe_model(model), "data": describe_data(corpus)}
     if state.max_steps:

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Mapping
 from dataclasses import fields
 from textwrap import indent
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 from huggingface_hub import ModelCardData
@@ -16,23 +16,33 @@ from .. import callbacks
 from ..arguments import Job
 from ..checkpoints.files import CARD_SIGN
 from ..checkpoints.publish import hub_name, public_name
+from ..checkpoints.record import Record
 from ..flags import WEIGHT_FLAGS
 from ..setup import lora
 from ..setup.build import Setup
-from ..trainer import RunTrainer
 from . import console
-from .scores import Scores
+from .scores import RunScores
 
 _ALWAYS_TOLD = {"mlm_probability", "mask_replace_prob", "random_replace_prob", "strategy", "unit"}
 
 
-def model_card(job: Job, setup: Setup, trainer: RunTrainer, scores: Scores | None) -> str:
-    is_adapted = lora.is_adapted(trainer.model)
-    base = job.model.model_name_or_path
-    base = trainer.model.peft_config["default"].base_model_name_or_path if is_adapted else base
+class Results(NamedTuple):
+    """What a card tells beyond the flags and what was built from them."""
+
+    record: Record
+    state: transformers.TrainerState
+    precision: str
+    weight_decay: float | None
+    scores: RunScores | None
+
+
+def model_card(job: Job, setup: Setup, results: Results) -> str:
+    base, scores = job.model.model_name_or_path, results.scores
+    if lora.is_adapted(setup.model):
+        base = setup.model.peft_config["default"].base_model_name_or_path
     metadata = ModelCardData(
         library_name="transformers",
-        pipeline_tag=job.task.pipeline,
+        pipeline_tag=job.objective.pipeline,
         base_model=hub_name(base),
         datasets=[*filter(None, [hub_name(job.data.dataset_name)])] or None,
         tags=["masked-lm", "mlm_collator"],
@@ -41,11 +51,11 @@ def model_card(job: Job, setup: Setup, trainer: RunTrainer, scores: Scores | Non
     sections = {
         "Model": _listed({"model": console.describe_model(setup.model)} | start),
         "Data": _listed(_data(job, setup)),
-        "Masking": _listed({"objective": job.model.objective} | _masking(setup, trainer)),
-        "Recipe": _listed(_recipe(setup, trainer)),
+        "Masking": _listed({"objective": job.model.objective} | _masking(setup, results.record)),
+        "Recipe": _listed(_recipe(job, setup, results)),
         "Scores": "The model was not evaluated." if scores is None else _scores(job, scores),
     }
-    parts = [f"---\n{metadata.to_yaml()}\n---", CARD_SIGN, f"# {job.task.kind.capitalize()}"]
+    parts = [f"---\n{metadata.to_yaml()}\n---", CARD_SIGN, f"# {job.objective.kind.capitalize()}"]
     parts += [f"## {title}\n\n{text}" for title, text in sections.items()]
     return "\n\n".join(parts) + "\n"
 
@@ -64,7 +74,7 @@ def _data(job: Job, setup: Setup) -> dict[str, Any]:
     }
 
 
-def _masking(setup: Setup, trainer: RunTrainer) -> dict[str, Any]:
+def _masking(setup: Setup, record: Record) -> dict[str, Any]:
     told = {}
     options, own = setup.collator.options, setup.collator.option_names()
     for option in (each for each in fields(options) if each.name in own):
@@ -73,43 +83,39 @@ def _masking(setup: Setup, trainer: RunTrainer) -> dict[str, Any]:
             told[option.name] = value if isinstance(value, str) else reprlib.repr(value)
     if weights := options.token_weights:
         told["token_weights"] = f"{len(weights):,}, in mlm_collator.json"
-    given = trainer.manager.record.settings  # which a resumed run inherits
+    given = record.settings  # which a resumed run inherits
     return told | {
         flag: public_name(str(given[flag])) for flag in sorted(WEIGHT_FLAGS & given.keys())
     }
 
 
-def _recipe(setup: Setup, trainer: RunTrainer) -> dict[str, Any]:
-    args, state, given = trainer.args, trainer.state, trainer.manager.record.settings
-    kept, group = callbacks.kept_step(args, state), trainer.optimizer.param_groups[0]
+def _recipe(job: Job, setup: Setup, results: Results) -> dict[str, Any]:
+    args, state, record = job.training, results.state, results.record
+    kept, given = callbacks.kept_step(args, state), record.settings
     return {
         "steps": state.global_step,
         "best step, which was kept": kept if args.load_best_model_at_end else None,
         "rows a step": args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
-        "start": "from the corpus's co-occurrence counts"
-        if trainer.manager.record.counts
-        else None,
-        "optimizer": "Muon, and AdamW for the rest"
-        if trainer.manager.record.muon
-        else args.optim.value,
+        "start": "from the corpus's co-occurrence counts" if record.counts else None,
+        "optimizer": "Muon, and AdamW for the rest" if record.muon else args.optim.value,
         "learning_rate": f"{args.learning_rate:.3g}",
         "schedule": args.lr_scheduler_type.value,
         "warm-up steps": args.get_warmup_steps(state.max_steps),
-        "weight_decay": group.get("weight_decay"),
+        "weight_decay": results.weight_decay,
         "LoRA rank": lora.rank_of(setup.model),
         "added tokens": public_name(given["add_tokens"]) if given.get("add_tokens") else None,
-        "precision": console.precision(trainer),
+        "precision": results.precision,
         "seed": args.seed,
         "software": f"mlm_collator {__version__}, transformers {transformers.__version__}",
     }
 
 
-def _scores(job: Job, scores: Scores) -> str:
+def _scores(job: Job, scores: RunScores) -> str:
     rows = "the training text" if job.data.evaluates_on_training_text else "held-out rows"
     method = f"On {rows}, with fixed and unweighted masks. Losses are in nats."
     by_name = {public_name(name): each for name, each in scores.by_source.items()}
     by_source = by_name if len(by_name) == len(scores.by_source) else {}
-    table = Scores(scores.model, scores.before, scores.baseline, by_source).table("this model")
+    table = RunScores(scores.model, scores.before, scores.baseline, by_source).table("this model")
     return "\n\n".join(filter(None, [method, _code(table), scores.verdict()]))
 
 

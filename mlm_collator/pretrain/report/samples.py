@@ -18,7 +18,7 @@ _COUNT, _PROMPT, _COMPLETED, _CORRUPTED = 4, 10, 12, 24  # samples, and then tok
 
 @torch.no_grad()
 def samples(objective: str, model: Any, collator: Any, rows: Dataset) -> list[str]:
-    """From evenly spaced rows. Every rank must call this: a sharded model runs on none alone."""
+    """Predictions for evenly spaced rows. Every rank must call this, for a sharded model."""
     model.eval()
     chosen = range(0, len(rows), max(len(rows) // _COUNT, 1))[:_COUNT]
     sequences = (_first_sequence(rows[index])[: collator.max_length] for index in chosen)

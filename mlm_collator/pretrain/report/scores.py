@@ -1,4 +1,4 @@
-"""The closing evaluation, and the files that hold its results."""
+"""The closing evaluation, its frequency baseline, and the table and plot that show them."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _WORSE = (
 
 
 @dataclass
-class Scores:
+class RunScores:
     model: Metrics
     before: Metrics | None = None
     baseline: Metrics | None = None
@@ -78,18 +78,18 @@ def evaluate(trainer: MLMTrainer, rows: object = None, prefix: str = "eval") -> 
 
 
 def _margins(**intervals: Interval) -> dict[str, float]:
-    """A handful of rows gives none."""
+    """The margins of these intervals. With a handful of rows there are none."""
     return {f"{name}_margin": i.margin for name, i in intervals.items() if math.isfinite(i.margin)}
 
 
-def score(trainer: MLMTrainer, setup: Setup) -> Scores:
+def score(trainer: MLMTrainer, setup: Setup) -> RunScores:
     rows, spans = setup.corpus.validation, setup.corpus.by_source
     assert rows is not None
     by_source: dict[str, Metrics] = {
         name: evaluate(trainer, rows.select(span, keep_in_memory=True), f"source_{number}")
         for number, (name, span) in enumerate(spans.items() if len(spans) > 1 else (), 1)
     }
-    scores = Scores(evaluate(trainer), by_source=by_source)
+    scores = RunScores(evaluate(trainer), by_source=by_source)
     if setup.log_frequencies is not None and trainer.args.should_save:
         collator = unweighted(setup.collator.fixed(getattr(setup.collator.randomness, "seed", 0)))
         collator.label_pad = IGNORE_INDEX
@@ -99,7 +99,7 @@ def score(trainer: MLMTrainer, setup: Setup) -> Scores:
     return scores
 
 
-def _add_before(scores: Scores, trainer: RunTrainer) -> None:
+def _add_before(scores: RunScores, trainer: RunTrainer) -> None:
     first, last = trainer.before, trainer.measurement
     if first is not None and last is not None:
         if not first.pairs_with(last):
@@ -155,7 +155,7 @@ def score_table(scores: Mapping[str, Metrics]) -> str:
 
 
 def loss_figure(history: list[dict[str, Any]], baseline: float | None, kept: int) -> Figure:
-    """`kept` is the step whose weights were saved."""
+    """Plot the loss by step. `kept` is the step whose weights were saved."""
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     training = {entry["step"]: entry["loss"] for entry in history if "loss" in entry}

@@ -1,4 +1,4 @@
-"""A job -> everything that the Trainer needs, checked against each other before any training."""
+"""Builds the tokenizer, collator, model and rows of a job, and checks them against each other."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Setup(NamedTuple):
 
 
 def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup:
-    """Whatever can be refused is tried before the corpus is tokenized."""
+    """Build all that the Trainer needs. What can be refused is tried before tokenizing."""
     data, pretrained = data or Data.load(job), job.model.model_name_or_path
     length = job.data.max_seq_length or (64 if job.data.is_builtin else 128)
     config = None if checkpoint or pretrained else new_config(job, length)
@@ -148,7 +148,7 @@ def _check_one_batch_is_left(train: Any, job: Job) -> None:
 
 
 def _check_evaluation(corpus: Corpus, job: Job) -> None:
-    """A run can do without its closing score, but not without evaluations that were asked for."""
+    """Refuse a run that was asked to evaluate, beyond its closing score, and has no rows."""
     args = job.training
     is_needed = not job.do_train or args.eval_on_start or args.eval_strategy != "no"
     if job.do_eval and is_needed and corpus.validation is None:
@@ -163,7 +163,9 @@ def _saved_collator(job: Job, checkpoint: Path | None) -> Collator | None:
     if name is None:
         return None
     download = {"cache_dir": job.model.cache_dir, "token": job.model.token}
-    return job.task.collator.from_pretrained(name, return_tensors="pt", **download, **job.masking)
+    return job.objective.collator.from_pretrained(
+        name, return_tensors="pt", **download, **job.masking
+    )
 
 
 def _existing_tokenizer(
@@ -180,7 +182,7 @@ def _existing_tokenizer(
 
 def _collator(job: Job, tokenizer: PreTrainedTokenizerBase, published: Collator | None) -> Collator:
     if published is None:
-        return job.task.collator(tokenizer, **job.masking)
+        return job.objective.collator(tokenizer, **job.masking)
     if published.tokenizer is None:
         fits = published.vocabulary.size == len(tokenizer)
     else:

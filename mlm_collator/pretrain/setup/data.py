@@ -1,4 +1,4 @@
-"""A job's flags -> its sources, its split and its rows, prepared at most once on each machine."""
+"""A job's sources, split and rows, prepared at most once on each machine."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from transformers import PreTrainedTokenizerBase
 
 from ...corpus import sources, stream
 from ...corpus.cache import Cache, digest, glimpse
-from ...corpus.chunking import Layout, Passages
+from ...corpus.chunking import Passages, RowFormat
 from ...corpus.files import Ignore
 from ...corpus.formats import Reading
 from ...corpus.prepare import Preparation
-from ...corpus.selection import Corpus, Selection
+from ...corpus.selection import Corpus, RowSelection
 from ...corpus.sources import Source, Sources
 from ...corpus.split import (
     NO_SPLIT,
@@ -40,7 +40,7 @@ _READ_AHEAD = 2**30  # bytes. A larger stream is known only by its files' sizes 
 
 @dataclass(frozen=True)
 class Data:
-    """A run keeps the rows and the split of the format that it began in, its `version`.
+    """A job's data. A run keeps the rows and the split of the format `version` that it began in.
 
     Formats 1 and 2 held out the first rows of each file. Format 1 also read all files as one, and
     kept no indentation or line break.
@@ -149,8 +149,8 @@ class Data:
         asks_for_none = self.job.given.get("validation_split_percentage") == 0
         if evaluates and asks_for_none and not self.sources.validation:
             raise ValueError("There is nothing to evaluate on. Add --validation_file.")
-        layout = Layout(tokenizer, flags.row_kind, length, line_breaks=self.version > 1)
-        selection = Selection(
+        layout = RowFormat(tokenizer, flags.row_kind, length, line_breaks=self.version > 1)
+        selection = RowSelection(
             self.split,
             flags.file_weights,
             flags.max_train_samples,

@@ -19,7 +19,7 @@ def is_adapted(model: Any) -> bool:
 
 
 def check_base(base: str, job: Job) -> None:
-    """An adapter is nothing without its base, which must outlive the run."""
+    """Refuse LoRA under sharding, or where the run would replace the adapter's base model."""
     import_peft()
     if not job.do_train:
         return
@@ -33,7 +33,7 @@ def check_base(base: str, job: Job) -> None:
 
 
 def with_new_adapter(model: PreTrainedModel, added: list[int], job: Job) -> Any:
-    """On every linear layer but the output's. The embeddings of `added` ids train too."""
+    """Add LoRA to every linear layer but the output's. Embeddings of `added` ids train too."""
     peft, rank, base = import_peft(), job.adaptation.lora_rank, Path(model.name_or_path)
     assert rank is not None
     config = peft.LoraConfig(

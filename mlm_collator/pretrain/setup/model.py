@@ -1,4 +1,4 @@
-"""The model: loaded and checked against the tokenizer, or new."""
+"""Loads a model and checks it against the tokenizer, or builds a new one."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from transformers import (
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ...fast.dry_run import logits_for
-from ...models.loading import Base, adapter_base, grow, own_tokenizer, whole_model
+from ...models.loading import Base, adapter_base, grow, load_pretrained, own_tokenizer
 from ..arguments import Job
 from ..flags import MODEL_SIZES
 from . import lora
@@ -34,7 +34,7 @@ def checkpoint_model(checkpoint: Path, tokenizer: PreTrainedTokenizerBase, job: 
 def pretrained_model(
     name: str, tokenizer: PreTrainedTokenizerBase, original: PreTrainedTokenizerBase, job: Job
 ) -> Any:
-    """`original` is the tokenizer as it was before --add_tokens."""
+    """Load the model to adapt. `original` is the tokenizer as it was before --add_tokens."""
     hub, rank = job.model.hub_arguments(name), job.adaptation.lora_rank
     if base := adapter_base(name, **hub):
         model = _adapter(name, base, tokenizer, job)
@@ -57,7 +57,7 @@ def pretrained_model(
 
 
 def _load(name: str, job: Job, **settings: Any) -> PreTrainedModel:
-    return whole_model(name, kind=job.task.auto_model, dtype=job.model.dtype, **settings)
+    return load_pretrained(name, kind=job.objective.auto_model, dtype=job.model.dtype, **settings)
 
 
 def _adapter(name: str, base: Base, tokenizer: PreTrainedTokenizerBase, job: Job) -> Any:
@@ -79,7 +79,7 @@ def _adapter(name: str, base: Base, tokenizer: PreTrainedTokenizerBase, job: Job
 def _own_tokenizer(
     name: str, embeddings: int, tokenizer: PreTrainedTokenizerBase, hub: dict[str, Any]
 ) -> PreTrainedTokenizerBase | None:
-    """The model's, if it came with one. `tokenizer` must be that, perhaps with tokens added."""
+    """The model's own tokenizer, if it has one. `tokenizer` must equal or extend it."""
 
     def fills(candidate: PreTrainedTokenizerBase) -> bool:
         return 0.9 * embeddings <= len(candidate) <= embeddings
@@ -107,19 +107,18 @@ def new_config(job: Job, length: int) -> PretrainedConfig:
     if arguments.config_name:
         hub = arguments.hub_arguments(arguments.config_name)
         return AutoConfig.from_pretrained(arguments.config_name, **hub)
-    model_type = arguments.model_type or job.task.model_types[0]
+    model_type = arguments.model_type or job.objective.model_types[0]
     _check_type(model_type, job)
     # Such small models underfit, and on a CPU dropout would take a fifth of their time.
-    underfit = ("tiny",) if arguments.recipe == "classic" else ("tiny", "mini")
     size = arguments.model_size
-    return _sized_config(model_type, size, length, drops_out=size not in underfit)
+    return _sized_config(model_type, size, length, drops_out=size not in ("tiny", "mini"))
 
 
 def _check_type(model_type: str, job: Job) -> None:
-    if model_type not in job.task.model_types:
+    if model_type not in job.objective.model_types:
         raise ValueError(
-            f"The model type {model_type} is unknown as {job.task.kind}. Try "
-            f"{job.task.model_types[0]}, or another --objective."
+            f"The model type {model_type} is unknown as {job.objective.kind}. Try "
+            f"{job.objective.model_types[0]}, or another --objective."
         )
 
 
@@ -148,7 +147,7 @@ def new_model(
 
 
 def _from_config(config: PretrainedConfig, job: Job) -> PreTrainedModel:
-    return job.task.auto_model.from_config(
+    return job.objective.auto_model.from_config(
         config, dtype=getattr(torch, job.model.dtype), trust_remote_code=job.model.trust_remote_code
     )
 
@@ -179,7 +178,7 @@ def _sized_config(model_type: str, size: str, length: int, *, drops_out: bool) -
 
 @torch.no_grad()
 def check_it_runs(model: PreTrainedModel, ids: list[int]) -> None:
-    """Some architectures take any sizes, and fail only on their first batch."""
+    """Call the model once, as some architectures take any sizes and fail only on a batch."""
     if is_deepspeed_zero3_enabled():  # whose weights are in pieces until training begins
         return
     try:

@@ -1,4 +1,4 @@
-"""How a run starts and learns, where the flags leave that open."""
+"""How a run starts and learns by default: initial weights, optimizer, rate and schedule."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Trainer, TrainingArguments, get_scheduler
+from transformers import TrainingArguments, get_scheduler
 
 from ...collators.base import Collator
 from ...models.attention_init import is_known, start_locally
@@ -24,13 +24,13 @@ LORA_LEARNING_RATE = 5e-4
 TINY_LEARNING_RATE = 2e-3  # for a new model of width 128. It falls to 1.4e-4 at BERT-base's 768.
 
 
-def _counts(job: Job, model: Any) -> bool:
-    return job.model.recipe == "counts" and not job.model.model_name_or_path and is_known(model)
+def _starts_from_counts(job: Job, model: Any) -> bool:
+    return not job.model.model_name_or_path and is_known(model)
 
 
 def start(model: Any, collator: Collator, rows: Any, log_frequencies: Tensor, job: Job) -> None:
     """Set a new model's weights. One rank takes the sample, so that all count the same."""
-    if not _counts(job, model):
+    if not _starts_from_counts(job, model):
         start_locally(model, log_frequencies)
         return
     is_first = job.training.process_index == 0
@@ -39,22 +39,14 @@ def start(model: Any, collator: Collator, rows: Any, log_frequencies: Tensor, jo
 
 
 def chosen(record: Record, job: Job, model: Any) -> Record:
-    """The record of a new run. Muon needs whole matrices, and torch 2.9."""
-    counts = _counts(job, model)
+    """Note a new run's start and optimizer. Muon needs unsharded matrices, and torch 2.9."""
+    counts = _starts_from_counts(job, model)
     own_optimizer = "optim" in job.given or distributed.sharding(job.training)
     return replace(record, counts=counts, muon=counts and has_muon() and not own_optimizer)
 
 
-def set_defaults(job: Job, record: Record, model: Any) -> None:
-    """By the record and not the flags, so that a resumed run carries on as it began."""
-    if record.muon and "optim" in job.given:
-        warnings.warn("--optim is new, but the checkpoint's Muon stays.", stacklevel=2)
-    defaults: dict[str, Any] = {"learning_rate": _learning_rate(job, record, model)}
-    for name in defaults.keys() - job.given.keys():
-        setattr(job.training, name, defaults[name])
-
-
-def _learning_rate(job: Job, record: Record, model: Any) -> float:
+def learning_rate(job: Job, record: Record, model: Any) -> float:
+    """The default rate. The record decides, so that a resumed run continues as it began."""
     if lora.is_adapted(model):
         return LORA_LEARNING_RATE
     if job.model.model_name_or_path:
@@ -92,24 +84,16 @@ def check_scheduler(args: TrainingArguments) -> None:
         ) from None
 
 
-def rescale(trainer: Trainer, *, rate_was_given: bool) -> None:
-    """A checkpoint brings its own learning rate. Put one that was given in its place."""
-    scheduler, args = trainer.lr_scheduler, trainer.args
+def rescale(scheduler: Any, rate: float) -> None:
+    """Replace the learning rate that a checkpoint brought, at the same point of the schedule."""
     if not isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
-        if rate_was_given:
-            warnings.warn("This schedule keeps the checkpoint's learning rate.", stacklevel=2)
-        return
-    saved = scheduler.base_lrs[0]
-    if not rate_was_given:
-        args.learning_rate = float(saved)
-    elif saved != args.learning_rate:
-        scheduler.base_lrs = [
-            args.learning_rate * (r / saved if saved else 1) for r in scheduler.base_lrs
-        ]
+        warnings.warn("This schedule keeps the checkpoint's learning rate.", stacklevel=2)
+    elif (saved := scheduler.base_lrs[0]) != rate:
+        scheduler.base_lrs = [rate * (each / saved if saved else 1) for each in scheduler.base_lrs]
         scheduler.last_epoch -= 1
         scheduler.step()  # to the same step again, at the new rate
         warnings.warn(
-            f"--learning_rate is {args.learning_rate:g}, and was {saved:g} in the checkpoint. The "
-            "new one is used from here on, at the same point of the schedule.",
+            f"--learning_rate is {rate:g}, and was {saved:g} in the checkpoint. The new one is "
+            "used from here on, at the same point of the schedule.",
             stacklevel=2,
         )

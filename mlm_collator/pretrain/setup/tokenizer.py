@@ -78,7 +78,7 @@ def wrap(tokenizer: Tokenizer, max_length: int) -> PreTrainedTokenizerBase:
 
 
 def add_sentinels(tokenizer: PreTrainedTokenizerBase) -> None:
-    """T5's hundred, unless it has some."""
+    """Add T5's hundred sentinel tokens, unless the tokenizer has some."""
     if not sentinels_of(tokenizer):
         names = map(SENTINEL.format, range(100))
         tokenizer.add_tokens(
