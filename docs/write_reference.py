@@ -18,6 +18,7 @@ METHODS = {
     "SpanCorruptionCollator": ("raw_length",),
 }  # fmt: skip
 OPENING = "# API reference\n\nMade from the docstrings by `python docs/write_reference.py`.\n"
+OPENING += "Python's `help` also shows an example of each name.\n"
 
 
 def entries() -> Iterator[tuple[str, Callable[..., Any]]]:
@@ -46,11 +47,16 @@ def _section(name: str, function: Callable[..., Any]) -> Iterator[str]:
             rows = [
                 f"| {_spelled(each)} | {arguments[each.name]} |" for each in parameters(function)
             ]
+            if name in ("DiffusionCollator", "SpanCorruptionCollator"):
+                shared = "\n".join(_section("MLMCollator", mlm_collator.MLMCollator))
+                same = ", ".join(row.split(" | ")[0][2:] for row in rows if row in shared)
+                rows = [row for row in rows if row not in shared]
+                rows.append(f"| {same} | As for `MLMCollator`. |")
             yield "\n".join(["| argument | meaning |", "|---|---|", *rows])
         elif block.startswith("Returns:"):
             yield "**Returns:** " + " ".join(block.split()[1:])
-        else:
-            yield f"```text\n{block}\n```" if block.startswith(">>>") else block
+        elif not block.startswith(">>>"):
+            yield block
 
 
 def _spelled(parameter: inspect.Parameter) -> str:

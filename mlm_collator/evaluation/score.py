@@ -90,9 +90,11 @@ def score(
         `log_likelihoods`, one for each text; `tokens` and `token_log_likelihoods`, a list for each;
         `pseudo_perplexity` and `pseudo_perplexity_per_word`.
 
-    >>> from transformers import BertConfig, BertForMaskedLM
-    >>> from mlm_collator.pretrain.setup.tokenizer import train, wrap
-    >>> tokenizer = wrap(train(["a red fox"], "word", 10), 16)
+    >>> from tokenizers import Tokenizer, models, pre_tokenizers
+    >>> from transformers import BertConfig, BertForMaskedLM, PreTrainedTokenizerFast
+    >>> words = Tokenizer(models.WordLevel({"[MASK]": 0, "a": 1, "fox": 2}))
+    >>> words.pre_tokenizer = pre_tokenizers.Whitespace()
+    >>> tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, mask_token="[MASK]")
     >>> model = BertForMaskedLM(BertConfig(vocab_size=10, hidden_size=12, num_hidden_layers=1))
     >>> scores = score(model, tokenizer, ["a fox", ""])
     >>> scores.tokens, scores.log_likelihoods < 0

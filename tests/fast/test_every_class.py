@@ -89,7 +89,7 @@ def test_a_plain_model_gets_each_special_batch_right_or_refuses_it(name, kind):
 
 
 def test_the_docs_table_is_what_the_classes_get():
-    page = (ROOT / "docs" / "models.md").read_text()
+    page = (ROOT / "docs" / "fast_model.md").read_text()
     if f"transformers {transformers.__version__}" not in page:
         pytest.skip("the table is for another release of transformers")
     assert zoo.table() in page

@@ -1,6 +1,6 @@
 """Every masked-LM and pretraining class in transformers, tiny and random.
 
-`python tests/fast/zoo.py` prints the table in docs/models.md.
+`python tests/fast/zoo.py` prints the table in docs/fast_model.md.
 """
 
 import inspect

@@ -13,7 +13,7 @@ from support import HUB_NAMES, ROOT, load_tokenizer, run
 
 from mlm_collator.pretrain.arguments import parse
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.name: path for path in [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]}
 
 
 def text(page):
