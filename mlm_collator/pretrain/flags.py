@@ -146,6 +146,10 @@ class ModelArguments:
 
 @dataclass(frozen=True)
 class AdaptationArguments:
+    new_vocabulary: bool = _flag(
+        False, "Replace the model's vocabulary by one learned from the corpus, or --tokenizer_name."
+    )
+    extend_positions: bool = _flag(False, "Grow the position embeddings to --max_seq_length.")
     add_tokens: str | None = _flag(None, "A file with a term a line. Each becomes one token.")
     weight_terms: str | None = _flag(
         None, "A file with a term a line, to mask more often. A tab and a weight may follow each."
