@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from .collators.mlm import MLMCollator as MLMCollator
     from .collators.span_corruption import SpanCorruptionCollator as SpanCorruptionCollator
     from .evaluation.compare import compare as compare
+    from .evaluation.mutations import score_mutations as score_mutations
     from .evaluation.score import score as score
     from .fast.install import fast_model as fast_model
     from .inspection.audit import audit as audit
     from .inspection.explain import explain as explain
     from .models.count_init import start_from_counts as start_from_counts
     from .models.muon import muon_optimizer as muon_optimizer
+    from .models.new_vocabulary import replace_vocabulary as replace_vocabulary
     from .training.callback import MaskingCallback as MaskingCallback
     from .training.trainer import MLMTrainer as MLMTrainer
 
@@ -37,6 +39,8 @@ _HOMES = {
     "fast_dataset": "batches.arrow",
     "pack_dataset": "batches.packing",
     "score": "evaluation.score",
+    "score_mutations": "evaluation.mutations",
+    "replace_vocabulary": "models.new_vocabulary",
     "start_from_counts": "models.count_init",
     "muon_optimizer": "models.muon",
 }

@@ -1,4 +1,4 @@
-"""The `mlm-collator` command: `audit` (the default), `score` and `compare`.
+"""The `mlm-collator` command: `audit` (the default), `score`, `mutations` and `compare`.
 
 The libraries are imported late, so that --help and a mistyped path need not wait for them.
 """
@@ -6,19 +6,25 @@ The libraries are imported late, so that --help and a mistyped path need not wai
 from __future__ import annotations
 
 import argparse
+import csv
 import json
+import math
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ..checks import integer
 from ..corpus import files
-from ..corpus.formats import Reading
+from ..corpus.formats import Reading, fasta_cells
 from .flags import add_masking_flags, check_writable, one_line_errors, print_any_text
+from .tables import Table
 
 _MODEL = "A folder or a name on the Hub. It may be a peft adapter."
+_VARIANT_COLUMNS = ("variant", "variants", "mutant", "mutation", "mutations")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -29,7 +35,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         words.insert(0, "audit")
     flags = vars(parser.parse_args(words))
     with one_line_errors():
-        flags.pop("run")(_take_texts(flags), **flags)
+        run = flags.pop("run")
+        if "file" in flags:
+            flags = _with_texts(**flags)
+        run(**flags)
 
 
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -54,18 +63,37 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     score = add("score", _score)
     score.add_argument("model", help=_MODEL)
     _add_text_flags(score, lines=None)
-    score.add_argument("--tokenizer", help="Default: the model's.")
+    context = score.add_mutually_exclusive_group()
+    context.add_argument("--context", dest="contexts", help="What comes before every text.")
+    context.add_argument("--context_column", help="The column with what comes before each text.")
     score.add_argument(
         "--within_word", action="store_true", help="Also mask the rest of a word, to the right."
     )
-    score.add_argument("--max_length", type=int, help="The window. Default: the model's limit.")
-    score.add_argument("--batch_tokens", type=int, default=4096, help="The tokens in a batch.")
     score.add_argument(
         "--json",
         action="store_true",
         dest="as_json",
         help="Print JSON Lines, with each token's value.",
     )
+
+    mutations = add("mutations", _mutations)
+    mutations.add_argument("model", help=_MODEL)
+    mutations.add_argument("sequence", help="A protein's letters, or a FASTA file with one.")
+    mutations.add_argument(
+        "variants",
+        type=Path,
+        nargs="?",
+        help="A table with variants such as A46I or V5H:K33R, or one a line. Default: every "
+        "single substitution.",
+    )
+    mutations.add_argument("--column", help=f"Default: {' or '.join(_VARIANT_COLUMNS)}.")
+    mutations.add_argument("--encoding", default="utf-8", help="The table's encoding.")
+    mutations.add_argument("--output", type=Path, help="A new CSV file. Default: print it.")
+
+    for each in (score, mutations):
+        each.add_argument("--tokenizer", help="Default: the model's.")
+        each.add_argument("--max_length", type=int, help="The window. Default: the model's limit.")
+        each.add_argument("--batch_tokens", type=int, default=4096, help="The tokens in a batch.")
 
     compare = add("compare", _compare)
     compare.add_argument("models", nargs="+", help=f"Two or more. {_MODEL}")
@@ -125,10 +153,61 @@ def _score(
     for text, tokens, values in zip(
         texts, scores.tokens, scores.token_log_likelihoods, strict=True
     ):
-        fields = {"text": text, "log_likelihood": values.sum(), "tokens": tokens}
-        fields["token_log_likelihoods"] = values.tolist()
+        total, *each = (None if math.isnan(v) else v for v in (values.sum(), *values))  # as null
+        fields = {"text": text, "log_likelihood": total, "tokens": tokens}
+        fields["token_log_likelihoods"] = each
         print(json.dumps(fields) if as_json else f"{values.sum():.3f}\t{' '.join(text.split())}")
     print(scores, file=sys.stderr)
+
+
+def _mutations(
+    *,
+    model: str,
+    sequence: str,
+    variants: Path | None,
+    column: str | None,
+    encoding: str,
+    output: Path | None,
+    tokenizer: str | None,
+    **options: Any,
+) -> None:
+    """Score a protein's variants, and write their table as CSV with one more column."""
+    check_writable(output)
+    if output and output.exists():
+        raise ValueError(f"{output} exists. Name a new file, or delete it.")
+    protein, table, wanted = _protein(sequence), None, None
+    if variants:
+        names = [column] if column else _VARIANT_COLUMNS
+        table = Table.read(variants, Reading(encoding), names)
+        if not table.rows:
+            raise ValueError(f"{variants} holds no variants.")
+        if not (table.header or column) and table.rows[0][0][1:2].isdigit():  # a plain list
+            table = table._replace(header=["variant"])
+        wanted = table.column(*names)
+
+    from ..evaluation.mutations import score_mutations
+    from ..models.loading import load_masked_lm, tokenizer_of
+
+    loaded = tokenizer_of(tokenizer or model)
+    result = score_mutations(load_masked_lm(model), loaded, protein, wanted, **options)
+    header, rows = table[1:] if table else (["variant"], [[each] for each in result.variants])
+    title = "score"
+    while title in (name.strip().casefold() for name in header):  # such as a measured one
+        title = f"model_{title}"
+    scored = ([*row, f"{value:.4f}"] for row, value in zip(rows, result.scores, strict=True))
+    with output.open("x", encoding="utf-8") if output else nullcontext(sys.stdout) as file:
+        csv.writer(file, lineterminator="\n").writerows([[*header, title], *scored])
+
+
+def _protein(given: str) -> str:
+    """The sequence itself, or the one in the file that it names."""
+    if given.isalpha() and not os.path.exists(given):
+        return given
+    lines = Path(given).read_text(encoding="utf-8-sig").strip().splitlines()
+    records = list(fasta_cells(given, iter(lines))) if lines and lines[0][0] in ">;" else None
+    if records is not None and len(records) != 1:
+        raise ValueError(f"{given} holds {len(records):,} sequences. Give a file with one.")
+    return "".join(records or lines).removesuffix("*")  # the stop codon
 
 
 def _compare(
@@ -184,14 +263,22 @@ def _add_text_flags(parser: argparse.ArgumentParser, lines: int | None) -> None:
     )
 
 
-def _take_texts(flags: dict[str, Any]) -> list[str]:
-    """Read the texts, and remove the flags that say how."""
+def _with_texts(
+    file: Path, lines: int | None, context_column: str | None = None, **flags: Any
+) -> dict[str, Any]:
+    """The flags, with the texts in place of those that say how to read them."""
     names = ("encoding", "text_column", "separator", "quotes", "sample_by")
-    reading, path, lines = Reading(*map(flags.pop, names)), flags.pop("file"), flags.pop("lines")
+    reading = Reading(*map(flags.pop, names))
     limit = None if lines is None else integer("--lines", lines, 1)
-    if not (texts := list(islice(_texts(path, reading), limit))):
-        raise ValueError(f"{path} holds no text. Name a file that does.")
-    return texts
+    if context_column:
+        table = Table.read(file, reading, [context_column])
+        flags["contexts"] = table.column(context_column)[:limit]
+        texts = table.column(reading.column or "text")[:limit]
+    else:
+        texts = list(islice(_texts(file, reading), limit))
+    if not texts:
+        raise ValueError(f"{file} holds no text. Name a file that does.")
+    return flags | {"texts": texts}
 
 
 def _texts(path: Path, reading: Reading) -> Iterator[str]:

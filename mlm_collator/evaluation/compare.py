@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 from tqdm.auto import tqdm
+from xxhash import xxh3_64_intdigest
 
 from ..batches.reading import as_rows
 from ..checks import integer
@@ -21,11 +22,13 @@ from ..fast.install import unwrapped
 from ..models.loading import load_masked_lm, own_tokenizer
 from ..stats import Interval, mean_per_token, table
 from ..vocabulary import spelled
-from .metrics import Ledger, Measurement
+from .metrics import Ledger, Measurement, Sums
 from .predict import check_ids_fit, predicting
+from .score import score
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from transformers import PreTrainedTokenizerBase
 
     from ..collators.mlm import MLMCollator
 
@@ -150,6 +153,20 @@ def _check_tokenizers(models: Mapping[str, Any], collator: MLMCollator) -> None:
         raise ValueError(f"The models' vocabularies differ in size ({sizes}). {_USE_SCORE}")
 
 
+def measure_per_byte(
+    model: nn.Module, tokenizer: PreTrainedTokenizerBase, texts: list[str], *, progress: bool
+) -> Measurement:
+    """A loss that pairs across tokenizers: the pseudo-log-likelihood of whole words, per byte."""
+    scores = score(model, tokenizer, texts, within_word=True, progress=progress)
+    keys, sizes = (np.array([*map(f, texts)]) for f in (text_key, lambda text: len(text.encode())))
+    by_text = Sums.by_key(keys, sizes, -scores.log_likelihoods, np.zeros(len(texts)))
+    return Measurement(by_text, Sums(*np.zeros((4, 0))))
+
+
+def text_key(text: str) -> int:
+    return xxh3_64_intdigest(text.encode()) >> 1
+
+
 _PRIOR_TARGETS = 10  # tokens rank as if each had this many more targets that did not change
 
 
@@ -167,6 +184,7 @@ class Difference:
     first: Measurement
     second: Measurement
     spell: Callable[[int], str] = str
+    unit: str = "nats"
 
     def __post_init__(self) -> None:
         if not self.first.pairs_with(self.second):
@@ -194,7 +212,7 @@ class Difference:
             return f"There is no clear difference between {first} and {second}."
         word, direction = ("better", "lower") if self.loss.value < 0 else ("worse", "higher")
         amount = f"{abs(self.loss.value):.3g} ± {self.loss.margin:.2g}"
-        return f"{second} is {word} than {first}: its loss is {direction} by {amount} nats."
+        return f"{second} is {word} than {first}: its loss is {direction} by {amount} {self.unit}."
 
     def gained(self, count: int = 8) -> list[TokenChange]:
         """The tokens whose loss fell most. One that was seldom a target must fall further."""

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from ..fast.batch_layout import BatchLayout, batch_to
+from ..checks import integer
+from ..fast.batch_layout import BatchLayout, batch_to, position_limit
 from ..fast.dry_run import Inputs
 from ..fast.install import temporarily_installed, unwrapped
 from ..fast.runner import ModelRunner
 from ..guards import unguarded
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_LONGEST = 512  # for a model and a tokenizer that state no limit
 
 Predict = Callable[[Inputs], tuple[Tensor, Tensor]]
 
@@ -53,3 +61,14 @@ def check_ids_fit(model: nn.Module, highest: int, name: str = "The model") -> No
             f"{name} has {size:,} ids, and the tokenizer gives the id {highest:,}. Use the model's "
             "own tokenizer."
         )
+
+
+def row_length(model: nn.Module, tokenizer: PreTrainedTokenizerBase, wanted: int | None) -> int:
+    """The most tokens in a row that is to be scored."""
+    if tokenizer.mask_token_id is None:
+        raise ValueError("The tokenizer has no mask token, so its model cannot be scored this way.")
+    limit, stated = position_limit(model), tokenizer.model_max_length
+    if wanted is None:
+        wanted = min(limit or (stated if stated < 10**9 else _LONGEST), stated)
+    least = tokenizer.num_special_tokens_to_add() + 1
+    return integer("max_length", wanted, least, limit or math.inf)

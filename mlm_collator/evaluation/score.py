@@ -16,15 +16,12 @@ from tqdm.auto import tqdm
 
 from ..checks import integer
 from ..columns import IGNORE_INDEX, NO_WORD
-from ..fast.batch_layout import position_limit
 from ..ragged import Array
 from ..vocabulary import Snapshot, word_begins
-from .predict import check_ids_fit, predicting
+from .predict import check_ids_fit, predicting, row_length
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-_LONGEST = 512  # for a model and a tokenizer that state no limit
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -33,7 +30,7 @@ class TextScores:
 
     token_log_likelihoods: list[Array]  # for each text, a value for each of its `tokens`
     tokens: list[list[str]]
-    words: int  # in all the texts, between white space
+    words: int  # between white space, in all the texts that have a score
 
     @property
     def log_likelihoods(self) -> Array:
@@ -41,8 +38,8 @@ class TextScores:
 
     @property
     def pseudo_perplexity(self) -> float:
-        """The pseudo-perplexity per token, over all the texts."""
-        return self._perplexity(sum(map(len, self.tokens)))
+        """The pseudo-perplexity per token, over all the texts that have a score."""
+        return self._perplexity(sum((~np.isnan(each)).sum() for each in self.token_log_likelihoods))
 
     @property
     def pseudo_perplexity_per_word(self) -> float:
@@ -51,7 +48,7 @@ class TextScores:
 
     def _perplexity(self, count: int) -> float:
         with np.errstate(over="ignore"):
-            return float(np.exp(-self.log_likelihoods.sum() / count)) if count else math.nan
+            return float(np.exp(-np.nansum(self.log_likelihoods) / count)) if count else math.nan
 
     def __repr__(self) -> str:
         return (
@@ -66,6 +63,7 @@ def score(
     tokenizer: PreTrainedTokenizerBase,
     texts: str | Iterable[str],
     *,
+    contexts: str | Iterable[str] | None = None,
     within_word: bool = False,
     max_length: int | None = None,
     batch_tokens: int = 4096,
@@ -73,12 +71,15 @@ def score(
 ) -> TextScores:
     """The pseudo-log-likelihood of texts, and of each of their tokens.
 
-    Special tokens are not scored, but unknown ones are. An empty text scores 0.
+    Special tokens are not scored, but unknown ones are. An empty text scores 0, and one with no
+    known token NaN.
 
     Args:
         model: A masked language model, on any device.
         tokenizer: Its tokenizer.
         texts: One text, or many.
+        contexts: What comes before each text, or one context for all. The model sees it, with a
+            space after it unless white space is there already, but only the text's tokens count.
         within_word: Also mask the rest of a token's word, to its right (Kauf and Ivanova, 2023), so
             that a rare word's later pieces do not give its first away.
         max_length: The most tokens that the model sees at once. By default its limit. In a longer
@@ -100,21 +101,21 @@ def score(
     >>> scores.tokens, scores.log_likelihoods < 0
     ([['a', 'fox'], []], array([ True, False]))
     """
-    texts = [texts] if isinstance(texts, str) else list(texts)
-    for number, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise ValueError(f"score takes texts, but number {number} is {text!r:.60}.")
-    if tokenizer.mask_token_id is None:
-        raise ValueError("The tokenizer has no mask token, so its model cannot be scored this way.")
+    texts = _strings("texts", texts)
+    if contexts is None or isinstance(contexts, str):
+        contexts = [contexts or ""] * len(texts)
+    if len(contexts := _strings("contexts", contexts)) != len(texts):
+        raise ValueError(f"There are {len(texts):,} texts and {len(contexts):,} contexts.")
     batch_tokens = integer("batch_tokens", batch_tokens, 1)
-    length = _row_length(model, tokenizer, max_length)
-    encoded = list(_encode(tokenizer, texts, within_word=within_word))
+    length = row_length(model, tokenizer, max_length)
+    encoded = list(_encode(tokenizer, texts, contexts, within_word=within_word))
     check_ids_fit(model, max([tokenizer.mask_token_id, *(t.ids.max(initial=0) for t in encoded)]))
     wanted = [text.ids[text.scored] for text in encoded]
     if unknown := sum(np.count_nonzero(ids == tokenizer.unk_token_id) for ids in wanted):
         warnings.warn(
             f"{unknown:,} token(s) are unknown to the tokenizer. They are scored as "
-            f"{tokenizer.unk_token}, which says nothing about the text that they stand for.",
+            f"{tokenizer.unk_token}, which says nothing about the text that they stand for. A "
+            "text with no known token scores NaN.",
             stacklevel=2,
         )
 
@@ -130,7 +131,21 @@ def score(
                 values[number][at] = -loss
             bar.update(len(places))
     tokens = [tokenizer.convert_ids_to_tokens(ids.tolist()) for ids in wanted]
-    return TextScores(values, tokens, sum(len(text.split()) for text in texts))
+    words = 0
+    for text, own, each in zip(texts, tokens, values, strict=True):
+        if {*own} - {"▁"} == {tokenizer.unk_token}:  # SentencePiece knows any word's space
+            each[:] = np.nan
+        else:
+            words += len(text.split())
+    return TextScores(values, tokens, words)
+
+
+def _strings(name: str, given: str | Iterable[str]) -> list[str]:
+    strings = [given] if isinstance(given, str) else list(given)
+    for number, each in enumerate(strings):
+        if not isinstance(each, str):
+            raise ValueError(f"The {name} must be strings, but number {number} is {each!r:.60}.")
+    return strings
 
 
 class _Text(NamedTuple):
@@ -151,23 +166,23 @@ class _Text(NamedTuple):
         return np.stack([np.where(hidden, mask_id, ids), self.types[seen], labels])
 
 
-def _row_length(model: nn.Module, tokenizer: PreTrainedTokenizerBase, wanted: int | None) -> int:
-    limit, stated = position_limit(model), tokenizer.model_max_length
-    if wanted is None:
-        wanted = min(limit or (stated if stated < 10**9 else _LONGEST), stated)
-    least = tokenizer.num_special_tokens_to_add() + 1
-    return integer("max_length", wanted, least, limit or math.inf)
-
-
 def _encode(
-    tokenizer: PreTrainedTokenizerBase, texts: list[str], *, within_word: bool
+    tokenizer: PreTrainedTokenizerBase, texts: list[str], contexts: list[str], *, within_word: bool
 ) -> Iterator[_Text]:
     snapshot = Snapshot(tokenizer, with_spellings=False)
-    for text in texts:
-        row = tokenizer(text, return_special_tokens_mask=True, verbose=False)
+    for text, context in zip(texts, contexts, strict=True):
+        if context[-1:].strip() and text[:1].strip():
+            context += " "
+        row = tokenizer(context + text, return_special_tokens_mask=True, verbose=False)
         ids = np.array(row["input_ids"], np.int64)
         own = np.flatnonzero(np.equal(row["special_tokens_mask"], 0))
-        scored = own[~snapshot.vocabulary.is_delimiter[ids[own]]]
+        if not context:
+            scored = own
+        elif tokenizer.is_fast:  # a token may hold the context's last space, and the text's start
+            scored = own[[row.token_to_chars(at).end > len(context) for at in own.tolist()]]
+        else:
+            scored = own[len(tokenizer.tokenize(context.removesuffix(" "))) :]
+        scored = scored[~snapshot.vocabulary.is_delimiter[ids[scored]]]
         ends = scored + 1
         if within_word and len(scored):
             words = row.word_ids() if tokenizer.is_fast else None

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import json
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoModelForMaskedLM, AutoTokenizer, PreTrainedTokenizerBase
-from transformers.utils import find_adapter_config_file, logging
+from transformers.modeling_utils import load_state_dict
+from transformers.utils import cached_file, find_adapter_config_file, logging
 
-from ..fast.dry_run import forked_generators
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
+from ..fast.dry_run import logits_for
+from .resizing import resize, tables
 
 _WHERE = ("cache_dir", "token", "revision")
+# Parts of a head that a checkpoint may hold under another name than transformers looks for.
+_ALSO_KNOWN_AS = (
+    ("cls.predictions.transform.", "lm_predictions.lm_head."),  # Microsoft's DeBERTa
+    ("cls.predictions.bias", "lm_predictions.lm_head.bias"),
+    ("cls.predictions.decoder.bias", "lm_predictions.lm_head.bias"),
+    ("cls.predictions.decoder.bias", "cls.predictions.bias"),  # untied, saved by transformers 4
+    ("lm_head.decoder.bias", "lm_head.bias"),
+)
 
 
 class Base(NamedTuple):
@@ -32,9 +40,9 @@ def load_masked_lm(name: str) -> Any:
     """Load a model for evaluation: in float32, and on the accelerator if there is one."""
     base = adapter_base(name)
     if base is None:
-        model = load_pretrained(name, frozen=True, dtype="float32")
+        model = load_complete(name, dtype="float32")
     else:
-        model = load_pretrained(base.name, frozen=True, dtype="float32", revision=base.revision)
+        model = load_complete(base.name, dtype="float32", revision=base.revision)
         if (tokenizer := own_tokenizer(name)) is not None:
             grow(model, tokenizer, own_tokenizer(base.name, revision=base.revision))
         with quiet_peft():
@@ -43,24 +51,77 @@ def load_masked_lm(name: str) -> Any:
     return model.to(torch.accelerator.current_accelerator()) if has_accelerator else model
 
 
-def load_pretrained(
-    name: str, *, frozen: bool = False, kind: Any = AutoModelForMaskedLM, **settings: Any
-) -> Any:
-    """Load a model that is no adapter, and warn of missing weights but not of unused ones.
+def load_complete(name: str, **settings: Any) -> Any:
+    """As `load_pretrained`, for a model that nothing will train. It may lack no weight."""
+    model, missing = load_pretrained(name, **settings)
+    if missing:
+        raise ValueError(
+            f"{lack(name, missing)} Use a model that was saved with its masked-LM head."
+        )
+    return model
 
-    Missing weights are refused if the model stays `frozen`, as nothing would then train them.
-    """
+
+def lack(name: str, missing: list[str]) -> str:
+    return f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}."
+
+
+def load_pretrained(
+    name: str, *, kind: Any = AutoModelForMaskedLM, **settings: Any
+) -> tuple[Any, list[str]]:
+    """Load a model that is no adapter. Also returns the names of the weights that are random."""
     with quiet_transformers():
         model, report = kind.from_pretrained(name, output_loading_info=True, **settings)
     # Weights that are mapped from their file lie unaligned, which changes how a CPU rounds.
     for weight in model.parameters():
         weight.data = weight.data.clone()
-    if missing := sorted(report["missing_keys"]):
-        lack = f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}."
-        if frozen:
-            raise ValueError(f"{lack} Use a model that was saved with its masked-LM head.")
-        warnings.warn(f"{lack} They start at random.", stacklevel=2)
-    return model
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    missing = {key: weights[key] for key in sorted(report["missing_keys"]) if key in weights}
+    stored, found = stored_weights(name, **settings) if missing else {}, set()
+    for key, weight in missing.items():
+        for other in stored.keys() & other_names(key):
+            weight.data.copy_(stored[other])
+            found.add(weight)
+    output = model.get_output_embeddings()
+    if output is not None and output.weight is not model.get_input_embeddings().weight:
+        model.config.tie_word_embeddings = False  # transformers 5 calls every T5 tied
+    return model, _in_use(model, {k: v for k, v in missing.items() if v not in found})
+
+
+def other_names(key: str) -> list[str]:
+    return [key.replace(own, other, 1) for own, other in _ALSO_KNOWN_AS if key.startswith(own)]
+
+
+@torch.enable_grad()
+def _in_use(model: Any, weights: dict[str, Tensor]) -> list[str]:
+    """Those that the logits depend on, as they do not on ESM's contact head."""
+    if not all(weight.numel() and weight.requires_grad for weight in weights.values()):
+        return list(weights)  # they are sharded or frozen, so there is no telling
+    if not weights:
+        return []
+    total = logits_for(model, torch.arange(3, 11)[None] % model.config.vocab_size).sum()
+    slopes = torch.autograd.grad(total, list(weights.values()), allow_unused=True)
+    return [key for key, slope in zip(weights, slopes, strict=True) if slope is not None]
+
+
+def stored_weights(name: str, **hub: Any) -> dict[str, Tensor]:
+    """Every tensor of a checkpoint, under its stored name and mapped from its file."""
+    for file in ("model.safetensors", "pytorch_model.bin"):
+        if path := find_file(name, file, **hub):
+            return load_state_dict(str(path))
+        if index := find_file(name, f"{file}.index.json", **hub):
+            shards = sorted({*json.loads(index.read_bytes())["weight_map"].values()})
+            parts = (load_state_dict(str(find_file(name, each, **hub))) for each in shards)
+            return {key: weight for part in parts for key, weight in part.items()}
+    return {}
+
+
+def find_file(name: str, file: str, **hub: Any) -> Path | None:
+    """A file of a model's folder or repository. With no network, only those in the cache count."""
+    try:
+        path = cached_file(name, file, **{key: hub[key] for key in _WHERE if key in hub})
+    except OSError:
+        return None
+    return path and Path(path)
 
 
 def adapter_base(name: str, **hub: Any) -> Base | None:
@@ -135,36 +196,15 @@ def grow(
     """
     known = model.config.vocab_size if original is None else len(original)
     added = list(range(known, len(tokenizer)))
-    if len(tokenizer) > model.config.vocab_size:  # else there are spare rows, as in ModernBERT
-        _resize(model, len(tokenizer))
-    tables = _tables(model)
+    if not added:
+        return []
+    if (more := len(tokenizer) - model.config.vocab_size) > 0:  # else spare rows, as in ModernBERT
+        resize(
+            model, lambda rows: rows[[*range(len(rows))] + [0] * more], vocab_size=len(tokenizer)
+        )
+    rows = [table.movedim(axis, 0) for table, axis in tables(model).items()]
     for index, token in zip(added, tokenizer.convert_ids_to_tokens(added), strict=True):
-        pieces = None if original is None else pieces_of(token, original)
-        for table in tables:
+        pieces = None if original is None else pieces_of(token.removeprefix("▁"), original)
+        for table in rows:
             table[index] = (table[pieces] if pieces else table[:known]).mean(0)
     return added
-
-
-def _resize(model: Any, size: int) -> None:
-    before = model.config.vocab_size
-    with forked_generators(model.device):
-        model.resize_token_embeddings(size, mean_resizing=False)
-    # ESM keeps its output's bias beside the layer, where that call does not look.
-    for head in _heads(model):
-        if len(head.bias) == before:
-            head.bias = nn.Parameter(nn.functional.pad(head.bias, (0, size - before)))
-
-
-def _heads(model: Any) -> list[Any]:
-    """The modules that hold the output layer, and a bias of their own."""
-    layer = model.get_output_embeddings()
-    holders = [module for module in model.modules() if layer in module.children()]
-    return [each for each in holders if isinstance(getattr(each, "bias", None), Tensor)]
-
-
-def _tables(model: Any) -> set[Tensor]:
-    """The weights that have a row for each id."""
-    layers = [model.get_input_embeddings(), model.get_output_embeddings()]
-    found = [weight for layer in filter(None, layers) for weight in layer.parameters()]
-    found += [head.bias for head in _heads(model)]
-    return {weight for weight in found if len(weight) == model.config.vocab_size}

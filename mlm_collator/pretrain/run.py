@@ -69,6 +69,7 @@ def _train(job: Job, manager: CheckpointManager) -> None:
     record = record if checkpoint else recipe.chosen(record, job, setup.model)
     manager.record = replace(record, held_out=data.split_identity)
     manager.reserve(_particular_names(setup))
+    manager.carry(setup.carried)
     evaluates = job.do_eval and setup.corpus.validation is not None
     if job.do_eval and not evaluates:
         why = (
@@ -105,8 +106,9 @@ def _begin(job: Job, setup: Setup, trainer: RunTrainer) -> None:
     _print_opening(job, setup, trainer)
     evaluates = job.do_eval and setup.corpus.validation is not None
     if evaluates and job.model.model_name_or_path and not manager.checkpoint:
-        manager.record = replace(manager.record, before=scores.evaluate(trainer))
-        trainer.before = trainer.measurement
+        start = setup.start
+        manager.record = replace(manager.record, before=scores.evaluate(trainer) | start.facts)
+        trainer.before = start.per_byte if start.facts else trainer.measurement
 
 
 def _evaluate(job: Job, setup: Setup, trainer: MLMTrainer) -> RunScores:
@@ -134,12 +136,12 @@ def _save(
     results = {"train": metrics} | ({"eval": result.flat()} if result else {})
     results["all"] = {name: value for each in results.values() for name, value in each.items()}
 
-    def add_card(folder: Path) -> None:
+    def add_card(text: str, folder: Path) -> None:
         trainer.complete(folder)
         (folder / CARD).write_text(text, encoding="utf-8")
 
     def add_results(folder: Path) -> None:
-        add_card(folder)
+        add_card(text, folder)
         for kind, values in results.items():
             (folder / f"{kind}_results.json").write_text(results_text(values))
         baseline = result.baseline["loss"] if result and result.baseline else None
@@ -147,7 +149,8 @@ def _save(
         scores.loss_figure(state.log_history, baseline, kept).savefig(folder / PLOT, dpi=120)
 
     if lora.is_adapted(trainer.model):
-        trainer.manager.save_adapter(trainer.write_model, add_card)
+        own = model_card(job, setup, facts, of_adapter=True)
+        trainer.manager.save_adapter(trainer.write_model, partial(add_card, own))
         trainer.merge_adapter()
     trainer.manager.save_model(trainer.write_model, add_results)
 
@@ -178,10 +181,14 @@ def _trainer_arguments(job: Job, setup: Setup) -> dict[str, Any]:
 
 def _print_opening(job: Job, setup: Setup, trainer: MLMTrainer) -> None:
     _say(job, console.opening(setup.model, setup.corpus, trainer))
-    if job.adaptation.add_tokens and not trainer.state.global_step:
+    if trainer.state.global_step:
+        return
+    if job.adaptation.add_tokens:
         _say(
             job, f"Added {setup.added_tokens:,} token(s). Every score is of a model that has them."
         )
+    for note in setup.start.notes:
+        _say(job, note)
 
 
 def _particular_names(setup: Setup) -> list[str]:

@@ -23,11 +23,16 @@ WEIGHTS = (
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"),
 )
+CARRIED = "carried.safetensors"  # the starting model's unused weights, in a sharded checkpoint
+MODULES, SENTENCE_SETTINGS = "modules.json", "sentence_bert_config.json"
+SENTENCE_FILES = (MODULES, SENTENCE_SETTINGS, "config_sentence_transformers.json")
 # What `from_pretrained` would take for a part of the model in the same folder.
 MODEL_FILES = (
     *WEIGHTS,
     *("config.json", "generation_config.json", "mlm_collator.json", *TOKENIZER_FILES),
     *("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"),
+    *SENTENCE_FILES,
+    *(f"[0-9]_{module}/*" for module in ("Pooling", "Dense", "LayerNorm", "Normalize")),
 )
 RUN_FILES = (*MODEL_FILES, *RESULTS, PLOT, ARGUMENTS, STATE, RECORD)
 

@@ -21,6 +21,7 @@ from ... import atomic
 from .. import distributed
 from ..arguments import Job
 from . import files, resume, version_1
+from .carried import Carried
 from .files import ADAPTER, CARD
 from .publish import Publisher
 from .record import STATE, Checkpoint, Record, checkpoints, step_of
@@ -53,6 +54,7 @@ class CheckpointManager:
     record: Record  # of this run. Each save stores it.
     checkpoint: Path | None = None  # to resume from
     is_finished = False
+    carried = Carried()  # `carry` sets it
 
     def __init__(self, job: Job, cleanup: ExitStack) -> None:
         self.path = Path(job.training.output_dir)
@@ -195,6 +197,11 @@ class CheckpointManager:
             self._writes, lambda: self._check_free([self.path / name for name in names])
         )
 
+    def carry(self, carried: Carried) -> None:
+        """Add these parts of the starting model to every save."""
+        self.reserve({Path(name).parts[0] for name in carried.files})
+        self.carried = carried
+
     def _entries_with(self, inputs: Iterable[Path]) -> set[Path]:
         """The entries of the folder that are or hold one of these files, or a link to it."""
         root = self.path.resolve()
@@ -207,7 +214,7 @@ class CheckpointManager:
 
     def _old_model(self) -> list[Path]:
         """What a new model displaces, as it would overwrite it or be confused with it."""
-        listed = [self.path / name for name in Record.read(self.path).names - {CARD}]
+        listed = [self.path / Path(n).parts[0] for n in Record.read(self.path).names - {CARD}]
         found = {*files.find(self.path, files.RUN_FILES), *filter(Path.exists, listed)}
         card, adapter = self.path / CARD, self.path / ADAPTER
         if card.is_file() and files.is_generated_card(card.read_bytes()):
@@ -233,8 +240,9 @@ class CheckpointManager:
     def _check_free(self, paths: list[Path]) -> None:
         self._check_inputs(paths)
         for path in filter(Path.exists, paths):
-            # Of folders, the flag covers only checkpoints and an earlier run's adapter.
-            is_covered = path.is_file() or step_of(path) is not None or Record.read(path).files
+            # Of folders, the flag covers only checkpoints and what an earlier run saved.
+            is_saved = Record.read(path).files or self._is_among(path, Record.read(self.path).names)
+            is_covered = path.is_file() or step_of(path) is not None or is_saved
             if not (self._is_own(path) or (self._job.overwrite and is_covered)):
                 flag = ", or replace it with --overwrite_output_dir" if is_covered else ""
                 raise ValueError(
@@ -243,9 +251,14 @@ class CheckpointManager:
                 )
 
     def _is_own(self, path: Path) -> bool:
-        if path.is_dir():
-            return Checkpoint.at(path).was_saved_by(self.record.run)
-        return path.name in self._own_files
+        if path.is_dir() and Checkpoint.at(path).was_saved_by(self.record.run):
+            return True
+        return self._is_among(path, self._own_files)
+
+    def _is_among(self, path: Path, names: set[str]) -> bool:
+        """Whether `names` has this file, or every file of this folder."""
+        inside = [each for each in path.rglob("*") if not each.is_dir()] or [path]
+        return names.issuperset(each.relative_to(self.path).as_posix() for each in inside)
 
     def _own_checkpoints(self) -> list[Path]:
         """Those that it may delete, the latest first."""
@@ -302,6 +315,7 @@ class CheckpointManager:
             distributed.wait()
             if self._writes:
                 complete(staged)
+                self.carried.add_to(staged)
                 self.record.write(staged)
                 commit(staged)
                 self._put_in_place()
@@ -319,6 +333,11 @@ class CheckpointManager:
             ready.rename(self.path / ready.name)
         if (model := self._workspace / _MODEL).exists():
             old = json.loads((self._workspace / _OLD_NAMES).read_bytes())
+            for name in filter(lambda name: (self.path / name).is_dir(), old):
+                self._remove(self.path / name)
+            for module in list(filter(Path.is_dir, model.iterdir())):  # a sentence encoder's
+                self._remove(self.path / module.name)
+                module.rename(self.path / module.name)
             atomic.replace_files(self.path, model, old, last="config.json")
 
     def _rotate(self, best: str | None) -> None:

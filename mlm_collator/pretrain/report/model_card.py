@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from textwrap import indent
 from typing import Any, NamedTuple
 
@@ -24,6 +24,10 @@ from . import console
 from .scores import RunScores
 
 _ALWAYS_TOLD = {"mlm_probability", "mask_replace_prob", "random_replace_prob", "strategy", "unit"}
+_NEEDS_RESIZING = (
+    "This adapter has more tokens than its base, so it does not load by itself. Use the merged "
+    "model in the folder above, or give this folder to `train.py` or `mlm-collator`."
+)
 
 
 class Results(NamedTuple):
@@ -36,13 +40,14 @@ class Results(NamedTuple):
     scores: RunScores | None
 
 
-def model_card(job: Job, setup: Setup, results: Results) -> str:
+def model_card(job: Job, setup: Setup, results: Results, *, of_adapter: bool = False) -> str:
     base, scores = job.model.model_name_or_path, results.scores
     if lora.is_adapted(setup.model):
         base = setup.model.peft_config["default"].base_model_name_or_path
+    needs_resizing = of_adapter and lora.has_new_tokens(setup.model)
     metadata = ModelCardData(
-        library_name="transformers",
-        pipeline_tag=job.objective.pipeline,
+        library_name="peft" if of_adapter else "transformers",
+        pipeline_tag=None if needs_resizing else job.objective.pipeline,
         base_model=hub_name(base),
         datasets=[*filter(None, [hub_name(job.data.dataset_name)])] or None,
         tags=["masked-lm", "mlm_collator"],
@@ -56,6 +61,7 @@ def model_card(job: Job, setup: Setup, results: Results) -> str:
         "Scores": "The model was not evaluated." if scores is None else _scores(job, scores),
     }
     parts = [f"---\n{metadata.to_yaml()}\n---", CARD_SIGN, f"# {job.objective.kind.capitalize()}"]
+    parts += [_NEEDS_RESIZING] * needs_resizing
     parts += [f"## {title}\n\n{text}" for title, text in sections.items()]
     return "\n\n".join(parts) + "\n"
 
@@ -104,6 +110,8 @@ def _recipe(job: Job, setup: Setup, results: Results) -> dict[str, Any]:
         "weight_decay": results.weight_decay,
         "LoRA rank": lora.rank_of(setup.model),
         "added tokens": public_name(given["add_tokens"]) if given.get("add_tokens") else None,
+        "vocabulary": "replaced" if given.get("new_vocabulary") else None,
+        "positions": "extended" if given.get("extend_positions") else None,
         "precision": results.precision,
         "seed": args.seed,
         "software": f"mlm_collator {__version__}, transformers {transformers.__version__}",
@@ -115,7 +123,7 @@ def _scores(job: Job, scores: RunScores) -> str:
     method = f"On {rows}, with fixed and unweighted masks. Losses are in nats."
     by_name = {public_name(name): each for name, each in scores.by_source.items()}
     by_source = by_name if len(by_name) == len(scores.by_source) else {}
-    table = RunScores(scores.model, scores.before, scores.baseline, by_source).table("this model")
+    table = replace(scores, by_source=by_source).table("this model")
     return "\n\n".join(filter(None, [method, _code(table), scores.verdict()]))
 
 

@@ -16,12 +16,14 @@ from matplotlib.figure import Figure
 
 from ...collators.base import Collator
 from ...columns import IGNORE_INDEX
-from ...evaluation.compare import Difference
-from ...evaluation.metrics import sums_for
+from ...evaluation.compare import Difference, measure_per_byte, text_key
+from ...evaluation.metrics import Measurement, sums_for
 from ...stats import Interval, table
 from ...training.trainer import MLMTrainer
 from ...vocabulary import spelled
+from ..setup.adapt import NEW_HEAD, NEW_VOCABULARY
 from ..setup.build import Setup
+from ..setup.vocabulary import held_out_passages
 from ..trainer import RunTrainer, unweighted
 
 _LISTED = 20  # sources in the printed table
@@ -29,6 +31,12 @@ _WORSE = (
     "The run ended with a higher loss than it began. Lower --learning_rate, or add "
     "--early_stopping_patience."
 )
+_NO_VERDICT = {
+    NEW_HEAD: "The starting model had no masked-LM head, so these losses do not tell whether its "
+    "encoder gained. Judge that on a task.",
+    NEW_VOCABULARY: "The starting model has another tokenizer, and could not be scored per byte on "
+    "the same text. So there is no verdict against it.",
+}
 
 
 @dataclass
@@ -38,6 +46,7 @@ class RunScores:
     baseline: Metrics | None = None
     by_source: dict[str, Metrics] = field(default_factory=dict)
     change: Difference | None = None  # the model less `before`, paired
+    per_byte: Difference | None = None  # the model less the start, which has another tokenizer
 
     def table(self, title: str) -> str:
         rows = {"guessing by frequency": self.baseline, "before training": self.before}
@@ -45,12 +54,23 @@ class RunScores:
         rows |= {f"  {name}": scores for name, scores in list(self.by_source.items())[:_LISTED]}
         table = score_table({name: scores for name, scores in rows.items() if scores})
         unlisted = len(self.by_source) - _LISTED
-        return table + (f"\n  and {unlisted:,} more, in eval_results.json" if unlisted > 0 else "")
+        table += f"\n  and {unlisted:,} more, in eval_results.json" if unlisted > 0 else ""
+        if (pair := self.per_byte) is not None:
+            table += (
+                f"\nloss per byte, in {len(pair.first.examples.keys)} passages: "
+                f"{pair.first.loss.value:.3f} with the old vocabulary, and now "
+                f"{pair.second.loss.value:.3f}"
+            )
+        return table
 
     def verdict(self) -> str | None:
-        if self.change is not None:
-            sentence = self.change.verdict[0].upper() + self.change.verdict[1:]
-            return f"{sentence} {_WORSE}" if self.change.loss.value > 0 else sentence
+        if change := self.per_byte or self.change:
+            sentence = change.verdict[0].upper() + change.verdict[1:]
+            advice = "Train for longer, or keep the vocabulary." if self.per_byte else _WORSE
+            return f"{sentence} {advice}" if change.loss.value > 0 else sentence
+        for cause, sentence in _NO_VERDICT.items():
+            if cause in (self.before or ()):
+                return sentence
         if self.before is not None:
             return _WORSE if self.model["loss"] > self.before["loss"] else None
         if self.baseline is not None and self.model["loss"] >= self.baseline["loss"]:
@@ -64,6 +84,12 @@ class RunScores:
             loss, accuracy = self.change.loss, self.change.accuracy
             margins = _margins(loss=loss, accuracy=accuracy)
             named["change"] = {"loss": loss.value, "accuracy": accuracy.value} | margins
+        if (pair := self.per_byte) is not None:
+            named["per_byte"] = {
+                "start_loss": pair.first.loss.value,
+                "loss": pair.second.loss.value,
+            }
+            named["per_byte_change"] = {"loss": pair.loss.value} | _margins(loss=pair.loss)
         return {
             f"{prefix}_{name}": value
             for prefix, scores in named.items()
@@ -100,8 +126,10 @@ def score(trainer: MLMTrainer, setup: Setup) -> RunScores:
 
 
 def _add_before(scores: RunScores, trainer: RunTrainer) -> None:
-    first, last = trainer.before, trainer.measurement
+    first, last, before = trainer.before, trainer.measurement, trainer.manager.record.before
     if first is not None and last is not None:
+        if was_moved := NEW_VOCABULARY in (before or ()):
+            last = _per_byte(trainer, first) or last
         if not first.pairs_with(last):
             warnings.warn(
                 "The rows or masks to evaluate on have changed since the run began, so its scores "
@@ -110,8 +138,20 @@ def _add_before(scores: RunScores, trainer: RunTrainer) -> None:
             )
             return
         names = "the starting model", "the trained model"
-        scores.change = Difference(names, first, last, partial(spelled, trainer.processing_class))
-    scores.before = trainer.manager.record.before
+        if was_moved:
+            scores.per_byte = Difference(names, first, last, unit="nats per byte")
+        else:
+            spell = partial(spelled, trainer.processing_class)
+            scores.change = Difference(names, first, last, spell)
+    scores.before = before
+
+
+def _per_byte(trainer: RunTrainer, first: Measurement) -> Measurement | None:
+    """The trained model, on the passages that the starting one was measured on."""
+    texts = [t for t in held_out_passages(trainer.data) if text_key(t) in first.examples.keys]
+    shown = trainer.is_world_process_zero() and not trainer.args.disable_tqdm
+    tokenizer = trainer.processing_class
+    return measure_per_byte(trainer.model, tokenizer, texts, progress=shown) if texts else None
 
 
 Metrics = Mapping[str, float]

@@ -19,12 +19,15 @@ from ...corpus.selection import Corpus
 from ...fast.batch_layout import position_limit
 from ...models.count_init import log_frequencies
 from ...models.loading import adapter_base, own_tokenizer
+from ...models.new_vocabulary import check_tokenizers
 from ...vocabulary import same_vocabulary
 from ..arguments import Job
-from . import recipe, terms
+from ..checkpoints.carried import Carried
+from . import adapt, recipe, terms
 from .data import Data
-from .model import check_it_runs, checkpoint_model, new_config, new_model, pretrained_model
+from .model import Loaded, check_it_runs, checkpoint_model, new_config, new_model, pretrained_model
 from .tokenizer import add_sentinels, load_tokenizer, new_tokenizer
+from .vocabulary import learned_like
 
 
 class Setup(NamedTuple):
@@ -33,11 +36,15 @@ class Setup(NamedTuple):
     corpus: Corpus
     log_frequencies: torch.Tensor | None  # of the training tokens
     added_tokens: int
+    carried: Carried
+    start: adapt.Start
 
 
 def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup:
     """Build all that the Trainer needs. What can be refused is tried before tokenizing."""
     data, pretrained = data or Data.load(job), job.model.model_name_or_path
+    if not checkpoint:
+        adapt.check_flags(job)
     length = job.data.max_seq_length or (64 if job.data.is_builtin else 128)
     config = None if checkpoint or pretrained else new_config(job, length)
 
@@ -47,12 +54,16 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
         raise ValueError("The data is tokenized already, so --add_tokens would never occur in it.")
 
     published = _saved_collator(job, checkpoint)
+    old = None if checkpoint else adapt.tokenizer_to_replace(job)
     tokenizer = _existing_tokenizer(job, checkpoint, published)
+    if old is not None:
+        tokenizer = tokenizer or learned_like(old, data)
+        tokenizer.model_max_length = old.model_max_length
     if tokenizer is None:
         if data.is_tokenized:
             raise ValueError("The data is tokenized already. Name its tokenizer: --tokenizer_name.")
         tokenizer = new_tokenizer(data, length)
-    if config is not None and published is None and _needs_sentinels(job):
+    if not (config is None and old is None) and published is None and _needs_sentinels(job):
         add_sentinels(tokenizer)
     collator = _collator(job, tokenizer, published)
     original = copy.deepcopy(tokenizer) if new_terms else tokenizer
@@ -60,11 +71,16 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
 
     set_seed(job.training.seed)
     if checkpoint:
-        model = checkpoint_model(checkpoint, tokenizer, job)
+        loaded = checkpoint_model(checkpoint, tokenizer, job)
     elif pretrained:
-        model = pretrained_model(pretrained, tokenizer, original, job)
+        loaded = pretrained_model(pretrained, old or tokenizer, old or original, job)
     else:
-        model = new_model(config, tokenizer, job)
+        loaded = Loaded(new_model(config, tokenizer, job))
+    model, carried = loaded.model, loaded.carried
+    if old is not None:
+        check_tokenizers(model, old, tokenizer)
+    if job.adaptation.extend_positions and not checkpoint:
+        carried = adapt.lengthen(loaded, tokenizer, length)
     length = _row_length(job, length, model, collator, is_tokenized=data.is_tokenized)
     if config is not None and job.training.device.type == "cpu":  # others may need their kernels
         check_it_runs(model, [len(tokenizer) - 1] * min(length, 64))
@@ -94,7 +110,10 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
     guess = None if corpus.counts is None else log_frequencies(corpus.counts, collator)
     if config is not None and guess is not None and not job.prepare_only:
         recipe.start(model, collator, corpus.train, guess, job)
-    return Setup(model, collator, corpus, guess, added)
+    start = adapt.Start()
+    if pretrained and not (checkpoint or job.prepare_only):
+        start = adapt.fit_new_parts(loaded, old, collator, corpus, data)
+    return Setup(model, collator, corpus, guess, added, carried, start)
 
 
 def _needs_sentinels(job: Job) -> bool:
@@ -126,7 +145,8 @@ def _row_length(
             length = min(length, limit or length)
     if limit is not None and length > limit:
         raise ValueError(
-            f"--max_seq_length {length} is beyond the model's {limit} positions. Use at most that."
+            f"--max_seq_length {length} is beyond the model's {limit} positions. Use at most that, "
+            "or give a pretrained model more in a new run, with --extend_positions."
         )
     multiple = collator.options.pad_to_multiple_of or 1
     if limit is not None and -(-length // multiple) * multiple > limit:
@@ -173,7 +193,7 @@ def _existing_tokenizer(
 ) -> PreTrainedTokenizerBase | None:
     if name := checkpoint or job.model.tokenizer_name:
         return load_tokenizer(str(name), job)
-    if name := job.model.model_name_or_path:
+    if (name := job.model.model_name_or_path) and not job.adaptation.new_vocabulary:
         hub = job.model.hub_arguments(name)
         base = adapter_base(name, **hub)
         return load_tokenizer(base.name if base and not own_tokenizer(name, **hub) else name, job)

@@ -68,6 +68,10 @@ def rank_of(model: Any) -> int | None:
     return getattr(model.peft_config["default"], "r", None) if is_adapted(model) else None
 
 
+def has_new_tokens(adapted: Any) -> bool:
+    return bool(getattr(adapted.peft_config["default"], "trainable_token_indices", None))
+
+
 def _ready(adapted: Any, job: Job) -> Any:
     if job.training.gradient_checkpointing:  # or no gradient would reach a checkpointed layer
         adapted.enable_input_require_grads()

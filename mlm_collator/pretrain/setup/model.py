@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import (
@@ -15,32 +16,50 @@ from transformers import (
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ...fast.dry_run import logits_for
-from ...models.loading import Base, adapter_base, grow, load_pretrained, own_tokenizer
+from ...models.loading import (
+    Base,
+    adapter_base,
+    grow,
+    lack,
+    load_complete,
+    load_pretrained,
+    own_tokenizer,
+)
 from ..arguments import Job
+from ..checkpoints.carried import Carried
 from ..flags import MODEL_SIZES
 from . import lora
 
 
-def checkpoint_model(checkpoint: Path, tokenizer: PreTrainedTokenizerBase, job: Job) -> Any:
+class Loaded(NamedTuple):
+    model: Any
+    carried: Carried = Carried()
+    new_ids: tuple[int, ...] = ()  # of tokens that the model did not have
+    new_head: tuple[str, ...] = ()  # the weights that the model did not have, and that are random
+
+
+def checkpoint_model(checkpoint: Path, tokenizer: PreTrainedTokenizerBase, job: Job) -> Loaded:
     name = str(checkpoint)
     if base := adapter_base(name):
         return _adapter(name, base, tokenizer, job)
-    if any(checkpoint.glob("*.safetensors")):
-        return _load(name, job, **job.model.hub_arguments(name))
     hub = job.model.hub_arguments(name)
-    return _from_config(AutoConfig.from_pretrained(checkpoint, **hub), job)  # Trainer loads shards
+    if any(checkpoint.glob("model*.safetensors")):
+        model = load_complete(name, **_settings(job), **hub)
+    else:  # Trainer loads the shards
+        model = _from_config(AutoConfig.from_pretrained(checkpoint, **hub), job)
+    return Loaded(model, Carried.read(name, model))
 
 
 def pretrained_model(
     name: str, tokenizer: PreTrainedTokenizerBase, original: PreTrainedTokenizerBase, job: Job
-) -> Any:
+) -> Loaded:
     """Load the model to adapt. `original` is the tokenizer as it was before --add_tokens."""
     hub, rank = job.model.hub_arguments(name), job.adaptation.lora_rank
     if base := adapter_base(name, **hub):
-        model = _adapter(name, base, tokenizer, job)
-        if rank not in (None, lora.rank_of(model)):
-            raise ValueError(f"{name} has the rank {lora.rank_of(model)}. Drop --lora_rank.")
-        return model
+        loaded = _adapter(name, base, tokenizer, job)
+        if rank not in (None, own_rank := lora.rank_of(loaded.model)):
+            raise ValueError(f"{name} has the rank {own_rank}. Drop --lora_rank.")
+        return loaded
 
     if rank:
         lora.check_base(name, job)
@@ -48,32 +67,54 @@ def pretrained_model(
     if not job.model.trust_remote_code:
         _check_type(config.model_type, job)
     own = _own_tokenizer(name, config.vocab_size, original, hub)
-    model = _load(name, job, frozen=bool(rank), config=config, **hub)
+    if rank or not job.do_train:
+        model, missing = load_complete(name, config=config, **_settings(job), **hub), []
+    else:
+        model, missing = load_pretrained(name, config=config, **_settings(job), **hub)
+    new_head, carried = _new_head(model, missing, job), Carried.read(name, model, **hub)
     if added := grow(model, tokenizer, own or original):
         check_it_runs(model, [0, *added[-7:]])
     if rank and added and own is None:
         raise ValueError(f"An adapter with new tokens needs a tokenizer in {name}. Save it there.")
-    return lora.with_new_adapter(model, added, job) if rank else model
+    model = lora.with_new_adapter(model, added, job) if rank else model
+    return Loaded(model, carried, tuple(added), new_head)
 
 
-def _load(name: str, job: Job, **settings: Any) -> PreTrainedModel:
-    return load_pretrained(name, kind=job.objective.auto_model, dtype=job.model.dtype, **settings)
+def _settings(job: Job) -> dict[str, Any]:
+    return {"kind": job.objective.auto_model, "dtype": job.model.dtype}
 
 
-def _adapter(name: str, base: Base, tokenizer: PreTrainedTokenizerBase, job: Job) -> Any:
+def _new_head(model: Any, missing: list[str], job: Job) -> tuple[str, ...]:
+    """The missing weights that can be fitted: those of an encoder's head, which is then tied."""
+    encoder = set(model.base_model.parameters())
+    lost = [key for key in missing if model.get_parameter(key) in encoder]
+    if lost := missing if model.config.is_encoder_decoder else lost:
+        lacks = lack(str(job.model.model_name_or_path), lost)
+        if not job.model.config_name:
+            raise ValueError(f"{lacks} Only a masked-LM head can be new. Check its config.json.")
+        warnings.warn(f"{lacks} --config_name adds them, and they start at random.", stacklevel=2)
+    head = tuple(key for key in missing if key not in lost)
+    if any(model.get_parameter(key) is model.get_output_embeddings().weight for key in head):
+        model.config.tie_word_embeddings = True
+        model.tie_weights()
+    return head
+
+
+def _adapter(name: str, base: Base, tokenizer: PreTrainedTokenizerBase, job: Job) -> Loaded:
     lora.check_base(base.name, job)
     hub = job.model.hub_arguments(name)
     saved = own_tokenizer(name, **hub)
     hub["revision"] = base.revision
-    model = _load(base.name, job, frozen=True, **hub)
+    model = load_complete(base.name, **_settings(job), **hub)
     own = _own_tokenizer(base.name, model.config.vocab_size, tokenizer, hub)
     if (saved or own or tokenizer).get_vocab() != tokenizer.get_vocab():
         raise ValueError(
             f"The adapter {name} cannot take other tokens than it was made with. Start from the "
             "model that it was merged into."
         )
+    carried = Carried.read(base.name, model, **hub)
     grow(model, tokenizer, own)
-    return lora.with_saved_adapter(model, name, job)
+    return Loaded(lora.with_saved_adapter(model, name, job), carried)
 
 
 def _own_tokenizer(
@@ -92,7 +133,8 @@ def _own_tokenizer(
     if not fits:
         raise ValueError(
             f"The tokenizer ({len(tokenizer):,} tokens) does not fit {name}, whose {embeddings:,} "
-            "ids stand for other tokens. Pass the model's own as --tokenizer_name."
+            "ids stand for other tokens. Pass the model's own as --tokenizer_name, or move the "
+            "model to this one with --new_vocabulary."
         )
     return own
 

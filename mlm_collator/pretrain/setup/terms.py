@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import copy
+import json
 import math
+import unicodedata
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 from tokenizers import AddedToken
+from tokenizers.models import Unigram
 from transformers import PreTrainedTokenizerBase
 
 from ...collators.weights import Key
 from ...models.loading import pieces_of
 from ...ragged import Array
-from ...vocabulary import Snapshot
+from ...vocabulary import Snapshot, tokens_by_id
 from ...vocabulary.words import has_letters_at_both_ends
 
 
@@ -55,15 +59,58 @@ def add_tokens(tokenizer: PreTrainedTokenizerBase, terms: Iterable[str]) -> int:
             new[term] = term
         elif term not in known and len(pieces) > 1:
             new.setdefault(tuple(pieces), term)
-    has_words, size = Snapshot(tokenizer, with_spellings=True).spellings is not None, len(tokenizer)
-    # A token takes in the space before it, as the vocabulary's own do, and splits no longer word.
-    tokenizer.add_tokens(
-        [
-            AddedToken(term, single_word=has_words and has_letters_at_both_ends(term), lstrip=True)
-            for term in new.values()
-        ]
-    )
+
+    def survives(term: str, by: PreTrainedTokenizerBase) -> bool:
+        text = f"a {term} a"
+        return by.decode(by(text, add_special_tokens=False)["input_ids"]) == text
+
+    trial, size = copy.deepcopy(tokenizer), len(tokenizer)
+    _add(trial, list(new.values()))
+    if garbled := [t for t in new.values() if survives(t, tokenizer) and not survives(t, trial)]:
+        warnings.warn(
+            f"{len(garbled):,} term(s), such as {garbled[0]!r:.40}, stay in pieces. As one token, "
+            "this tokenizer would not decode them rightly. --new_vocabulary has no such limit.",
+            stacklevel=2,
+        )
+    _add(tokenizer, [term for term in new.values() if term not in garbled])
     return len(tokenizer) - size
+
+
+def _add(tokenizer: PreTrainedTokenizerBase, terms: list[str]) -> None:
+    """A token leaves the space before it alone, as no decoder would put that back."""
+    if isinstance(getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None), Unigram):
+        terms = _add_pieces(tokenizer, terms)
+    has_words = Snapshot(tokenizer, with_spellings=True).spellings is not None
+    tokenizer.add_tokens(
+        [AddedToken(term, single_word=has_words and _stands_apart(term)) for term in terms]
+    )
+
+
+def _stands_apart(term: str) -> bool:
+    """Whether a letter beside it makes another word. Korean joins its particles to a noun."""
+    return has_letters_at_both_ends(term) and not unicodedata.name(term[-1], "").startswith(
+        "HANGUL"
+    )
+
+
+def _add_pieces(tokenizer: PreTrainedTokenizerBase, terms: list[str]) -> list[str]:
+    """Put words into a SentencePiece model itself, which loses the spaces around added tokens.
+
+    Each is likelier than its pieces together. Returns the terms of several words.
+    """
+    backend = tokenizer.backend_tokenizer
+    model, normalizer = json.loads(backend.to_str())["model"], backend.normalizer
+    vocabulary = [*map(tuple, model["vocab"])]
+    scores = dict(vocabulary)
+    vocabulary += [(token, 0.0) for token in tokens_by_id(tokenizer)[len(vocabulary) :]]
+    for term in (term for term in terms if len(term.split()) == 1):
+        text = (normalizer.normalize_str(term) if normalizer else term).strip("▁ ")
+        piece = text if not text or unicodedata.east_asian_width(text[0]) == "W" else f"▁{text}"
+        if piece and piece not in scores:
+            scores[piece] = 1 + sum(scores.get(t.value, 0) for t in backend.model.tokenize(piece))
+            vocabulary.append((piece, scores[piece]))
+    backend.model = Unigram(vocabulary, model["unk_id"], model.get("byte_fallback", False))
+    return [term for term in terms if len(term.split()) > 1]
 
 
 def token_weights(
