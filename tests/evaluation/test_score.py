@@ -106,9 +106,44 @@ def test_empty_texts_score_nothing_and_unknown_tokens_are_told(bert):
         score(model, bert, "yes \N{SNOWMAN}")
 
 
+@pytest.mark.parametrize("name", ["bert", "t5", "esm"])
+def test_a_text_with_no_known_token_has_no_score(name):
+    tokenizer = load_tokenizer(name, **{"mask_token": "<extra_id_0>"} if name == "t5" else {})
+    model = model_for(tokenizer, hidden_size=4)
+    with pytest.warns(UserWarning, match="scores NaN"):
+        scores = score(model, tokenizer, ["\N{LINEAR B SYLLABLE B008 A}", "A"])
+    assert np.isnan(scores.log_likelihoods).tolist() == [True, False]
+    alone = score(model, tokenizer, "A")
+    assert scores.pseudo_perplexity == pytest.approx(alone.pseudo_perplexity, 1e-4)
+    assert scores.pseudo_perplexity_per_word == pytest.approx(alone.pseudo_perplexity, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "context", "text", "joined", "count"),
+    [
+        ("bert", "the kettle is broken", "so no tea", "the kettle is broken so no tea", 3),
+        ("roberta", "It broke.", "No tea", "It broke. No tea", 2),
+        ("roberta", "It broke. ", "No tea", "It broke. No tea", 2),
+        ("roberta", "It broke.", " No tea", "It broke. No tea", 2),
+        ("modernbert", "It broke.\n\n", "No tea", "It broke.\n\nNo tea", 2),
+        ("esm", "MQIF", "VKT", "MQIFVKT", 3),
+    ],
+)
+def test_only_the_tokens_after_a_context_count(name, context, text, joined, count):
+    tokenizer = load_tokenizer(name)
+    model = model_for(tokenizer)
+    scores = score(model, tokenizer, [text, "", text], contexts=[context, context, ""])
+    given, empty, alone = scores.token_log_likelihoods
+    assert given == pytest.approx(plain(model, tokenizer, joined)[-count:], abs=1e-3)
+    assert alone == pytest.approx(plain(model, tokenizer, text), abs=1e-3)
+    assert (len(empty), scores.words) == (0, 2 * len(text.split()))
+
+
 def test_what_cannot_be_scored_is_refused(bert):
     with pytest.raises(ValueError, match="number 1 is None"):
         score(model_for(bert), bert, ["a", None])
+    with pytest.raises(ValueError, match="2 texts and 1 contexts"):
+        score(model_for(bert), bert, ["a", "b"], contexts=["c"])
     with pytest.raises(ValueError, match="own tokenizer"):
         score(tiny_model(), bert, "a kettle")
     decoder = GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=1))

@@ -21,7 +21,7 @@ from jobs import (  # noqa: F401
 )
 from support import load_tokenizer, tiny_model, toy_text, write_lines
 from tokenizers.models import WordPiece
-from transformers import AutoModelForMaskedLM, pipeline
+from transformers import AutoModelForMaskedLM, AutoTokenizer, pipeline
 
 from mlm_collator import MLMTrainer
 from mlm_collator.cli.main import main as mlm_collator
@@ -29,6 +29,7 @@ from mlm_collator.models.loading import load_masked_lm
 from mlm_collator.pretrain.arguments import parse
 from mlm_collator.pretrain.report import scores
 from mlm_collator.pretrain.setup.build import set_up
+from mlm_collator.pretrain.setup.terms import add_tokens
 from mlm_collator.pretrain.setup.tokenizer import train as train_tokenizer
 from mlm_collator.pretrain.setup.tokenizer import wrap
 
@@ -88,6 +89,7 @@ def logits(model):
         ("modernbert", "modernbert", "sys.path", "a sys.path ran by sys.paths"),
         ("bert", "bert", "中文", "大中文大"),
         ("esm", "esm", "MKT", "AAMKTGG"),
+        ("bert", "mbert", "전기주전자", "전기주전자가 고장났다"),
     ],
 )
 def test_a_new_token_starts_from_its_pieces_and_is_found_in_text(family, name, term, text):
@@ -101,11 +103,35 @@ def test_a_new_token_starts_from_its_pieces_and_is_found_in_text(family, name, t
     after = setup.model.get_input_embeddings().weight
     pieces = original(" " + term, add_special_tokens=False)["input_ids"]
     assert after[:new].equal(before)
-    assert torch.allclose(after[new], before[pieces].mean(0))
+    assert torch.cosine_similarity(after[new], before[pieces].mean(0), dim=0) > 0
+    assert not torch.allclose(after[new], before[pieces].mean(0))  # its company counts too
     ids = setup.collator.tokenizer(text)["input_ids"]
     assert ids.count(new) == 1
-    assert len(ids) == len(original(text)["input_ids"]) - len(pieces) + 1
+    assert len(ids) < len(original(text)["input_ids"])
     assert setup.corpus.counts[new] == 40
+
+
+def test_a_token_that_the_text_lacks_is_the_mean_of_its_pieces_and_is_told(base, capsys):
+    train(f"{ADAPT} --add_tokens=terms.txt --learning_rate=0")
+    assert "1 of the new tokens were not seen" in capsys.readouterr().out
+    rows = AutoModelForMaskedLM.from_pretrained("out").get_input_embeddings().weight
+    pieces = toy_tokenizer()("woodbear", add_special_tokens=False)["input_ids"]
+    assert torch.allclose(rows[-2], base.get_input_embeddings().weight[pieces].mean(0))
+
+
+@pytest.mark.parametrize("name", ["roberta", "modernbert", "t5", "xlm-r"])
+def test_text_with_new_tokens_decodes_as_it_was(name):
+    lines = [*toy_text(), "guanaco cafétéria, (全球)"]
+    tokenizer = load_tokenizer(name).train_new_from_iterator(lines, 290, show_progress=False)
+    size, garbled = len(tokenizer), "cafétéria" if "bert" in name else "red fox"
+    with pytest.warns(UserWarning, match=f"1 term.s., such as '{garbled}', stay in pieces"):
+        assert add_tokens(tokenizer, ["guanaco", "cafétéria", "red fox", "全球"]) == 3
+    tokenizer.save_pretrained(name)
+    text = "guanaco and a guanaco, a red fox in a cafétéria (全球全球)"
+    for each in (tokenizer, AutoTokenizer.from_pretrained(name)):
+        ids = each(text, add_special_tokens=False)["input_ids"]
+        assert each.decode(ids) == text
+        assert sum(token >= size for token in ids) == 5
 
 
 def test_added_tokens_train_resume_and_are_predicted(capsys):
@@ -245,6 +271,15 @@ def test_an_adapter_loads_in_a_pipeline_by_itself():
     ]
     assert scores[0] == pytest.approx(scores[1], abs=1e-5)
     assert scores[0] != pytest.approx(scores[2], abs=1e-3)
+    assert "pipeline_tag: fill-mask" in Path("out/adapter/README.md").read_text()
+
+
+def test_an_adapter_with_new_tokens_is_not_offered_to_pipelines():
+    train(f"{ADAPT} --lora_rank=2 --add_tokens=terms.txt")
+    card = Path("out/adapter/README.md").read_text()
+    assert "does not load by itself" in card
+    assert "pipeline_tag" not in card
+    assert "pipeline_tag: fill-mask" in Path("out/README.md").read_text()
 
 
 def test_a_full_run_removes_a_stale_adapter_and_no_run_touches_a_foreign_one():
@@ -405,6 +440,19 @@ def test_score_prints_a_line_for_each_text(base, capsys):
     mlm_collator(["score", "base", "few.txt", "--json", "--lines=1"])
     line = json.loads(capsys.readouterr().out)
     assert sum(line["token_log_likelihoods"]) == pytest.approx(expected[0])
+
+
+def test_score_takes_contexts_from_a_flag_or_a_column(base, capsys):
+    from mlm_collator import score
+
+    expected = score(base, toy_tokenizer(), ["fox", "owl"], contexts=["a red", ""]).log_likelihoods
+    write_lines(Path("pairs.csv"), ["Before;Text", "a red;fox", ";", ";owl", "a;\N{SNOWMAN}"])
+    with pytest.warns(UserWarning, match="NaN"):
+        mlm_collator(["score", "base", "pairs.csv", "--context_column=before", "--json"])
+    values = [json.loads(line)["log_likelihood"] for line in capsys.readouterr().out.splitlines()]
+    assert values == [*map(pytest.approx, expected), None]
+    mlm_collator(["score", "base", str(write_lines(Path("one.txt"), ["fox"])), "--context=a red"])
+    assert capsys.readouterr().out == f"{expected[0]:.3f}\tfox\n"
 
 
 def test_a_tokenizers_folder_may_be_called_score(capsys):

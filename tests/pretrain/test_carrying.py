@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from jobs import TEXT, model_bytes, saved, train, workplace  # noqa: F401
+from jobs import TEXT, arguments, model_bytes, prepared, saved, train, workplace  # noqa: F401
 from safetensors.torch import load_file, save_file
 from support import HUB_NAMES, contents, missing, tiny_model, toy_tokenizer, write_lines
 from transformers import (
@@ -23,6 +23,9 @@ from transformers import (
 
 from mlm_collator.models import head
 from mlm_collator.models.loading import stored_weights
+from mlm_collator.pretrain.arguments import parse
+from mlm_collator.pretrain.setup.build import set_up
+from mlm_collator.pretrain.setup.model import checkpoint_model
 from mlm_collator.pretrain.setup.tokenizer import add_sentinels
 
 ADAPT = f"{TEXT} --model_name_or_path=base --validation_split_percentage=20"
@@ -209,12 +212,25 @@ def test_added_tokens_leave_a_t5_its_own_head():
     assert saved("config")["tie_word_embeddings"] is False  # or transformers 4 would drop it
 
 
+def test_a_sharded_checkpoint_keeps_the_carried_weights_and_a_head_of_its_own():
+    t5_with_its_own_head()
+    rewrite(lambda weights: weights | {"classifier.weight": torch.ones(2, 16)})
+    job = parse(arguments(f"{STILL} {SPANS}"))
+    setup = set_up(job, None)
+    setup.model.config.save_pretrained("shards")
+    setup.carried.add_to(Path("shards"))
+    model, carried, *_ = checkpoint_model(Path("shards"), setup.collator.tokenizer, job)
+    assert model.lm_head.weight is not model.shared.weight
+    assert carried.weights["classifier.weight"].equal(torch.ones(2, 16))
+
+
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_missing_head_is_tied_and_fitted_and_gets_no_verdict(tied, capsys):
-    train(f"{TEXT} --tokenizer_name=tokenizer --max_steps=40", "whole")
-    AutoModel.from_pretrained("whole", tie_word_embeddings=tied).save_pretrained("base")
+    # A start from counts knows each word's neighbours.
+    whole = prepared(TEXT).model
+    whole.config.tie_word_embeddings = tied
+    whole.bert.save_pretrained("base")
     toy_tokenizer().save_pretrained("base")
-    capsys.readouterr()
     results = train(f"{ADAPT} --max_steps=2 --learning_rate=1e-3")
     assert results["before_loss"] < results["baseline_loss"] - 0.3
     assert "change_loss" not in results

@@ -54,6 +54,7 @@ MODEL = {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config
 RESULTS = {"all_results.json", "eval_results.json", "train_results.json", "trainer_state.json"}
 FINISHED = {*MODEL, *RESULTS, "mlm_collator.json", "loss.png", "README.md"}
 EARLIER = ["adapter_config.json", "vocab.txt", "training_args.bin", "adapter/adapter_config.json"]
+POOLING = ["modules.json", "1_Pooling/config.json"]
 
 
 @pytest.fixture(scope="module")
@@ -66,9 +67,12 @@ def pushed(tmp_path_factory):
     write_lines(folder / "terms.txt", ["foxowl"])
     tiny_model(vocab_size=len(toy_tokenizer())).save_pretrained(folder / "base")
     toy_tokenizer().save_pretrained(folder / "base")
+    (folder / "base" / "1_Pooling").mkdir()
+    (folder / "base" / "1_Pooling" / "config.json").write_text("{}")
+    (folder / "base" / "modules.json").write_text('[{"path": ""}, {"path": "1_Pooling"}]')
     with serve() as hub:
         hub.repos["user/public"]["main"]["notes.txt"] = b"mine"
-        names = [*EARLIER, "last-checkpoint/optimizer.pt", "README.md", "LICENSE"]
+        names = [*EARLIER, *POOLING, "last-checkpoint/optimizer.pt", "README.md", "LICENSE"]
         hub.repos["user/reused"]["main"] |= dict.fromkeys(names, b"mine")
         run([sys.executable, "-c", PUSHES], env=hub.environment(folder / "home"), cwd=folder)
     return SimpleNamespace(folder=folder, repos=hub.repos, history=hub.history)
@@ -104,6 +108,10 @@ def test_a_downloaded_lora_model_gives_the_logits_of_the_local_one(pushed):
     for files in pushed.history["user/lora"]:
         assert "adapter/adapter_config.json" in files
         assert "adapter_config.json" not in files
+
+
+def test_a_sentence_encoders_modules_are_pushed(pushed):
+    assert pushed.repos["user/lora"]["main"].keys() >= {*POOLING}
 
 
 def test_a_pushed_checkpoint_resumes(pushed):

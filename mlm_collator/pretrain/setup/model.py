@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,6 +48,10 @@ def checkpoint_model(checkpoint: Path, tokenizer: PreTrainedTokenizerBase, job: 
         model = load_complete(name, **_settings(job), **hub)
     else:  # Trainer loads the shards
         model = _from_config(AutoConfig.from_pretrained(checkpoint, **hub), job)
+        if PretrainedConfig.get_config_dict(name)[0].get("tie_word_embeddings") is False:
+            model.config.tie_word_embeddings = False  # transformers 5 ties every new T5
+            output = model.get_output_embeddings()
+            output.weight = copy.deepcopy(output.weight)
     return Loaded(model, Carried.read(name, model))
 
 

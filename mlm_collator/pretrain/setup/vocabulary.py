@@ -39,6 +39,8 @@ def learned_like(old: PreTrainedTokenizerBase, data: Data) -> PreTrainedTokenize
         kept = filterfalse(split.holds_out, texts)
         bar = tqdm(kept, "Learning a vocabulary", unit=" texts", disable=job.training.disable_tqdm)
         old.train_new_from_iterator(bar, size, show_progress=False).save_pretrained(folder)
+        for copied in folder.glob("*.model"):  # SentencePiece's own file, with the old tokens
+            copied.unlink()
 
     def trained() -> PreTrainedTokenizerBase:
         corpus = data.identities, split.identity, data.passages, weights, SAMPLE_SIZE
