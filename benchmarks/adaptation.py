@@ -16,10 +16,11 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer
 
-from mlm_collator import MLMCollator, replace_vocabulary
+from mlm_collator import MLMCollator, fast_model, replace_vocabulary
 from mlm_collator.corpus.builtin import paragraphs
 from mlm_collator.evaluation.compare import Difference, measure_per_byte
 from mlm_collator.evaluation.predict import predicting
+from mlm_collator.fast.batch_layout import batch_to
 from mlm_collator.models.count_init import SAMPLE_TOKENS, log_frequencies, sample
 from mlm_collator.models.loading import grow, load_masked_lm
 from mlm_collator.models.new_vocabulary import start_from_company
@@ -67,20 +68,30 @@ def moves(texts: Texts) -> Iterator[Row]:
 
 
 def positions(texts: Texts) -> Iterator[Row]:
-    """The loss in rows of 1,024 tokens, before any training."""
-    for name, count in ((TINY, 24), (TOKENIZERS["RoBERTa"], 4)):
+    """The loss in rows of 1,024 tokens, by how the new positions start."""
+    for name, count, steps in ((TINY, 24, 0), (TINY, 24, 150), (TOKENIZERS["RoBERTa"], 4, 0)):
         tokenizer, model = AutoTokenizer.from_pretrained(name), load_masked_lm(name)
-        lines = texts.lines("en_valid.txt")
-        rows = _ids(tokenizer, [" ".join(lines[at : at + 40]) for at in range(0, 40 * count, 40)])
         short, long = (MLMCollator(tokenizer, max_length=n, **ONLY_MASKS) for n in (512, 1024))
-        losses = {"512 tokens": _losses(model, short, rows)[0]}
+        held = _long_rows(tokenizer, texts.lines("en_valid.txt"), count)
+        losses = {"512 tokens, untrained": _losses(model, short, held)[0]}
         extend_positions(model, 1024)
-        losses["repeated"] = _losses(model, long, rows)[0]
-        # Su's hierarchical decomposition, with his weight of 0.4, shifts the second copy.
-        table = model.base_model.embeddings.position_embeddings.weight.data[-1024:]
-        table[512:] += 0.4 / 0.6 * (table[1] - table[0])
-        losses["hierarchical"] = _losses(model, long, rows)[0]
-        yield {"model": name} | {title: f"{each.mean():.2f}" for title, each in losses.items()}
+        other = copy.deepcopy(model)
+        table = other.base_model.embeddings.position_embeddings.weight.data[-1024:]
+        table[512:] = table[:512]
+        for start, each in {"repeated": other, "hierarchical": model}.items():
+            torch.manual_seed(0)
+            optimizer = torch.optim.AdamW(fast_model(each).train().parameters(), 5e-4)
+            for row in _long_rows(tokenizer, texts.lines(), steps) if steps else ():
+                each(**batch_to(long.fixed()([row]), each.device)).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            losses[start] = _losses(each, long, held)[0]
+        cells = {title: f"{each.mean():.2f}" for title, each in losses.items()}
+        yield {"model": name, "steps": f"{steps}"} | cells
+
+
+def _long_rows(tokenizer: Any, lines: list[str], count: int) -> list[list[int]]:
+    return _ids(tokenizer, [" ".join(lines[at : at + 40]) for at in range(0, 40 * count, 40)])
 
 
 def terms(texts: Texts) -> Iterator[Row]:

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from ..collators.mlm import MLMCollator
 from ..compat import overriding
 from ..fast.batch_layout import position_limit
+from ..fast.dry_run import dry_run
 from ..ragged import Ragged
 from .count_init import log_frequencies
 from .resizing import tables
@@ -39,7 +40,6 @@ class Masked(NamedTuple):
     log_frequencies: Tensor  # (ids,) in all of the sequences
 
 
-@torch.no_grad()
 def _at_masks(
     model: Any, tokenizer: PreTrainedTokenizerBase, sequences: Ragged, count: int
 ) -> Masked:
@@ -47,27 +47,27 @@ def _at_masks(
     rng, encoder, collator = np.random.default_rng(0), model.base_model, MLMCollator(tokenizer)
     width = min(_ROW, position_limit(model) or _ROW)
     states, targets = [], []
-    for at in rng.permutation(len(sequences)):
-        row = sequences.values[slice(*sequences.bounds[at : at + 2])]
-        row = np.append(row[:-1][: width - 1], row[-1:])
-        if len(places := np.flatnonzero(collator.plan.maskable[row])):
-            places = rng.choice(places, max(round(_RATE * len(places)), 1), replace=False)
-            ids = torch.tensor(row, dtype=torch.long, device=model.device)
-            targets.append(ids[places])
-            ids[places] = collator.vocabulary.mask_id
-            output = encoder(input_ids=ids[None], return_dict=True)
-            states.append(output.last_hidden_state[0, places])
-            if (count := count - len(places)) <= 0:
-                break
+    with dry_run(model, model.device):
+        for at in rng.permutation(len(sequences)):
+            row = sequences.values[slice(*sequences.bounds[at : at + 2])]
+            row = np.append(row[:-1][: width - 1], row[-1:])
+            if len(places := np.flatnonzero(collator.plan.maskable[row])):
+                places = rng.choice(places, max(round(_RATE * len(places)), 1), replace=False)
+                ids = torch.tensor(row, dtype=torch.long, device=model.device)
+                targets.append(ids[places])
+                ids[places] = collator.vocabulary.mask_id
+                output = encoder(input_ids=ids[None], return_dict=True)
+                states.append(output.last_hidden_state[0, places])
+                if (count := count - len(places)) <= 0:
+                    break
     if not states:
         raise ValueError("The text has no token that can be masked. Check it and the tokenizer.")
 
     def head(states: Tensor) -> Tensor:
         given = type(output)(last_hidden_state=states[None])
         with overriding(encoder, forward=lambda *_, **__: given):
-            return (
-                model(input_ids=ids.new_zeros(1, len(states)), return_dict=True).logits[0].float()
-            )
+            logits = model(input_ids=ids.new_zeros(1, len(states)), return_dict=True).logits
+        return logits[0].float()
 
     counts = np.bincount(sequences.values, minlength=collator.vocabulary.size)
     known = log_frequencies(counts, collator)
@@ -97,20 +97,18 @@ def fit_head(
     state. The normalisation gets the gain that is best on other masks: at worst 0, with which the
     model guesses by frequency.
     """
-    masked, table = (
-        _at_masks(model, tokenizer, sequences, _HEAD_MASKS),
-        model.get_input_embeddings(),
-    )
+    masked = _at_masks(model, tokenizer, sequences, _HEAD_MASKS)
+    table = model.get_input_embeddings().weight
     weights, by_id = {name: model.get_parameter(name) for name in names}, tables(model)
     shares, checked = masked.log_frequencies.exp(), slice(len(masked.targets) // 8 + 1)
-    embeddings = table.weight.float() - shares @ table.weight.float()
+    embeddings = table.float() - shares @ table.float()
     states, wanted = masked.states.float(), embeddings[masked.targets]
     centred = (states - states.mean(0))[checked.stop :]
     matrix = _ridge(centred.T @ centred, centred.T @ wanted[checked.stop :], _STATE_RIDGE)
     matrix = _ridge(embeddings.T * shares @ embeddings, matrix.T, _EMBEDDING_RIDGE)
     spread = float(((states - states.mean(0)) @ matrix.T).std().nan_to_num()) or 1.0
 
-    for weight in {*weights.values()} - {table.weight}:
+    for weight in {*weights.values()} - {table}:
         weight[:] = masked.log_frequencies if weight in by_id and weight.ndim == 1 else 0
     for name, weight in weights.items():
         if weight.shape == matrix.shape and weight not in by_id:

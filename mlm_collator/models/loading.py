@@ -15,7 +15,7 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer, PreTrainedTokenize
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file, find_adapter_config_file, logging
 
-from ..fast.dry_run import logits_for
+from ..fast.dry_run import dry_run, logits_for
 from .resizing import resize, tables
 
 _WHERE = ("cache_dir", "token", "revision")
@@ -91,15 +91,15 @@ def other_names(key: str) -> list[str]:
     return [key.replace(own, other, 1) for own, other in _ALSO_KNOWN_AS if key.startswith(own)]
 
 
-@torch.enable_grad()
 def _in_use(model: Any, weights: dict[str, Tensor]) -> list[str]:
     """Those that the logits depend on, as they do not on ESM's contact head."""
     if not all(weight.numel() and weight.requires_grad for weight in weights.values()):
         return list(weights)  # they are sharded or frozen, so there is no telling
     if not weights:
         return []
-    total = logits_for(model, torch.arange(3, 11)[None] % model.config.vocab_size).sum()
-    slopes = torch.autograd.grad(total, list(weights.values()), allow_unused=True)
+    with dry_run(model, model.device), torch.enable_grad():
+        total = logits_for(model, torch.arange(3, 11)[None] % model.config.vocab_size).sum()
+        slopes = torch.autograd.grad(total, list(weights.values()), allow_unused=True)
     return [key for key, slope in zip(weights, slopes, strict=True) if slope is not None]
 
 

@@ -19,6 +19,8 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from ..fast.batch_layout import first_position, padding_index, position_limit
 from ..fast.dry_run import forked_generators
 
+_SHIFT = 0.4 / (1 - 0.4)  # from Su's weight of 0.4. docs/adaptation.md measures it against 0.
+
 
 def tables(model: Any, setting: str = "vocab_size") -> dict[Tensor, int]:
     """The saved weights that have an entry for each id or position, and the axis of those."""
@@ -67,7 +69,8 @@ def _skeleton(model: Any, **settings: Any) -> Any:
 def extend_positions(model: Any, length: int) -> None:
     """Let a model take rows of `length` tokens. Shorter rows give the outputs that they gave.
 
-    A learned table is repeated, as in Longformer. See docs/adaptation.md for the alternative.
+    A learned table is repeated, and copy `i` is shifted towards position `i`, so that the model can
+    tell the copies apart. This is Jianlin Su's hierarchical decomposition.
     """
     config, limit = model.config, position_limit(model)
     if limit is None or length <= limit:
@@ -77,11 +80,12 @@ def extend_positions(model: Any, length: int) -> None:
     if getattr(config, "max_relative_positions", 1) < 1:  # or DeBERTa's buckets would move
         config.max_relative_positions = config.max_position_embeddings
 
-    def repeated(table: Tensor) -> Tensor:
-        first = len(table) - limit  # RoBERTa and BART keep a few rows before position 0
-        return torch.cat([table[:first], table[first + torch.arange(length) % limit]])
+    def extended(table: Tensor) -> Tensor:
+        old = table[-limit:]  # RoBERTa and BART keep a few rows before position 0
+        new = torch.arange(limit, length)
+        return torch.cat([table, old[new % limit] + _SHIFT * (old[new // limit % limit] - old[0])])
 
-    resize(model, repeated, max_position_embeddings=length + first_position(model))
+    resize(model, extended, max_position_embeddings=length + first_position(model))
 
 
 def shift_positions(model: Any, pad_id: int | None) -> None:

@@ -171,6 +171,14 @@ def test_with_more_positions_short_rows_give_exactly_the_old_outputs(family, tmp
     torch.testing.assert_close(loaded(ids).logits, model(ids).logits)
 
 
+def test_new_positions_are_shifted_copies_of_the_old():
+    extend_positions(model := tiny_model("roberta"), 300)  # whose positions count from 1
+    table = model.roberta.embeddings.position_embeddings.weight[1:]
+    for number, shifted in enumerate(table.split(129)):
+        shift = (table[number] - table[0]) * 2 / 3
+        torch.testing.assert_close(shifted, table[: len(shifted)] + shift)
+
+
 def test_a_table_of_sines_is_not_repeated():
     with pytest.raises(ValueError, match="not learned"):
         extend_positions(tiny_model("roformer"), 300)
