@@ -85,13 +85,13 @@ def _train(job: Job, manager: CheckpointManager) -> None:
         trainer.add_callback(callbacks.EarlyStopping(patience))
     with console.progress(trainer):
         metrics = trainer.train(checkpoint and str(checkpoint)).metrics
-        result = _evaluate(job, setup, trainer) if evaluates else None
+        result = _closing_scores(job, setup, trainer) if evaluates else None
     # Trainer's figure leaves out the steps before a resume, and takes in those that were skipped.
     if checkpoint or not math.isfinite(metrics["train_loss"]):
         metrics |= _logged_loss(trainer.state.log_history)
 
     # Save the model with its report.
-    _save(job, setup, trainer, metrics, result)
+    _save_results(job, setup, trainer, metrics, result)
     _say(job, f"\nThe model, its tokenizer, collator, card and loss.png are in {manager.path}.")
 
 
@@ -111,7 +111,7 @@ def _begin(job: Job, setup: Setup, trainer: RunTrainer) -> None:
         trainer.before = start.per_byte if start.facts else trainer.measurement
 
 
-def _evaluate(job: Job, setup: Setup, trainer: MLMTrainer) -> RunScores:
+def _closing_scores(job: Job, setup: Setup, trainer: MLMTrainer) -> RunScores:
     """Score the model, and print the closing report."""
     result = scores.score(trainer, setup)
     shown = samples(job.model.objective, trainer.model, setup.collator, setup.corpus.validation)
@@ -126,7 +126,7 @@ def _evaluate(job: Job, setup: Setup, trainer: MLMTrainer) -> RunScores:
     return result
 
 
-def _save(
+def _save_results(
     job: Job, setup: Setup, trainer: RunTrainer, metrics: dict[str, float], result: RunScores | None
 ) -> None:
     """Save the adapter, if there is one, and then the model with its results."""
@@ -162,7 +162,7 @@ def _evaluate_only(job: Job) -> None:
     )
     _print_opening(job, setup, trainer)
     with console.progress(trainer):
-        result = _evaluate(job, setup, trainer)
+        result = _closing_scores(job, setup, trainer)
     if "output_dir" in job.given:
         _say(job, f"\nThe scores are in {save_scores(job, result.flat())}.")
 

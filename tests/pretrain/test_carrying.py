@@ -94,7 +94,7 @@ def t5_with_its_own_head():
 def sentence_encoder():
     library = pytest.importorskip("sentence_transformers")
     publish(AutoModel)
-    parts = library.models
+    parts = pytest.importorskip("sentence_transformers.models")
     modules = [parts.Transformer("base"), parts.Pooling(16, "cls"), parts.Dense(16, 5)]
     library.SentenceTransformer(modules=[*modules, parts.Normalize()], device="cpu").save("encoder")
     shutil.rmtree("base")

@@ -297,7 +297,7 @@ class CheckpointManager:
             (self._workspace / _OLD_NAMES).write_text(json.dumps(list(old)))
             atomic.move(staged, self._workspace / _MODEL)
 
-        self._save(_MODEL, write, finish, commit)
+        self._stage(_MODEL, write, finish, commit)
 
     def _save_folder(self, name: str, write: Write, complete: Write) -> None:
         def commit(staged: Path) -> None:
@@ -305,9 +305,9 @@ class CheckpointManager:
             (self._workspace / _READY).mkdir(exist_ok=True)
             atomic.move(staged, self._workspace / _READY / name)
 
-        self._save(name, write, complete, commit)
+        self._stage(name, write, complete, commit)
 
-    def _save(self, name: str, write: Write, complete: Write, commit: Write) -> None:
+    def _stage(self, name: str, write: Write, complete: Write, commit: Write) -> None:
         staged = self._workspace / _PARTIAL / name
         self.record = replace(self.record, serial=self.record.serial + 1)
         try:

@@ -68,11 +68,10 @@ class RunScores:
             sentence = change.verdict[0].upper() + change.verdict[1:]
             advice = "Train for longer, or keep the vocabulary." if self.per_byte else _WORSE
             return f"{sentence} {advice}" if change.loss.value > 0 else sentence
-        for cause, sentence in _NO_VERDICT.items():
-            if cause in (self.before or ()):
-                return sentence
         if self.before is not None:
-            return _WORSE if self.model["loss"] > self.before["loss"] else None
+            why = [sentence for cause, sentence in _NO_VERDICT.items() if cause in self.before]
+            worse = [_WORSE] * (self.model["loss"] > self.before["loss"])
+            return " ".join(why[:1] + worse) or None
         if self.baseline is not None and self.model["loss"] >= self.baseline["loss"]:
             return "The model does no better than guessing by frequency."
         return None
