@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     import datasets
     from accelerate import Accelerator
-    from torch import nn
+    from torch import Tensor, nn
     from torch.utils.data import DataLoader
     from transformers import Trainer
 
@@ -271,6 +271,31 @@ def scatter_module() -> str:
 def in_func_transform() -> bool:
     """Whether `torch.func.grad` or `vmap` is running, whose tensors NumPy cannot read."""
     return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+
+
+def flash_attention(
+    tensors: list[Tensor],
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    scale: float | None,
+    dropout: float,
+    half_window: int | None,
+) -> Tensor:
+    """Attention on a flat row. The public `varlen_attn` wraps this operator, less its dropout."""
+    return torch.ops.aten._flash_attention_forward(
+        *tensors, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, dropout, False, False,
+        scale=scale, window_size_left=half_window, window_size_right=half_window,
+    )[0]  # fmt: skip
+
+
+def copy_each(targets: list[Tensor], stacked: Tensor) -> None:
+    """In one launch, where `copy_` takes one for each tensor."""
+    torch._foreach_copy_(targets, stacked.unbind())
+
+
+# `GradScaler` gives an optimizer that has the first attribute the other two, as tensors. Its step
+# then unscales the gradients, or does nothing, with no wait for the device.
+SKIPS_ON_DEVICE, GRAD_SCALE, FOUND_INF = "_step_supports_amp_scaling", "grad_scale", "found_inf"
 
 
 def set_dataset(loader: DataLoader[Any], dataset: object) -> None:

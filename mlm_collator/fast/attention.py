@@ -1,10 +1,17 @@
-"""Variable-length attention kernels: each sequence of an unpadded row attends only to itself."""
+"""Variable-length attention: each sequence of an unpadded row attends only to itself.
+
+    GroupedAttention   a CPU            one call for each length, as calls are cheap there
+    FlashAttention     a recent GPU     one call on the flat row
+    PaddedAttention    any other case   one call on a padded batch
+
+Each is built once for a batch, on the host, and serves every layer. Queries, keys, values and
+outputs have the shape (tokens, heads, head size). The sequences lie longest first.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import cached_property
-from typing import Any, NamedTuple, cast
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +19,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from .. import compat
 from ..ragged import Array, Ragged
 from .batch_layout import bucket, from_host
 
@@ -20,118 +28,125 @@ class AttentionOptions(NamedTuple):
     scale: float | None
     dropout: float
     half_window: int | None  # how far a token sees to either side, under a sliding window
+    eager: bool = False  # use no fused kernel, so that there is a second derivative
 
 
-class Group(NamedTuple):
-    """Neighbouring sequences that attend in one call, padded to `width` if they differ."""
+class VarlenAttention:
+    least_padding = 0.05  # with a smaller share of it, ordinary attention is as fast
 
-    tokens: int
-    width: int
-    padded: Tensor | None = None  # (sequences, width) indices among the group's tokens
-    real: Tensor | None = None  # (sequences, width)
-    unpadded: Tensor | None = None  # (tokens,) indices into `padded`
+    def __init__(self, sizes: Array, device: torch.device) -> None:
+        self.device = device
 
-
-class Sequences:
-    """The sequences of a flat row, longest first, and the kernel that attends within them."""
-
-    def __init__(self, sizes: Array, device: torch.device, kernel: Kernel) -> None:
-        self.sizes, self.device, self.kernel = sizes, device, kernel
-        self.longest = int(sizes.max())
-        # For compiled graphs, which would be traced anew for each number of sequences or length:
-        self.host_sizes = torch.from_numpy(np.pad(sizes, (0, bucket(len(sizes)) - len(sizes))))
-        self.length_limit = 1 << (self.longest - 1).bit_length()
-        self.cu_seqlens = from_host(Ragged.of_sizes(sizes).bounds.astype(np.int32), device)
-
-    @cached_property
-    def groups(self) -> list[Group]:
-        # A call costs a CPU little. An accelerator would rather pad by a third than launch again.
-        return list(grouped(self.sizes, 1 if self.device.type == "cpu" else 3 / 4, self.device))
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        raise NotImplementedError
 
 
-# Queries, keys and values of shape (tokens, heads, head size) -> an output of that shape.
-Kernel = Callable[[Tensor, Tensor, Tensor, Sequences, AttentionOptions], Tensor]
+class GroupedAttention(VarlenAttention):
+    """Calls `scaled_dot_product_attention` for the sequences of each length, with no padding."""
+
+    def __init__(self, sizes: Array, device: torch.device) -> None:
+        super().__init__(sizes, device)
+        lengths, counts = np.unique(sizes, return_counts=True)
+        self._lengths, self._tokens = lengths[::-1].tolist(), (lengths * counts)[::-1].tolist()
+        # For compiled graphs, which would be traced anew for each number of sequences.
+        self.sizes = torch.from_numpy(np.pad(sizes, (0, bucket(len(sizes)) - len(sizes))))
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        outputs, parts = [], [each.split(self._tokens) for each in (query, key, value)]
+        with _backends(self.device, options):
+            for length, *group in zip(self._lengths, *parts, strict=True):
+                allowed = None
+                if options.half_window is not None and options.half_window < length - 1:
+                    allowed = torch.ones(length, length, dtype=torch.bool, device=self.device)
+                outputs.append(_sdpa(group, length, allowed, options))
+        return torch.cat(outputs)
 
 
-def grouped(sizes: Array, fill: float, device: torch.device) -> Iterator[Group]:
-    """Split the descending `sizes` into groups, in which each is at least `fill` of the first."""
-    while len(sizes):
-        width = int(sizes[0])
-        members, sizes = np.split(sizes, [np.count_nonzero(sizes >= fill * width)])
-        if members[-1] == width:
-            yield Group(width * len(members), width)
-            continue
-        real = np.arange(width) < members[:, None]
-        padded = (Ragged.of_sizes(members).starts[:, None] + np.arange(width)) * real
-        indices = (from_host(each, device) for each in (padded, real, np.flatnonzero(real)))
-        yield Group(int(members.sum()), width, *indices)
+class PaddedAttention(VarlenAttention):
+    """Scatters the sequences into rows, attends once under a block-diagonal mask, and gathers.
 
+    Short sequences share a row, so one long sequence does not multiply the padding.
+    """
 
-def grouped_sdpa(
-    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, settings: AttentionOptions
-) -> Tensor:
-    """Call `scaled_dot_product_attention` once for each group of sequences of similar length."""
-    sizes = [group.tokens for group in sequences.groups]
-    parts = zip(query.split(sizes), key.split(sizes), value.split(sizes), strict=True)
-    return torch.cat(
-        [
-            _attend(part, group, settings)
-            for part, group in zip(parts, sequences.groups, strict=True)
+    least_padding = 0.2  # every layer copies its queries, keys, values and outputs
+
+    def __init__(self, sizes: Array, device: torch.device) -> None:
+        super().__init__(sizes, device)
+        width, starts, end = _coarse(max(int(sizes.max()), 64)), [], 0
+        for size in sizes.tolist():
+            fits = end % width + size <= width
+            starts.append(end if fits else end + -end % width)
+            end = starts[-1] + size
+        sequences = Ragged.of_sizes(sizes)
+        slots = sequences.ranges(np.array(starts))
+        numbers = np.full((_coarse(-(-end // width)), 1, width), -1)  # so padding sees padding
+        numbers.flat[slots] = sequences.spread(np.arange(len(sizes)))
+        self._slots, each = from_host(slots, device), from_host(numbers, device)
+        self._allowed = each[..., None] == each[:, None]  # (rows, 1, width, width)
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        rows, _, width, _ = self._allowed.shape
+        padded = [
+            each.new_zeros(rows * width, *each.shape[1:]).index_copy_(0, self._slots, each)
+            for each in (query, key, value)
         ]
-    )
+        with _backends(self.device, options):
+            return _sdpa(padded, width, self._allowed, options).index_select(0, self._slots)
 
 
-def math_sdpa(
-    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, settings: AttentionOptions
+class FlashAttention(VarlenAttention):
+    """torch's own FlashAttention. It needs half precision and compute capability 8.0."""
+
+    devices = ("cuda",)
+
+    def __init__(self, sizes: Array, device: torch.device) -> None:
+        super().__init__(sizes, device)
+        self.cu_seqlens = from_host(Ragged.of_sizes(sizes).bounds.astype(np.int32), device)
+        self.max_seqlen = 1 << (int(sizes.max()) - 1).bit_length()  # few values, for a compiler
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        dtype = computing_dtype(value)
+        tensors = [each.to(dtype).contiguous() for each in (query, key, value)]
+        return compat.flash_attention(tensors, self.cu_seqlens, self.max_seqlen, *options[:3])
+
+
+def _sdpa(
+    tensors: list[Tensor], width: int, allowed: Tensor | None, options: AttentionOptions
 ) -> Tensor:
-    """`grouped_sdpa` with no fused kernel, so that it has a second derivative, as eager does."""
-    with sdpa_kernel(SDPBackend.MATH):
-        return grouped_sdpa(query, key, value, sequences, settings)
-
-
-def _attend(flat: tuple[Tensor, ...], group: Group, settings: AttentionOptions) -> Tensor:
-    if group.padded is None:
-        query, key, value = (each.unflatten(0, (-1, group.width)).transpose(1, 2) for each in flat)
-    else:
-        query, key, value = (each[group.padded].transpose(1, 2) for each in flat)
-    allowed = None if group.real is None else group.real[:, None, None, :]
-    if settings.half_window is not None and settings.half_window < group.width - 1:
-        near = torch.ones(group.width, group.width, dtype=torch.bool, device=query.device)
-        near = near.triu_(-settings.half_window).tril_(settings.half_window)
-        allowed = near if allowed is None else near & (allowed | ~allowed.mT)  # padding sees all
+    """Attend within rows of `width` tokens. A sliding window narrows what is `allowed`."""
+    query, key, value = (each.unflatten(0, (-1, width)).transpose(1, 2) for each in tensors)
+    if (shared := query.shape[1] // key.shape[1]) > 1:  # `enable_gqa` has no fused kernel for masks
+        key, value = (each.repeat_interleave(shared, 1) for each in (key, value))
+    if allowed is not None and options.half_window is not None:
+        allowed = allowed.triu(-options.half_window).tril_(options.half_window)
     output = F.scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        allowed,
-        settings.dropout,
-        scale=settings.scale,
-        enable_gqa=query.shape[1] != key.shape[1],
+        query, key, value, allowed, options.dropout, scale=options.scale
     )
-    output = output.transpose(1, 2).flatten(0, 1)
-    return output if group.unpadded is None else output[group.unpadded]
+    return output.transpose(1, 2).flatten(0, 1)
 
 
-def varlen_attention(
-    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, settings: AttentionOptions
-) -> Tensor:
-    """Call torch's `varlen_attn`, which takes the whole row at once on a GPU, with no dropout."""
-    from torch.nn.attention.varlen import varlen_attn  # only recent releases have it
+def _backends(device: torch.device, options: AttentionOptions) -> AbstractContextManager[object]:
+    if options.eager:
+        return sdpa_kernel(SDPBackend.MATH)
+    if device.type == "cuda":  # not cuDNN, which builds a plan for each new shape
+        return sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+    return nullcontext()
 
-    half_window, dtype = (
-        -1 if settings.half_window is None else settings.half_window,
-        computing_dtype(value),
-    )
-    query, key, value = (each.to(dtype).contiguous() for each in (query, key, value))
-    bounds, limit = sequences.cu_seqlens, sequences.length_limit
-    options: dict[str, Any] = {"scale": settings.scale, "window_size": (half_window, half_window)}
-    return cast(Tensor, varlen_attn(query, key, value, bounds, bounds, limit, limit, **options))
+
+def _coarse(size: int) -> int:
+    """`size` rounded up to one of 1, 2, 3, 4, 6, 8, 12, 16, 24..., so that few shapes occur."""
+    step = 1 << max(size.bit_length() - 2, 0)
+    return -(-size // step) * step
 
 
 def computing_dtype(values: Tensor) -> torch.dtype:
     kind = values.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else values.dtype
-
-
-def has_varlen_attention(device: torch.device) -> bool:
-    return device.type == "cuda"

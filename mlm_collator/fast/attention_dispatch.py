@@ -2,7 +2,7 @@
 
 A layer looks its attention function up in its config at every call, and again when gradient
 checkpointing recomputes it. So the layers keep pointing to ours between calls, and ours passes any
-call without `sequences` on to the original. The model's own config is left alone.
+call without `varlen` on to the original. The model's own config is left alone.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from transformers import AttentionInterface, PretrainedConfig
 
 from .. import compat
 from . import attention_op
-from .attention import AttentionOptions, Sequences, grouped_sdpa, math_sdpa, varlen_attention
+from .attention import AttentionOptions, FlashAttention, GroupedAttention, VarlenAttention
 from .dry_run import Mismatch
 
 _NAME = "mlm_collator"
@@ -60,53 +60,54 @@ def check_routable(encoder: nn.Module) -> None:
     layers = [each for each in encoder.modules() if isinstance(vars(each).get("config"), _Routed)]
     if not layers:
         raise Mismatch("its attention does not go through AttentionInterface")
-    if name not in _REPLACEABLE and "flash" not in name:
+    if name not in _REPLACEABLE and not has_own_flash(encoder):
         raise Mismatch(f"it uses {name}")
     if any(layer.is_causal for layer in layers):
         raise Mismatch("its attention is causal")
 
 
-def attention_arguments(encoder: nn.Module, sequences: Sequences) -> dict[str, Any]:
+def has_own_flash(encoder: nn.Module) -> bool:
+    return "flash" in getattr(encoder.config, compat.ATTENTION_NAME)
+
+
+def attention_arguments(encoder: nn.Module, varlen: VarlenAttention) -> dict[str, Any]:
     """The arguments that tell an encoder where the sequences end, in place of a dense mask."""
-    if "flash" in getattr(encoder.config, compat.ATTENTION_NAME):
+    if has_own_flash(encoder):
+        assert isinstance(varlen, FlashAttention)
         return {
             "attention_mask": None,
-            **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), sequences.cu_seqlens),
-            **dict.fromkeys(("max_length_q", "max_length_k"), sequences.length_limit),
+            **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), varlen.cu_seqlens),
+            **dict.fromkeys(("max_length_q", "max_length_k"), varlen.max_seqlen),
         }
     # transformers takes any mask of four dimensions for finished, and so builds none.
-    finished = torch.zeros(1, 1, 1, 1, device=sequences.device)
-    return {"attention_mask": finished, "sequences": sequences}
+    return {"attention_mask": torch.zeros(1, 1, 1, 1, device=varlen.device), "varlen": varlen}
 
 
 def _attention(layer: nn.Module, *tensors: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-    if "sequences" in kwargs:
-        return _within_sequences(*tensors[:3], **kwargs), None
     name = getattr(vars(layer)["config"].original, compat.ATTENTION_NAME)
+    if "varlen" in kwargs:
+        return _within_sequences(*tensors[:3], eager=name == "eager", **kwargs)[None], None
     return compat.attention_function(layer, name)(layer, *tensors, **kwargs)
 
 
 def _within_sequences(
     *tensors: Tensor,
-    sequences: Sequences,
+    varlen: VarlenAttention,
+    eager: bool,
     scaling: float | None = None,
     dropout: float = 0.0,
-    sliding_window: int | None = None,
+    sliding_window: int | None = None,  # which counts the token itself
     **others: object,
 ) -> Tensor:
     for name in ("softcap", "s_aux", "position_bias", "head_mask"):
         if others.get(name) is not None:
             raise Mismatch(f"its attention takes {name}")
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in tensors)
-    half_window = (
-        None if sliding_window is None else sliding_window - 1
-    )  # it counts the token itself
-    kernel = grouped_sdpa if dropout and sequences.kernel is varlen_attention else sequences.kernel
-    if kernel in (grouped_sdpa, math_sdpa) and torch.compiler.is_compiling():
-        kernel = attention_op.attend
-    return kernel(query, key, value, sequences, AttentionOptions(scaling, dropout, half_window))[
-        None
-    ]
+    half_window = None if sliding_window is None else sliding_window - 1
+    options = AttentionOptions(scaling, dropout, half_window, eager)
+    if isinstance(varlen, GroupedAttention) and torch.compiler.is_compiling():
+        return attention_op.attend(varlen, query, key, value, options)
+    return varlen(query, key, value, options)
 
 
 AttentionInterface.register(_NAME, _attention)

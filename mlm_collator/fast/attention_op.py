@@ -1,4 +1,4 @@
-"""`grouped_sdpa` as a custom operator, which `torch.compile` does not trace into.
+"""`GroupedAttention` as a custom operator on the CPU, which `torch.compile` does not trace into.
 
 Traced, its calls would follow each batch's lengths, and every batch would need a new graph. As an
 operator it leaves the whole model in one graph. The price is that the backward pass recomputes the
@@ -14,40 +14,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .attention import AttentionOptions, Sequences, computing_dtype, grouped_sdpa
-from .dry_run import forked_generators
+from .attention import AttentionOptions, GroupedAttention, computing_dtype
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, settings: AttentionOptions
+    grouped: GroupedAttention, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
 ) -> Tensor:
     dtype = computing_dtype(value)
-    seed = torch.randint(2**62, (), device="cpu") if settings.dropout else None
+    seed = torch.randint(2**62, ()) if options.dropout else None
     tensors = query.to(dtype), key.to(dtype), value.to(dtype)
-    return _forward(*tensors, sequences.host_sizes, seed, *settings)
+    return _forward(*tensors, grouped.sizes, seed, *options[:3])
 
 
 @contextmanager
 def _attending(
-    tensors: tuple[Tensor, ...], sizes: Tensor, seed: Tensor | None, settings: AttentionOptions
+    tensors: tuple[Tensor, ...], sizes: Tensor, seed: Tensor | None, options: AttentionOptions
 ) -> Iterator[tuple[Tensor, list[Tensor]]]:
     """The output, and the inputs by which it can be differentiated.
 
     Both passes come here, so that they take the same kernel and drop the same weights.
     """
-    device = tensors[0].device
     with (
         torch.inference_mode(False),  # within an operator, only this turns autograd back on
         torch.enable_grad(),
-        torch.autocast(device.type, enabled=False),
-        forked_generators(device),
+        torch.autocast("cpu", enabled=False),
+        torch.random.fork_rng([]),
     ):
         if seed is not None:
-            generators = torch if device.type == "cpu" else torch.get_device_module(device)
-            generators.set_rng_state(torch.Generator(device).manual_seed(int(seed)).get_state())
+            torch.default_generator.manual_seed(int(seed))
         query, key, value = leaves = [each.clone().detach().requires_grad_() for each in tensors]
-        sequences = Sequences(sizes[sizes > 0].numpy(), device, grouped_sdpa)
-        yield grouped_sdpa(query, key, value, sequences, settings), leaves
+        grouped = GroupedAttention(sizes[sizes > 0].numpy(), query.device)
+        yield grouped(query, key, value, options), leaves
 
 
 @torch.library.custom_op("mlm_collator::attend", mutates_args=())
@@ -55,12 +52,8 @@ def _forward(
     query: Tensor, key: Tensor, value: Tensor, sizes: Tensor, seed: Tensor | None,
     scale: float | None, dropout: float, half_window: int | None,
 ) -> Tensor:  # fmt: skip
-    with _attending(
-        (query, key, value), sizes, seed, AttentionOptions(scale, dropout, half_window)
-    ) as (
-        output,
-        _,
-    ):
+    options = AttentionOptions(scale, dropout, half_window)
+    with _attending((query, key, value), sizes, seed, options) as (output, _):
         return output.detach().contiguous()
 
 
@@ -69,20 +62,19 @@ def _backward(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, sizes: Tensor, seed: Tensor | None,
     scale: float | None, dropout: float, half_window: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    with _attending(
-        (query, key, value), sizes, seed, AttentionOptions(scale, dropout, half_window)
-    ) as graph:
+    options = AttentionOptions(scale, dropout, half_window)
+    with _attending((query, key, value), sizes, seed, options) as graph:
         of_query, of_key, of_value = torch.autograd.grad(*graph, gradient)
     return of_query.contiguous(), of_key.contiguous(), of_value.contiguous()
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:5])
-    ctx.settings = inputs[5:]
+    ctx.options = inputs[5:]
 
 
 def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return *_backward(gradient, *ctx.saved_tensors, *ctx.settings), *[None] * 5
+    return *_backward(gradient, *ctx.saved_tensors, *ctx.options), *[None] * 5
 
 
 _forward.register_autograd(_differentiate, setup_context=_remember)

@@ -14,6 +14,8 @@ from ..columns import IGNORE_INDEX, PACKED, packed_sequences
 from ..ragged import Array, Ragged
 from .dry_run import Inputs
 
+PINNING = ("cuda",)  # a non-blocking copy to MPS could read host memory that was freed
+
 
 @dataclass(frozen=True, eq=False)
 class BatchLayout:
@@ -78,8 +80,10 @@ def batch_to(inputs: Inputs, device: torch.device) -> dict[str, Any]:
 
 
 def to_device(values: Tensor, device: torch.device) -> Tensor:
-    """Copy a tensor, non-blocking only to CUDA: MPS could read host memory that was freed."""
-    return values.to(device, non_blocking=device.type == "cuda")
+    """Copy a tensor. To CUDA it goes from pinned memory, so the host can run ahead of the GPU."""
+    if values.is_cpu and device.type in PINNING:
+        return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)
 
 
 def bucket(size: int) -> int:

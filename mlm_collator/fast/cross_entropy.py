@@ -3,7 +3,10 @@
 For `hidden` of shape (targets, width) and `weight` of shape (vocabulary, width), only a (chunk,
 vocabulary) block of logits exists at once. Its gradients are computed in the forward pass, while
 the block is at hand, so no logit is stored or computed twice. With BERT's 30,522 ids, a CPU's chunk
-is 2**23 // 30,522 = 274 targets, or 33 MB in float32.
+is 2**23 // 30,522 = 274 targets, or 33 MB in float32. A GPU's is as large as its memory
+allows, so that there are few launches: about 11,000 targets with 80 GB.
+
+Under `torch.compile`, the loop over the chunks stays in Python, and the work on each is compiled.
 """
 
 from __future__ import annotations
@@ -14,9 +17,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-CHUNK = {"cpu": 2**23}  # logits at a time, by device
-LARGE_CHUNK = 2**26
 _FEWEST_ROWS = 128  # with fewer, the time goes to reading the weights
+
+
+def chunk_rows(vocabulary: int, device: torch.device) -> int:
+    """The targets in a chunk."""
+    logits = 2**23 if device.type == "cpu" else 2**26
+    if device.type == "cuda":  # a logit takes 8 bytes under autocast, and they get 1/32 of all
+        logits = torch.cuda.get_device_properties(device).total_memory // (8 * 32)
+    return max(logits // vocabulary, _FEWEST_ROWS)
 
 
 class Scores(NamedTuple):
@@ -28,7 +37,8 @@ class Scores(NamedTuple):
 def score_logits(
     logits: Tensor, labels: Tensor, smoothing: float, *, guess: bool, weights: Tensor | None = None
 ) -> Scores:
-    """The cross-entropy of (targets, vocabulary) logits. `weights` has one for each target."""
+    """The cross-entropy of (targets, vocabulary) logits, less any spare rows at their end."""
+    logits = logits[: len(labels)]
     log_probabilities = logits.float().log_softmax(1)
     losses = F.nll_loss(log_probabilities, labels, reduction="none")
     terms = losses.lerp(-log_probabilities.mean(1), smoothing) if smoothing else losses
@@ -36,6 +46,7 @@ def score_logits(
     return Scores(total, losses.detach(), logits.argmax(1) if guess else None)
 
 
+@torch.compiler.disable(recursive=False)
 def score_in_chunks(
     hidden: Tensor,
     weight: Tensor,
@@ -59,6 +70,7 @@ def score_in_chunks(
 
 class _FusedLinearCrossEntropy(torch.autograd.Function):
     @staticmethod
+    @torch.compiler.disable(recursive=False)
     def forward(
         ctx: Any,
         hidden: Tensor,
@@ -77,33 +89,21 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
         ctx.smoothing, arguments = smoothing, (hidden, weight, bias, labels, loss_weights)
         weight, bias = weight.to(hidden.dtype), bias.to(hidden.dtype)
         losses = hidden.new_empty(len(labels), dtype=accumulate_dtype)
-        uniform = torch.zeros_like(losses)  # the losses against a uniform label
-        rows = max(CHUNK.get(hidden.device.type, LARGE_CHUNK) // len(weight), _FEWEST_ROWS)
+        terms = torch.empty_like(losses)
+        rows = chunk_rows(len(weight), hidden.device)
         buffer = hidden.new_empty(min(rows, len(labels)), len(weight))
 
         for chunk in (slice(start, start + rows) for start in range(0, len(labels), rows)):
-            states, targets = hidden[chunk], labels[chunk, None]
-            scores = torch.addmm(bias, states, weight.T, out=buffer[: len(states)]).to(
-                accumulate_dtype
-            )
+            states = hidden[chunk]
+            logits = torch.addmm(bias, states, weight.T, out=buffer[: len(states)])
             if guesses is not None:
-                guesses[chunk] = scores.argmax(1)
-            torch.log_softmax(scores, 1, out=scores)
-            losses[chunk] = -scores.gather(1, targets)[:, 0]
-            if smoothing:
-                uniform[chunk] = -scores.mean(1)
-            if not any(ctx.needs_input_grad):
-                continue
-
-            grad_logits = scores.exp_()  # softmax less the one-hot target
-            grad_logits.scatter_add_(1, targets, grad_logits.new_full(targets.shape, smoothing - 1))
-            if smoothing:
-                grad_logits -= smoothing / len(weight)
-            if loss_weights is not None:
-                grad_logits *= loss_weights[chunk, None]
+                guesses[chunk] = logits.argmax(1)
+            shares = None if loss_weights is None else loss_weights[chunk]
+            losses[chunk], terms[chunk], grad_logits = _score_chunk(
+                logits, labels[chunk], shares, smoothing, any(ctx.needs_input_grad)
+            )
             if grad_bias is not None:
-                grad_bias += grad_logits.sum(0)
-            grad_logits = grad_logits.to(hidden.dtype)
+                grad_bias += grad_logits.sum(0, dtype=accumulate_dtype)
             if grad_hidden is not None:
                 grad_hidden[chunk] = grad_logits @ weight
             if grad_weight is not None and grad_logits.dtype == accumulate_dtype:
@@ -113,8 +113,7 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
 
         ctx.save_for_backward(*gradients, *arguments)
         ctx.mark_non_differentiable(losses)
-        terms = losses.lerp(uniform, smoothing) if smoothing else losses
-        return (terms if loss_weights is None else terms * loss_weights).sum(), losses
+        return terms.sum(), losses
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
@@ -125,6 +124,23 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
             )
         scaled = (None if each is None else each * scale for each in gradients)
         return *scaled, None, None, None, None
+
+
+def _score_chunk(
+    logits: Tensor, labels: Tensor, weights: Tensor | None, smoothing: float, differentiate: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each target's loss, its term of the total, and the gradient, which may overwrite `logits`."""
+    scores, targets = logits.to(torch.promote_types(logits.dtype, torch.float32)), labels[:, None]
+    torch.log_softmax(scores, 1, out=scores)
+    losses = -scores.gather(1, targets)[:, 0]
+    terms = losses.lerp(-scores.mean(1), smoothing) if smoothing else losses
+    if differentiate:  # the softmax less the smoothed one-hot target
+        scores.exp_().scatter_add_(1, targets, scores.new_full(targets.shape, smoothing - 1))
+        if smoothing:
+            scores -= smoothing / scores.shape[1]
+        if weights is not None:
+            scores *= weights[:, None]
+    return losses, terms if weights is None else terms * weights, scores.to(logits.dtype)
 
 
 def _differentiable_gradients(

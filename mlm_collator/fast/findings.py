@@ -13,7 +13,6 @@ from torch import nn
 
 from ..columns import LOSS_WEIGHTS, PACKED
 from . import changes
-from .attention import has_varlen_attention
 from .batch_layout import BatchLayout, batch_to
 from .dry_run import Forward, Inputs, dry_run
 from .hooks import SavingHooks
@@ -144,7 +143,7 @@ class Findings:
         """What a check depends on, beside the model: the kinds of input, the device, the dtype."""
         weight = next(self._model.parameters())
         kind = weight.device.type
-        casts = has_varlen_attention(weight.device) and torch.is_autocast_enabled(kind)
+        casts = kind != "cpu" and torch.is_autocast_enabled(kind)
         return (
             frozenset((name, value.ndim) for name, value in like.items() if hasattr(value, "ndim")),
             frozenset((name, value) for name, value in like.items() if isinstance(value, bool)),

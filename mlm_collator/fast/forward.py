@@ -16,13 +16,14 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -31,16 +32,21 @@ from .. import compat
 from ..columns import GUIDE_COLUMNS, LOSS_WEIGHTS, PACKED, warn_of_unmarked_packing
 from ..guards import Guarded, PackedInput, WeightedLabels, unguarded
 from .batch_layout import BatchLayout, batch_to, from_host, padding_index
+from .cross_entropy import Scores, chunk_rows, score_in_chunks, score_logits
 from .dry_run import Forward, Inputs
 from .findings import Findings
 from .hooks import Route, SavingHooks, by_name
 from .loss import BatchLoss, scored_labels
 from .loss_detection import COUNT
 from .outputs import TargetOutput, logits_in, with_loss
-from .unpadding import UnpaddedRow
+from .packed_mask import block_diagonal
+from .unpadding import UnpaddedRow, Unpadding
 from .verify import CHUNKS, LAST_LAYER, TARGETS_ONLY, Savings
 
-_LEAST_PADDING = 0.05  # below this share, one ordinary attention call beats several
+# On an accelerator, unpadding adds up to 12 launches to a layer, or about 0.1 ms, and each position
+# that it skips saves 72 * width**2 FLOPs. So at 25 TFLOP/s it pays from this much padding times
+# width**2: 57 positions in BERT-base, and 2,048 in a model of width 128.
+_LEAST_WORK = 2**25
 
 
 @dataclass(frozen=True)
@@ -107,7 +113,10 @@ class FastForward:
         forward = self.ordinary(model)
         if call.route is None or self.hooks is None:
             return call.finish(forward(**call.inputs))
-        return call.finish(self.hooks.run(forward, call.inputs, call.route))
+        outputs = self.hooks.run(forward, call.inputs, call.route)
+        if call.route.kept is None:
+            return call.finish(outputs)
+        return call.finish_at_targets(call.scorer(outputs)())  # a compiler sees the scorer
 
 
 class _Call:
@@ -118,7 +127,7 @@ class _Call:
         self._fast, self._model, self._compiling = fast, model, compiling
         self.inputs, self.route = dict(inputs), None
         self._loss: BatchLoss | None = None  # unless the caller computes it, or the model's stands
-        self._places: Tensor | None = None  # the targets, if the head gets only those
+        self._places: Tensor  # the targets, if the head gets only those
         self._request = fast._request or self._request_of_user()
         self.inputs = fast._without_columns(self.inputs)
         if self._request.layout is not None:
@@ -206,52 +215,77 @@ class _Call:
         device = self.inputs.pop("labels").device
         self._places = from_host(layout.scored(savings.shift), device)
         route = Route.to_targets(layout, row, savings.shift, device, bucketed=self._compiling)
-        route.stops_early = CHUNKS in savings
+        route.stops_early = CHUNKS in savings and self._pays_to_chunk(self._places)
         route.narrows = LAST_LAYER in savings and not user.encoder
         return route
+
+    def _pays_to_chunk(self, targets: Tensor) -> bool:
+        """On an accelerator, a single chunk takes more launches than the ordinary loss."""
+        vocabulary = self._model.get_output_embeddings().out_features
+        return targets.is_cpu or len(targets) > chunk_rows(vocabulary, targets.device)
 
     def _unpad_or_mask(
         self, layout: BatchLayout, savings: Savings, *, may_unpad: bool
     ) -> UnpaddedRow | None:
         """Return the encoder's flat row, or else give the inputs the mask that they need."""
-        inputs, user, hooks = self.inputs, self._findings.user_code, self._fast.hooks
-        if savings.unpadding is None or user.encoder or hooks is None:
-            self.inputs = self._findings.with_dense_mask(inputs, layout)
-            return None
-        hooks.route_attention(self._model)
-        if (layout.packed or (may_unpad and _pays_to_unpad(layout, savings))) and layout.real.any():
-            device = inputs["input_ids"].device
-            return UnpaddedRow(layout, savings.unpadding, device, bucketed=self._compiling)
-        full = layout.sequences is not None and layout.real.all()
-        if full and inputs.get("position_ids") is None and not any(user):
-            inputs["attention_mask"] = None  # transformers would wait for the device to see that
+        user, hooks = self._findings.user_code, self._fast.hooks
+        device, unpadding = self.inputs["input_ids"].device, savings.unpadding
+        idle = may_unpad and not user.encoder and _has_idle_padding(layout, savings)
+        if unpadding is None or user.encoder or hooks is None:
+            self.inputs = self._findings.with_dense_mask(self.inputs, layout)
+        else:
+            hooks.route_attention(self._model)
+            wanted = layout.packed or (idle and self._pays_to_unpad(layout, unpadding))
+            if wanted and layout.real.any():
+                return UnpaddedRow(layout, unpadding, device, bucketed=self._compiling)
+            full = layout.sequences is not None and layout.real.all()
+            if full and self.inputs.get("position_ids") is None and not any(user):
+                self.inputs["attention_mask"] = None
+
+        # Given a mask of ones and zeros, transformers would wait for the device to read it.
+        if idle and savings.mask_format is not None and not layout.packed:
+            allowed = block_diagonal(layout, device)
+            self.inputs["attention_mask"] = savings.mask_format(self._model, allowed)
         return None
+
+    def _pays_to_unpad(self, layout: BatchLayout, unpadding: Unpadding) -> bool:
+        padding = np.count_nonzero(~layout.real)
+        if padding < unpadding.kernel.least_padding * layout.real.size:
+            return False
+        width = self._model.config.get_text_config().hidden_size
+        return self.inputs["input_ids"].is_cpu or padding * width**2 >= _LEAST_WORK
 
     @torch.compiler.disable
     def finish(self, outputs: Any) -> object:
-        if self._places is not None:
-            return self._target_output(outputs, self._places)
         loss = None if self._loss is None else self._loss.of(outputs)
         return outputs if loss is None else with_loss(outputs, loss)
 
-    def _target_output(self, outputs: Mapping[str, Any], places: Tensor) -> TargetOutput:
+    @torch.compiler.disable
+    def scorer(self, outputs: Mapping[str, Any]) -> Callable[[], Scores]:
+        """What computes the cross-entropy, when the head has run at the targets only."""
         route, loss, logits = self.route, self._request.loss, logits_in(outputs)
         assert route is not None
         assert loss is not None
         assert logits is not None
-        guess = not self._model.training
+        targets = loss.targets_at(self._places)
+        targets["guess"] = not self._model.training
         if route.hidden is None:
-            return loss.of_logits(places, logits[0, : len(places)], guess=guess)
-        hidden = route.hidden[0, : len(places)].to(route.dtype)
+            return partial(score_logits, logits.squeeze(0), **targets)
+        hidden = route.hidden[0, : len(self._places)].to(route.dtype)
         weight = self._model.get_output_embeddings().weight
-        return loss.of_hidden(places, hidden, weight, logits.flatten(), guess=guess)
+        return partial(score_in_chunks, hidden, weight, logits.flatten(), **targets)
+
+    @torch.compiler.disable
+    def finish_at_targets(self, scores: Scores) -> TargetOutput:
+        assert self._request.loss is not None
+        return self._request.loss.of_scores(scores)
 
 
-def _pays_to_unpad(layout: BatchLayout, savings: Savings) -> bool:
-    if layout.sequences is None or not 0 < layout.real.mean() <= 1 - _LEAST_PADDING:
+def _has_idle_padding(layout: BatchLayout, savings: Savings) -> bool:
+    """Whether there is padding, and neither the model nor a target needs the outputs there."""
+    if layout.sequences is None or not 0 < layout.real.mean() < 1:
         return False
     if not (savings.left_padding or layout.real[:, 0].all()):
         return False
-    # A target that lies in the padding needs the outputs there.
     shift = savings.shift
     return layout.targets is None or bool(layout.real.take(layout.scored(shift) - shift).all())

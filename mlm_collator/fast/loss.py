@@ -7,9 +7,7 @@ model's ordinary outputs, or, where the head ran at the targets only, from what 
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +16,7 @@ from transformers.utils import ModelOutput
 
 from ..columns import IGNORE_INDEX, LOSS_WEIGHTS
 from .batch_layout import BatchLayout, to_device
-from .cross_entropy import Scores, score_in_chunks, score_logits
+from .cross_entropy import Scores, score_logits
 from .dry_run import Inputs
 from .loss_detection import COUNT, OwnLoss
 from .outputs import TargetOutput, logits_at_targets, loss_in
@@ -119,20 +117,17 @@ class BatchLoss:
         labels, weights = (each[scored].to(logits.device) for each in (labels, weights))
         return score_logits(logits, labels, smoothing, guess=False, weights=weights).total
 
-    def of_logits(self, places: Tensor, logits: Tensor, *, guess: bool) -> TargetOutput:
-        """From the logits at the targets, whose flat positions are `places`."""
-        return self._at_targets(places, partial(score_logits, logits, guess=guess))
+    def targets_at(self, places: Tensor) -> dict[str, Any]:
+        """The arguments for scoring the targets whose flat positions are `places`."""
+        return {
+            "labels": self.batch["labels"].flatten()[places],
+            "weights": self._weights.flatten()[places] if self._weighted else None,
+            "smoothing": self.smoothing,
+        }
 
-    def of_hidden(
-        self, places: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor, *, guess: bool
-    ) -> TargetOutput:
-        """From the output layer's inputs at the targets."""
-        return self._at_targets(places, partial(score_in_chunks, hidden, weight, bias, guess=guess))
-
-    def _at_targets(self, places: Tensor, score: Callable[..., Scores]) -> TargetOutput:
-        weights = self._weights.flatten()[places] if self._weighted else None
-        self.scores = score(self.batch["labels"].flatten()[places], self.smoothing, weights=weights)
-        return TargetOutput(self.scores.total / to_device(self._divisor, places.device))
+    def of_scores(self, scores: Scores) -> TargetOutput:
+        self.scores = scores
+        return TargetOutput(scores.total / to_device(self._divisor, scores.total.device))
 
 
 def target_weights(batch: Inputs) -> Tensor:

@@ -40,6 +40,20 @@ def _by_layer_type(model: Any, allowed: Tensor) -> dict[str, Tensor]:
     }
 
 
+def formats_for(model: nn.Module) -> list[Format]:
+    has_window = hasattr(getattr(model, "config", None), "local_attention")
+    return [_additive, _three_dimensional, *[_by_layer_type] * has_window]
+
+
+def block_diagonal(layout: BatchLayout, device: torch.device) -> Tensor:
+    """(batch, query, key): a token sees its own sequence, and padding sees padding."""
+    sequences, numbers = layout.sequences, np.full(layout.shape, -1)
+    assert sequences is not None
+    numbers.flat[sequences.values] = sequences.spread(np.arange(len(sequences)))
+    each = from_host(numbers, device)
+    return each[:, :, None] == each[:, None]
+
+
 @dataclass(frozen=True)
 class DenseMask:
     format: Format | None
@@ -50,11 +64,7 @@ class DenseMask:
     def tried_on(cls, model: nn.Module, forward: Forward, like: Inputs) -> DenseMask:
         """Find the format that this model reads rightly. Call this within `dry_run`."""
         faults = []
-        for format in (_additive, _three_dimensional, _by_layer_type):
-            if format is _by_layer_type and not hasattr(
-                getattr(model, "config", 0), "local_attention"
-            ):
-                continue
+        for format in formats_for(model):
             dense = cls(format, padding_index(model))
             fault = failure_of(partial(dense._try, model, forward, like))
             if fault is None:
@@ -70,10 +80,10 @@ class DenseMask:
 
     def convert(self, model: nn.Module, inputs: Inputs, layout: BatchLayout) -> dict[str, Any]:
         """Return inputs with which the ordinary forward pass keeps packed sequences apart."""
-        ids, sequences = inputs["input_ids"], layout.sequences
+        ids = inputs["input_ids"]
         converted = {name: values for name, values in inputs.items() if name != PACKED}
         converted["position_ids"] = own_positions(ids, inputs["position_ids"], self.padding_index)
-        if sequences is None or not layout.shares_rows:
+        if not layout.shares_rows:
             return converted
         if self.format is None:
             raise ValueError(
@@ -81,7 +91,5 @@ class DenseMask:
                 f"logits must be equal: {self.faults}. Use the dataset without packing. If the "
                 "position_ids are your own, pass packed=False to MLMCollator."
             )
-        numbers = np.full(layout.shape, -1)  # so padding sees padding
-        numbers.flat[sequences.values] = sequences.spread(np.arange(len(sequences)))
-        each = from_host(numbers, ids.device)
-        return converted | {"attention_mask": self.format(model, each[:, :, None] == each[:, None])}
+        allowed = block_diagonal(layout, ids.device)
+        return converted | {"attention_mask": self.format(model, allowed)}

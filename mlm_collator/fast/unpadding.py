@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import compat
 from ..ragged import Array, Ragged
 from . import attention_dispatch
-from .attention import Kernel, Sequences, grouped_sdpa, math_sdpa
+from .attention import FlashAttention, GroupedAttention, PaddedAttention, VarlenAttention
 from .batch_layout import BatchLayout, bucket, from_host, own_positions, padding_index
 
 
@@ -23,15 +22,14 @@ class Unpadding:
 
     embeds_rows: bool  # its embeddings look at a whole row, as ESM's do, so they go first
     padding_index: int | None
-    kernel: Kernel
+    kernel: type[VarlenAttention]
 
     @classmethod
-    def suggested_by(cls, encoder: nn.Module) -> Unpadding:
+    def suggested_by(cls, encoder: nn.Module, device: torch.device) -> Unpadding:
         """Guess the settings from the encoder's modules. `Verifier` checks the guess."""
         embeddings = getattr(encoder, "embeddings", nn.Identity())
-        kernel = (
-            math_sdpa if getattr(encoder.config, compat.ATTENTION_NAME) == "eager" else grouped_sdpa
-        )
+        portable = GroupedAttention if device.type == "cpu" else PaddedAttention
+        kernel = FlashAttention if attention_dispatch.has_own_flash(encoder) else portable
         if "attention_mask" in inspect.signature(embeddings.forward).parameters:
             return cls(embeds_rows=True, padding_index=None, kernel=kernel)
         return cls(embeds_rows=False, padding_index=padding_index(encoder), kernel=kernel)
@@ -58,15 +56,13 @@ class UnpaddedRow:
         self.host_places[sequences.values[real]] = np.flatnonzero(real)
         tokens = np.where(real, sequences.values, layout.sequences.values[0])
 
-        self.sequences = Sequences(sequences.sizes, device, unpadding.kernel)
+        self._attention = unpadding.kernel(sequences.sizes, device)
         self._tokens, self._places = from_host(tokens, device), from_host(self.host_places, device)
         self._ranks = from_host(sequences.ranks[None], device) if self.packed else None
         if self.packed and unpadding.embeds_rows:
-            filled = np.arange(self.sequences.longest) < sequences.sizes[:, None]
-            self._filled, self._in_rows = (
-                from_host(filled, device),
-                from_host(np.flatnonzero(filled), device),
-            )
+            filled = np.arange(sequences.sizes.max()) < sequences.sizes[:, None]
+            self._filled = from_host(filled, device)
+            self._in_rows = from_host(np.flatnonzero(filled), device)
 
     def flatten(self, padded: Tensor) -> Tensor:
         """(batch, length, ...) -> (1, tokens, ...)"""
@@ -90,7 +86,7 @@ class UnpaddedRow:
                 "input_ids": None,
                 "inputs_embeds": self._embed(encoder.get_submodule("embeddings"), given),
             }
-        return given | flat | attention_dispatch.attention_arguments(encoder, self.sequences)
+        return given | flat | attention_dispatch.attention_arguments(encoder, self._attention)
 
     def _positions(self, given: dict[str, Any]) -> Tensor:
         ids, positions = given["input_ids"], given.get("position_ids")

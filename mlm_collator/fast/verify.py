@@ -11,17 +11,20 @@ import torch
 from torch import Tensor, nn
 
 from ..columns import PACKED
-from . import attention, attention_dispatch
+from . import attention_dispatch
+from .attention import FlashAttention, PaddedAttention
 from .batch_layout import BatchLayout, from_host
 from .dry_run import Forward, Inputs, Mismatch, dry_run, failure_of
 from .hooks import Route, SavingHooks
 from .loss_detection import OwnLoss, read_loss
 from .outputs import logits_in, relative_error, tensors_in
+from .packed_mask import Format, block_diagonal, formats_for
 from .unpadding import UnpaddedRow, Unpadding
+from .verify_attention import LayerCall, check_kernel
 from .verify_inputs import PackedSample, PaddedSample, check_window
 
 NO_PADDING, TARGETS_ONLY, CHUNKS = "no padding", "logits at targets only", "logits in chunks"
-LAST_LAYER, VARIABLE_LENGTH = "last layer at targets only", "variable-length kernel"
+LAST_LAYER, FLASH = "last layer at targets only", "flash attention"
 
 
 @dataclass
@@ -29,6 +32,7 @@ class Savings:
     faults: dict[str, str | None] = field(default_factory=dict)  # by saving; None where it is on
     unpadding: Unpadding | None = None
     left_padding: bool = True  # false if the model reads a row's first position, padding or not
+    mask_format: Format | None = None  # a dense mask that spares transformers a wait for the device
     shift: int = 0
     returns_tokens: bool = True  # some output has a value for each position
 
@@ -54,22 +58,23 @@ class Verifier:
         self._model, self._forward, self._hooks, self._like = model, forward, hooks, like
         self._device = like["input_ids"].device
         self._savings = Savings()
+        kind = self._device.type
+        self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
     def run(self) -> Savings:
-        savings, kind = self._savings, self._device.type
-        precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         routed = [] if self._hooks is None else attention_dispatch.route(self._model.base_model)
         with dry_run(self._model, self._device):
-            if self._try(NO_PADDING, self._unpadding) and attention.has_varlen_attention(
-                self._device
-            ):
-                with torch.autocast(kind, precision, enabled=precision is not None):
-                    self._try(VARIABLE_LENGTH, self._varlen_attention)
+            self._try(NO_PADDING, self._unpadding)
             if "labels" in self._like and self._try(TARGETS_ONLY, self._targets_only):
                 self._try(CHUNKS, self._chunks)
                 self._try(LAST_LAYER, self._last_layer)
+            if self._device.type != "cpu" and self._hooks is not None:
+                self._savings.mask_format = self._mask_format()
+            # Last, as the other checks run without autocast, and this kernel needs half precision.
+            if NO_PADDING in self._savings and self._device.type in FlashAttention.devices:
+                self._try(FLASH, self._flash_attention)
         attention_dispatch.unroute(routed)
-        return savings
+        return self._savings
 
     def _try(self, saving: str, check: Callable[[], None]) -> bool:
         no_encoder = "it has no transformers encoder with a head on it"
@@ -94,7 +99,7 @@ class Verifier:
         encoder = self._model.base_model
         attention_dispatch.check_routable(encoder)
         check_window(self._model)
-        unpadding = Unpadding.suggested_by(encoder)
+        unpadding = Unpadding.suggested_by(encoder, self._device)
         run = partial(self._unpadded, unpadding=unpadding)
         if failure_of(partial(self._sample.check, run)):
             self._sample = PaddedSample(self._model, self._forward, self._like, "right")
@@ -102,31 +107,50 @@ class Verifier:
             self._savings.left_padding = False
         if "position_ids" in self._like:
             PackedSample(self._model, self._forward, self._like).check(run)
+        if unpadding.kernel is PaddedAttention:
+            for call in self._layer_calls(unpadding):
+                check_kernel(PaddedAttention, call, self._device)
         self._savings.unpadding = unpadding
         shape = self._sample.inputs["input_ids"].shape
         self._savings.returns_tokens = any(
             each.ndim > 2 or each.shape == shape for each in tensors_in(self._sample.outputs)
         )
 
-    def _varlen_attention(self) -> None:
-        """Hold each layer's `varlen_attention` against `grouped_sdpa`, in the real calls' dtype."""
+    def _layer_calls(self, unpadding: Unpadding) -> set[LayerCall]:
+        """Each way in which the model calls its attention, under the real calls' autocast."""
+        calls = set()
+
+        class Recording(PaddedAttention):
+            def __call__(self, *arguments: Any) -> Tensor:
+                calls.add(LayerCall.of(arguments[:3], arguments[3]))
+                return super().__call__(*arguments)
+
+        with torch.autocast(self._device.type, self._autocast, enabled=self._autocast is not None):
+            self._unpadded(self._sample.inputs, replace(unpadding, kernel=Recording))
+        return calls
+
+    def _flash_attention(self) -> None:
         unpadding = self._savings.unpadding
         assert unpadding is not None
-        if unpadding.kernel is attention.math_sdpa:
-            raise Mismatch("the model's attention is eager")
-        errors = []
+        if unpadding.kernel is FlashAttention:  # the model's own
+            return
+        for call in self._layer_calls(unpadding):
+            if call.options.eager or call.dtype.itemsize > 2:
+                raise Mismatch("it needs sdpa attention in half precision")
+            check_kernel(FlashAttention, call, self._device)
+        self._savings.unpadding = replace(unpadding, kernel=FlashAttention)
 
-        def both(*arguments: Any) -> Tensor:
-            expected = attention.grouped_sdpa(*arguments)
-            errors.append(relative_error(attention.varlen_attention(*arguments), expected))
-            return expected
+    def _mask_format(self) -> Format | None:
+        def check(format: Format) -> None:
+            def run(inputs: Inputs) -> object:
+                mask = block_diagonal(BatchLayout.of(inputs), self._device)
+                return self._forward(**{**inputs, "attention_mask": format(self._model, mask)})
 
-        self._unpadded(self._sample.inputs, replace(unpadding, kernel=both))
-        if not errors:
-            raise Mismatch("the model's own flash attention takes the sequences")
-        if max(errors) > 2e-2:
-            raise Mismatch(f"its results differ by {max(errors):.2%}")
-        self._savings.unpadding = replace(unpadding, kernel=attention.varlen_attention)
+            check_window(self._model)
+            self._sample.check(run)
+
+        formats = formats_for(self._model) if "attention_mask" in self._like else []
+        return next((each for each in formats if not failure_of(partial(check, each))), None)
 
     def _targets_only(self) -> None:
         sample, savings = self._sample, self._savings

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from .. import compat
 from ..fast.install import unwrapped
 
 # Tuned as the constants of count_init.py were. No large model was tried.
 _RATE = 4e-3  # at a width of 128
 _WIDTH_EXPONENT = 0.75  # a wider model's rate falls by this power of its width
 _VECTOR_FACTOR = 3.0
+
+# As in `torch.optim.Muon`, after Keller Jordan's "Muon: an optimizer for hidden layers" (2024).
 _MOMENTUM = 0.95
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
+_ADAMW_RMS = 0.2  # the size of an update, so that one rate serves both (Liu et al., 2025)
+
+_STACK = 2**26  # the most weights to update at once. BERT-base needs three stacks.
+_FUSING = ("cpu", "cuda")  # where AdamW is one kernel
 
 
 def muon_optimizer(
@@ -29,9 +37,8 @@ def muon_optimizer(
 ) -> torch.optim.Optimizer:
     """The optimizer that `train.py` gives a new model, for any loop or Trainer.
 
-    `torch.optim.Muon` updates the linear layers, and AdamW the embeddings, the output layer, the
-    biases and the norms. Before torch 2.9, which has no Muon, AdamW updates them all, with a
-    warning. Its rates suit a model that `start_from_counts` has started.
+    Muon updates the linear layers, and AdamW the embeddings, the output layer, the biases and the
+    norms. Its rates suit a model that `start_from_counts` has started.
 
     Args:
         model: A transformers model whose weights are not sharded.
@@ -55,30 +62,19 @@ def muon_optimizer(
         raise TypeError(f"muon_optimizer takes a transformers model, got {type(inner).__name__}.")
     rate = default_rate(inner) if learning_rate is None else learning_rate
     matrices, embeddings, vectors = _parts(inner)
-    if not has_muon():
-        warnings.warn(
-            f"torch {torch.__version__} has no Muon, so AdamW takes its place. Version 2.9 has it.",
-            stacklevel=2,
-        )
-    adam = {"betas": betas, "eps": eps, "weight_decay": weight_decay}
-    muon = {"momentum": _MOMENTUM, "adjust_lr_fn": "match_rms_adamw", "weight_decay": weight_decay}
-    groups = {
-        "matrices": (matrices, "Muon", muon) if has_muon() else (matrices, "AdamW", adam),
-        "embeddings": (embeddings, "AdamW", adam),
-        "vectors": (vectors, "AdamW", adam | {"weight_decay": 0.0, "lr": rate * _VECTOR_FACTOR}),
-    }
-    return Combined(
-        [
-            _group(name, weights, algorithm, {"lr": rate} | settings)
-            for name, (weights, algorithm, settings) in groups.items()
-            if weights
-        ],
-        {"lr": rate},
+    fused = all(each.device.type in _FUSING for each in inner.parameters())
+    adam = {"algorithm": "AdamW", "betas": betas, "eps": eps, "fused": fused or None}
+    undecayed = {"weight_decay": 0.0, "lr": rate * _VECTOR_FACTOR}
+    groups: list[dict[str, Any]] = [
+        {"name": "matrices", "params": matrices, "algorithm": "Muon", "momentum": _MOMENTUM},
+        {"name": "embeddings", "params": embeddings, **adam},
+        {"name": "vectors", "params": vectors, **adam, **undecayed},
+    ]
+    optimizer = MuonAdamW(
+        [group for group in groups if group["params"]], {"lr": rate, "weight_decay": weight_decay}
     )
-
-
-def has_muon() -> bool:
-    return hasattr(torch.optim, "Muon")
+    setattr(optimizer, compat.SKIPS_ON_DEVICE, fused)
+    return optimizer
 
 
 def default_rate(model: Any) -> float:
@@ -103,18 +99,8 @@ def _parts(model: Any) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
     )
 
 
-def _group(
-    name: str, weights: list[Tensor], algorithm: str, settings: dict[str, Any]
-) -> dict[str, Any]:
-    """A parameter group as torch's optimizer would hold it, with every setting filled in."""
-    if algorithm == "AdamW" and weights[0].device.type in ("cpu", "cuda"):
-        settings = settings | {"fused": True}
-    (group,) = getattr(torch.optim, algorithm)(weights, **settings).param_groups
-    return group | {"name": name, "algorithm": algorithm}
-
-
-class Combined(torch.optim.Optimizer):
-    """Each group is stepped by the optimizer in `torch.optim` that its "algorithm" names.
+class MuonAdamW(torch.optim.Optimizer):
+    """Steps each parameter group by the "algorithm" that it names.
 
     The groups and the state are this optimizer's own, so whatever schedules, moves, saves or loads
     an optimizer needs to know of no other.
@@ -123,33 +109,75 @@ class Combined(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        scaling = {name: vars(self).get(name) for name in (compat.GRAD_SCALE, compat.FOUND_INF)}
         for group in self.param_groups:
-            worker = getattr(torch.optim, group["algorithm"])(group["params"])
-            worker.param_groups, worker.state = [group], self.state
-            with _Float32OnCpu():
-                worker.step()
+            if group["algorithm"] == "Muon":
+                for weights in _stacks(group["params"]):
+                    self._muon(weights, group, *scaling.values())
+            else:
+                adamw = torch.optim.AdamW([dict(group)])
+                vars(adamw).update(scaling, state=self.state)
+                adamw.step()
         return loss
 
+    @torch.no_grad()
+    def _muon(
+        self,
+        weights: list[Tensor],
+        group: dict[str, Any],
+        scale: Tensor | None,
+        skip: Tensor | None,
+    ) -> None:
+        """Update matrices of one shape together, with Nesterov momentum."""
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        buffers = [self.state[weight]["momentum_buffer"] for weight in weights]
+        gradient = torch.stack([weight.grad for weight in weights])  # type: ignore[misc]
+        if scale is not None:
+            gradient /= scale
+        old_momentum, old_weights = torch.stack(buffers), torch.stack(weights)
+
+        momentum = old_momentum.lerp(gradient, 1 - group["momentum"])
+        update = _orthogonalize(gradient.lerp_(momentum, group["momentum"]))
+        size = group["lr"] * _ADAMW_RMS * max(update.shape[1:]) ** 0.5
+        moved = old_weights.mul(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=size)
+        for tensors, old, new in ((buffers, old_momentum, momentum), (weights, old_weights, moved)):
+            compat.copy_each(tensors, new if skip is None else old.where(skip != 0, new))
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for group in state_dict["param_groups"]:
-            if "algorithm" not in group:
-                raise ValueError("This state is another optimizer's. Load it into one of its kind.")
-            if not hasattr(torch.optim, group["algorithm"]):
-                raise ValueError(
-                    f"The saved optimizer uses {group['algorithm']}, which torch "
-                    f"{torch.__version__} lacks. Resume under torch 2.9 or later."
-                )
+        if not all("algorithm" in group for group in state_dict["param_groups"]):
+            raise ValueError("This state is another optimizer's. Load it into one of its kind.")
         super().load_state_dict(state_dict)
 
 
-class _Float32OnCpu(TorchFunctionMode):
-    """Makes Muon multiply in float32 on a CPU. It uses bfloat16, and has no setting for it.
+def _stacks(matrices: list[Tensor]) -> list[list[Tensor]]:
+    """Those that have a gradient, in lists that can each be stacked."""
+    alike = defaultdict(list)
+    for matrix in matrices:
+        if matrix.grad is not None:
+            alike[matrix.shape, matrix.dtype, matrix.device].append(matrix)
+    return [
+        same[start : start + count]
+        for same in alike.values()
+        for count in [max(_STACK // same[0].numel(), 1)]
+        for start in range(0, len(same), count)
+    ]
 
-    Most CPUs must emulate that dtype, and the update then takes several times as long as the rest
-    of the step.
-    """
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.bfloat16 and args[0].is_cpu:
-            return args[0].to(torch.float32, copy=True)
-        return func(*args, **kwargs or {})
+def _orthogonalize(matrices: Tensor) -> Tensor:
+    """Bring each matrix's singular values near 1, by the quintic Newton-Schulz iteration."""
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.bfloat16() if _has_bfloat16(matrices.device) else matrices.float()
+    x = x.mT if is_tall else x
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        x = x.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if is_tall else x
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    """Most CPUs and older GPUs emulate that dtype, several times more slowly than float32."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -204,7 +204,6 @@ def _training_values(given: dict[str, Any], data: DataArguments) -> dict[str, An
         "logging_steps": 0.02,
         "save_total_limit": 2,
         "report_to": "none",
-        "logging_nan_inf_filter": False,
         "use_cpu": on_cpu,
         "dataloader_pin_memory": not on_cpu,
         "dataloader_drop_last": given.get("torch_compile", False),  # a short batch would recompile

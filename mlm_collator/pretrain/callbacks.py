@@ -19,16 +19,16 @@ from .checkpoints.record import STATE
 PATIENCE = 25
 
 
-def is_finite(tensors: Iterable[Tensor | None]) -> bool:
+def is_finite(tensors: Iterable[Tensor | None]) -> Tensor:
     """Whether all the tensors are finite. Of a sharded one, only this rank's part is read."""
     own = [t.to_local() if hasattr(t, "to_local") else t for t in tensors if t is not None]
-    return bool(nn.utils.get_total_norm([t.detach() for t in own]).isfinite())
+    return nn.utils.get_total_norm([t.detach() for t in own]).isfinite()
 
 
 @torch.no_grad()
 def has_finite_outputs(model: nn.Module, ids: Tensor) -> bool:
     """Whether the weights are finite, and so is what they compute for `ids`."""
-    finite_weights, was_training = is_finite(model.parameters()), model.training
+    finite_weights, was_training = bool(is_finite(model.parameters())), model.training
     finite_logits = bool(logits_for(model.eval(), ids).isfinite().all())
     model.train(was_training)
     return finite_weights and finite_logits
@@ -47,7 +47,7 @@ class NonFiniteStreak:
         if self.length == 1:
             self.first = step
             if not self.scaled:
-                warnings.warn(f"Skipping step {step}, which is not finite.", stacklevel=2)
+                warnings.warn(f"Skipped step {step}, which was not finite.", stacklevel=2)
 
     @property
     def is_suspect(self) -> bool:

@@ -103,7 +103,7 @@ class RunTrainer(compat.OwnCheckpoints, MLMTrainer):
         return loss
 
     def save_checkpoint(self) -> None:
-        if not self.watchdog.streak.is_suspect:
+        if not self.watchdog.read_verdicts().is_suspect:
             self.save_checkpoint_now()
 
     def save_checkpoint_now(self) -> None:
@@ -143,7 +143,11 @@ class RunTrainer(compat.OwnCheckpoints, MLMTrainer):
 
 
 class Watchdog(TrainerCallback):
-    """Agrees among the ranks, once a step, on whether the step is finite and whether to stop."""
+    """Skips each step that is not finite on some rank, and stops all ranks together.
+
+    The verdicts stay on the device, where a fused optimizer reads them. The host reads them only
+    when it has to wait anyway: to log, save or stop.
+    """
 
     def __init__(self, trainer: RunTrainer) -> None:
         self.trainer = trainer
@@ -152,25 +156,42 @@ class Watchdog(TrainerCallback):
         self.losses: list[Tensor] = []
         self.probe: Tensor | None = None
         self._stopping = False
+        self._unread: dict[int, Tensor] = {}  # by step: 1.0 if it was not finite
 
     def on_train_begin(self, args: Any, state: TrainerState, *rest: Any, **kwargs: Any) -> None:
         self.trainer.saved_step = state.global_step
 
     def on_pre_optimizer_step(self, args: Any, state: TrainerState, *rest: Any, **_: Any) -> None:
-        model = self.trainer.model
+        model, accelerator = self.trainer.model, self.trainer.accelerator
         finite = is_finite([*self.losses, *(weight.grad for weight in model.parameters())])
         self.losses.clear()
-        broken, self._stopping = distributed.on_any(not finite, self.request.made)
-        self.streak.note(state.global_step + 1, finite=not broken)
-        if self.streak.is_hopeless:
-            self._diverged()
-        if broken and not self.streak.scaled:  # the scaler skips the step itself
+        broken = accelerator.reduce((~finite).float(), "sum").clamp(max=1)
+        self._unread[state.global_step + 1] = broken
+        if self.streak.scaled:  # the scaler skips the step itself
+            return
+        optimizer = getattr(self.trainer.optimizer, "optimizer", None)  # inside Accelerate's
+        if getattr(optimizer, compat.SKIPS_ON_DEVICE, False):
+            setattr(optimizer, compat.FOUND_INF, broken)
+        elif broken:
             model.zero_grad(set_to_none=True)
 
     def on_step_end(
         self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
+        (self._stopping,) = distributed.on_any(self.request.made)
         control.should_training_stop |= self._stopping
+
+    def on_log(self, *args: Any, **kwargs: Any) -> None:
+        self.read_verdicts()
+
+    def read_verdicts(self) -> NonFiniteStreak:
+        unread, self._unread = self._unread, {}
+        verdicts = torch.stack([*unread.values()]).tolist() if unread else []
+        for step, broken in zip(unread, verdicts, strict=True):
+            self.streak.note(step, finite=not broken)
+            if self.streak.is_hopeless:
+                self._diverged()
+        return self.streak
 
     def on_epoch_end(
         self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
@@ -178,7 +199,7 @@ class Watchdog(TrainerCallback):
         """The last step is saved too, so that a kill in the closing evaluation loses nothing."""
         if not control.should_training_stop:
             return
-        if self.streak.is_suspect and not self._stopping:
+        if self.read_verdicts().is_suspect and not self._stopping:
             self._diverged()
         will_be_saved = control.should_save and not self._stopping
         if self.trainer.saved_step != state.global_step and not will_be_saved:

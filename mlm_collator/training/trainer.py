@@ -273,9 +273,9 @@ class MLMTrainer(Trainer):
         self._epochs.collator, self._epochs.checkpoint = self._collator, checkpoint
         self._forget_evaluation_setup()
         with ExitStack() as stack:
-            if (
-                self._shards_stream()
-            ):  # such a stream finds its own position, so Trainer must skip nothing
+            # The filter would wait for the device at every batch, only to hide a NaN loss.
+            stack.enter_context(overriding(self.args, logging_nan_inf_filter=False))
+            if self._shards_stream():  # it finds its own position, so Trainer must skip nothing
                 stack.enter_context(overriding(self.args, ignore_data_skip=True))
             if self.is_fsdp_enabled:
                 stack.enter_context(sharding_by_layer(self.accelerator, self.model))

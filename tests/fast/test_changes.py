@@ -24,7 +24,7 @@ from transformers import BertForMaskedLM
 from transformers.loss.loss_utils import LOSS_MAPPING
 
 from mlm_collator import compare, fast_model
-from mlm_collator.fast import batch_layout, dry_run
+from mlm_collator.fast import dry_run
 
 
 @pytest.mark.parametrize(
@@ -220,12 +220,3 @@ def test_a_check_under_autocast_leaves_no_weight_without_its_gradient():
             model(**batch)
         loss = model(**batch).loss
     assert gradients(model, loss).keys() == dict(model.named_parameters()).keys()
-
-
-@pytest.mark.parametrize(("kind", "waits"), [("cuda", False), ("mps", True), ("xpu", True)])
-def test_only_a_copy_to_cuda_is_not_waited_for(kind, waits):
-    class Host:
-        def to(self, device, non_blocking):
-            return not non_blocking
-
-    assert batch_layout.to_device(Host(), torch.device(kind)) == waits

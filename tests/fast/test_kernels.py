@@ -3,29 +3,29 @@
 import datasets
 import numpy as np
 import pytest
+import stand_ins
 import torch
 from checks import ROWS, assert_same_step, needs_transformers_5, padded, savings_of, twins
-from support import gpu_test
+from stand_ins import by_definition
+from support import gpu_test, gradients
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 from mlm_collator import pack_dataset
-from mlm_collator.fast import attention, attention_op
+from mlm_collator.fast import attention_op
 from mlm_collator.fast import cross_entropy as chunked
-from mlm_collator.fast.attention import AttentionOptions, Sequences
+from mlm_collator.fast.attention import (
+    AttentionOptions,
+    FlashAttention,
+    GroupedAttention,
+    PaddedAttention,
+)
 
-SIZES, CPU = np.array([20, 17, 16, 9, 9, 2, 1]), torch.device("cpu")
+SIZES, CPU = np.array([70, 40, 17, 16, 9, 9, 2, 1]), torch.device("cpu")
+BOUNDS = torch.tensor([0, *SIZES.cumsum()])
 
 
-def by_definition(query, key, value, bounds, scale=None, half_window=None):
-    places = torch.arange(len(query))
-    numbers = torch.bucketize(places, bounds, right=True)
-    allowed = numbers[:, None] == numbers
-    if half_window is not None:
-        allowed &= (places[:, None] - places).abs() <= half_window
-    heads = (each.transpose(0, 1) for each in (query, key, value))
-    return scaled_dot_product_attention(*heads, allowed, scale=scale, enable_gqa=True).transpose(
-        0, 1
-    )
+def opaque(*arguments):
+    return attention_op.attend(GroupedAttention(SIZES, CPU), *arguments)
 
 
 def random_inputs(key_heads=4):
@@ -37,22 +37,13 @@ def random_inputs(key_heads=4):
 @pytest.mark.parametrize("half_window", [None, 3])
 @pytest.mark.parametrize("key_heads", [4, 2])
 @pytest.mark.parametrize(
-    ("kernel", "fill"),
-    [
-        (attention.grouped_sdpa, 1),
-        (attention.grouped_sdpa, 0.75),
-        (attention.grouped_sdpa, 0),
-        (attention_op.attend, 1),
-    ],
+    "attend", [GroupedAttention(SIZES, CPU), PaddedAttention(SIZES, CPU), opaque]
 )
-def test_attention_stays_within_sequences_however_they_are_grouped(
-    half_window, key_heads, kernel, fill
-):
-    inputs, sequences = random_inputs(key_heads), Sequences(SIZES, CPU, kernel)
-    sequences.groups = list(attention.grouped(SIZES, fill, CPU))
+def test_attention_stays_within_sequences(half_window, key_heads, attend):
+    inputs = random_inputs(key_heads)
     outputs = (
-        kernel(*inputs, sequences, AttentionOptions(0.3, 0.0, half_window)),
-        by_definition(*inputs, sequences.cu_seqlens, 0.3, half_window),
+        attend(*inputs, AttentionOptions(0.3, 0.0, half_window)),
+        by_definition(*inputs, BOUNDS, 0.3, half_window),
     )
     torch.testing.assert_close(
         *[(y, torch.autograd.grad(y.square().sum(), inputs)) for y in outputs]
@@ -62,21 +53,23 @@ def test_attention_stays_within_sequences_however_they_are_grouped(
 def test_the_opaque_backward_pass_drops_the_weights_that_the_forward_pass_dropped():
     def attend(*inputs):
         torch.manual_seed(1)
-        return attention_op.attend(
-            *inputs, Sequences(SIZES, CPU, None), AttentionOptions(None, 0.5, None)
-        )
+        return opaque(*inputs, AttentionOptions(None, 0.5, None))
 
     inputs = random_inputs()
-    assert not torch.allclose(
-        attend(*inputs), by_definition(*inputs, Sequences(SIZES, CPU, None).cu_seqlens)
-    )
+    assert not torch.allclose(attend(*inputs), by_definition(*inputs, BOUNDS))
     assert torch.autograd.gradcheck(attend, inputs, fast_mode=True)
+
+
+def test_one_long_sequence_does_not_multiply_the_padding():
+    sizes = np.array([500] + [12] * 300)
+    rows, _, width, _ = PaddedAttention(sizes, CPU)._allowed.shape
+    assert rows * width < 2 * sizes.sum()
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
 @pytest.mark.parametrize("frozen", [False, True])
 def test_chunks_give_the_loss_and_gradients_of_all_the_logits(monkeypatch, smoothing, frozen):
-    monkeypatch.setitem(chunked.CHUNK, "cpu", 1)
+    monkeypatch.setattr(chunked, "chunk_rows", lambda *_: 128)
     torch.manual_seed(0)
     hidden, weight, bias = (torch.randn(s, dtype=torch.float64) for s in ((300, 8), (50, 8), 50))
     learning = [each.requires_grad_() for each in ([hidden] if frozen else [hidden, weight, bias])]
@@ -93,22 +86,25 @@ def test_chunks_give_the_loss_and_gradients_of_all_the_logits(monkeypatch, smoot
 
 
 @needs_transformers_5
-@pytest.mark.parametrize("is_right", [True, False])
-def test_the_variable_length_kernel_is_used_only_if_it_agrees(monkeypatch, is_right):
-    """On the CPU, with a stand-in for torch's kernel."""
-    varlen, calls = pytest.importorskip("torch.nn.attention.varlen"), []
+@pytest.mark.parametrize("fault", [None, *stand_ins.FAULTS])
+def test_the_flash_operator_is_used_only_if_both_its_passes_agree(monkeypatch, fault):
+    """On the CPU, with stand-ins for the operator's two kernels."""
+    monkeypatch.setattr(FlashAttention, "devices", ("cpu",))
+    (fast, ordinary), batch = twins("modernbert"), padded()
+    with stand_ins.flash_kernels(fault) as calls:
+        with torch.autocast("cpu", torch.bfloat16):
+            losses = [model(**batch).loss for model in (fast, ordinary)]
+        torch.testing.assert_close(*losses, atol=0, rtol=0.02)
+        found, expected = map(flat_gradients, (fast, ordinary), losses)
+    assert (found - expected).norm() < 0.05 * expected.norm()
+    assert (batch["attention_mask"].sum() in calls) == (fault is None)
+    (savings,) = savings_of(fast)
+    assert "no padding" in savings
+    assert "logits at targets only" in savings
 
-    def stand_in(query, key, value, bounds, _, longest, __, *, scale, window_size):
-        calls.append(len(query))
-        assert bounds.dtype == torch.int32
-        assert longest >= bounds.diff().max()
-        half_window = window_size[0] if window_size[0] >= 0 and is_right else None
-        return by_definition(query, key, value, bounds, scale, half_window)
 
-    monkeypatch.setattr(varlen, "varlen_attn", stand_in)
-    monkeypatch.setattr(attention, "has_varlen_attention", lambda _: True)
-    assert_same_step(*twins("modernbert"), padded())
-    assert (padded()["attention_mask"].sum() in calls) == is_right
+def flat_gradients(model, loss):
+    return torch.cat([each.flatten() for each in gradients(model, loss).values()])
 
 
 @needs_transformers_5
@@ -135,10 +131,11 @@ def test_flash_attention_gets_the_bounds_of_packed_sequences(monkeypatch):
 @gpu_test
 @needs_transformers_5
 @pytest.mark.parametrize("family", ["bert", "modernbert"])
-def test_on_a_gpu_the_variable_length_kernel_is_on_and_agrees_with_the_ordinary_path(family):
+def test_on_a_gpu_the_flash_operator_is_on_and_agrees_with_the_ordinary_path(monkeypatch, family):
+    monkeypatch.setattr("mlm_collator.fast.forward._LEAST_WORK", 0)
     fast, ordinary = (model.cuda() for model in twins(family, hidden_size=128))
     batch = {name: values.cuda() for name, values in padded().items()}
     assert_same_step(fast, ordinary, batch, atol=1e-3, rtol=1e-2)
     with torch.autocast("cuda", torch.bfloat16):
         torch.testing.assert_close(fast(**padded()).loss, ordinary(**batch).loss, atol=0, rtol=0.03)
-    assert "variable-length kernel" in savings_of(fast)[-1]
+    assert "flash attention" in savings_of(fast)[-1]

@@ -114,7 +114,7 @@ def test_accelerates_mixed_precision_goes_on_and_comes_off(request, order):
 
 @needs_transformers_5
 @pytest.mark.parametrize("family", ["bert", "modernbert"])
-def test_compiled_the_model_is_one_graph_that_other_lengths_reuse(family):
+def test_compiled_the_model_is_one_graph_and_the_loss_another_that_other_lengths_reuse(family):
     torch._dynamo.reset()
     fast, ordinary = twins(family)
     backend = CompileCounterWithBackend("aot_eager")
@@ -125,8 +125,8 @@ def test_compiled_the_model_is_one_graph_that_other_lengths_reuse(family):
         frames.append(backend.frame_count)
     if torch.__version__ < "2.7":
         pytest.skip("the steps agree, but torch 2.6 splits the graph")
-    assert frames[0] == 1
-    assert frames[-1] <= 4
+    assert frames[0] == 2
+    assert frames[-1] <= 4 + 2
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

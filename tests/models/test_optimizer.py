@@ -1,7 +1,5 @@
 """Muon and AdamW as one optimizer."""
 
-import copy
-
 import pytest
 import torch
 from support import tiny_model, toy_collator, toy_rows, toy_trainer, weights
@@ -43,7 +41,6 @@ def test_it_is_torchs_muon_on_the_hidden_matrices_and_adamw_on_the_rest(family):
     assert (moved - expected).norm() < 0.1 * expected.norm()  # torch's computes in bfloat16
 
 
-@needs_muon
 def test_a_trainer_schedules_saves_and_resumes_it(tmp_path):
     def trained(resume=None):
         model = tiny_model(dropout=0.1)
@@ -57,16 +54,37 @@ def test_a_trainer_schedules_saves_and_resumes_it(tmp_path):
     assert trained().equal(trained(str(tmp_path / "checkpoint-2")))
 
 
-@needs_muon
-def test_a_state_that_it_cannot_carry_on_from_is_refused(monkeypatch):
+def test_another_optimizers_state_is_refused():
     model = tiny_model()
-    state = copy.deepcopy(muon_optimizer(model).state_dict())
     with pytest.raises(ValueError, match="another optimizer's"):
         muon_optimizer(model).load_state_dict(torch.optim.AdamW(model.parameters()).state_dict())
-    monkeypatch.delattr(torch.optim, "Muon")
-    with pytest.warns(UserWarning, match="has no Muon"):
-        older = muon_optimizer(model)
-    step(model, older)
-    assert not weights(model).equal(weights(tiny_model()))
-    with pytest.raises(ValueError, match="Resume under torch"):
-        older.load_state_dict(state)
+
+
+@needs_muon
+@pytest.mark.parametrize("stack", [2**26, 600])
+def test_in_float32_each_matrix_moves_as_under_torchs_muon(monkeypatch, stack):
+    monkeypatch.setattr("mlm_collator.models.muon._STACK", stack)
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    ours = muon_optimizer(tiny_model(), 1e-2, weight_decay=0.3)
+    matrices = ours.param_groups[0]["params"]
+    twins = [each.detach().clone() for each in matrices]
+    theirs = torch.optim.Muon(twins, 1e-2, 0.3, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        for matrix, twin in zip(matrices[1:], twins[1:], strict=True):
+            matrix.grad = twin.grad = torch.randn_like(matrix)
+        ours.step()
+        theirs.step()
+    torch.testing.assert_close(matrices, twins, atol=1e-6, rtol=0)
+
+
+def test_under_a_loss_scaler_it_unscales_and_skips_an_overflow():
+    model, twin = tiny_model(), tiny_model()
+    scaled, plain, scaler = muon_optimizer(model), muon_optimizer(twin), torch.GradScaler("cpu")
+    for factor in (torch.inf, 1, torch.inf, 1):
+        scaler.scale(factor * model(**toy_collator().fixed()(toy_rows(8))).loss).backward()
+        scaler.step(scaled)
+        scaler.update()
+        model.zero_grad()
+    for _ in range(2):
+        step(twin, plain)
+    assert weights(model).equal(weights(twin))

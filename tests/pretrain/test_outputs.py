@@ -190,10 +190,11 @@ def test_a_loss_that_stays_nan_on_one_rank_stops_both_and_spares_the_checkpoints
     assert steps_saved() == [4, 8]
 
 
-def test_a_single_bad_step_is_skipped(monkeypatch):
+@pytest.mark.parametrize("optimizer", ["", "--optim=adamw_torch_fused", "--optim=sgd"])
+def test_a_single_bad_step_is_skipped(monkeypatch, optimizer):
     faults.spoil_steps({5, 20}, 0, 0, monkeypatch.setattr)
-    with pytest.warns(UserWarning, match="Skipping step (5|20)"):
-        results = train(JOB)
+    with pytest.warns(UserWarning, match="Skipped step (5|20)"):
+        results = train(f"{JOB} {optimizer}")
     assert is_finite("out")
     assert 0 < results["train_loss"] < 5
 

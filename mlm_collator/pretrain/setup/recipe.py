@@ -13,7 +13,7 @@ from transformers import TrainingArguments, get_scheduler
 from ...collators.base import Collator
 from ...models.attention_init import is_known, start_locally
 from ...models.count_init import SAMPLE_TOKENS, sample, start_from_sample
-from ...models.muon import default_rate, has_muon, muon_optimizer
+from ...models.muon import default_rate, muon_optimizer
 from .. import distributed
 from ..arguments import Job
 from ..checkpoints.record import Record
@@ -39,10 +39,10 @@ def start(model: Any, collator: Collator, rows: Any, log_frequencies: Tensor, jo
 
 
 def chosen(record: Record, job: Job, model: Any) -> Record:
-    """Note a new run's start and optimizer. Muon needs unsharded matrices, and torch 2.9."""
+    """Note a new run's start and optimizer. Muon needs unsharded matrices."""
     counts = _starts_from_counts(job, model)
     own_optimizer = "optim" in job.given or distributed.sharding(job.training)
-    return replace(record, counts=counts, muon=counts and has_muon() and not own_optimizer)
+    return replace(record, counts=counts, muon=counts and not own_optimizer)
 
 
 def learning_rate(job: Job, record: Record, model: Any) -> float:
