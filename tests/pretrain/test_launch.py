@@ -210,7 +210,7 @@ def test_one_process_on_several_gpus_is_told_how_to_launch(monkeypatch):
     with pytest.warns(
         UserWarning, match="DataParallel.*fp32.*launch --multi_gpu --num_processes 4"
     ):
-        launching.check(job)
+        launching.check_launch(job)
 
 
 @pytest.mark.parametrize("name", ["FSDP", "DeepSpeed"])
@@ -218,7 +218,7 @@ def test_sharding_that_accelerate_would_ignore_is_refused(name, monkeypatch):
     job = parse(arguments(TEXT))
     monkeypatch.setenv(f"ACCELERATE_USE_{name.upper()}", "true")
     with pytest.raises(ValueError, match=f"Accelerate would ignore {name}"):
-        launching.check(job)
+        launching.check_launch(job)
 
 
 def test_a_new_model_under_zero_3_is_refused(monkeypatch):

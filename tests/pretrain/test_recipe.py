@@ -67,7 +67,7 @@ def test_a_new_rate_keeps_each_groups_multiple():
 @pytest.mark.parametrize("rows", ["", "--streaming"])
 def test_only_training_text_is_counted(rows):
     started = []
-    for name, line in (("text.txt", "a fox"), ("text.txt", "an owl"), ("other.txt", "an owl")):
+    for name, line in (("text.txt", "a fox"), ("text.txt", "a owl"), ("other.txt", "a owl")):
         write_lines(Path("held.txt"), [line] * 50)
         write_lines(Path("other.txt"), toy_text(seed=1))
         flags = f"--train_file {name} held.txt --validation_file=held.txt {rows}"
