@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from . import base_size, collation, gpu, objectives, scale, scoring, training, words
+from . import base_size, collation, objectives, scale, scoring, training, words
 from .inputs import Texts
 from .results import Result, Row, draw_speedups, print_table
 
@@ -18,7 +18,6 @@ BENCHMARKS: dict[str, Callable[[Texts], Iterable[Row]]] = {
     "scale": scale.measure,
     "scoring": scoring.measure,
     "words": words.measure,
-    "gpu": gpu.measure,
 }
 
 

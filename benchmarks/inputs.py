@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-from transformers import AutoTokenizer
+import numpy as np
+from tokenizers import Tokenizer, models
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from mlm_collator.corpus import builtin
 
@@ -21,6 +23,7 @@ TOKENIZERS = {
     "XLM-R": "FacebookAI/xlm-roberta-base",
 }
 ENGLISH = "en_train.txt"
+BERT_SIZE = 30522
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,24 @@ class Texts:
 
 
 @cache
-def tokenizer(name: str = "BERT") -> Any:
-    return AutoTokenizer.from_pretrained(TOKENIZERS[name])
+def tokenizer(name: str = "BERT", size: int = BERT_SIZE) -> Any:
+    """A published one, or "numbers", which has `size` ids and needs no download."""
+    if name != "numbers":
+        return AutoTokenizer.from_pretrained(TOKENIZERS[name])
+    special = {f"{role}_token": f"[{role}]" for role in ("pad", "unk", "cls", "sep", "mask")}
+    tokens = [*special.values(), *map(str, range(len(special), size))]
+    words = models.WordLevel({token: id for id, token in enumerate(tokens)}, "[unk]")
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), **special)
+
+
+def random_paragraphs(
+    count: int, longest: int, size: int = BERT_SIZE, shortest: int = 8
+) -> datasets.Dataset:
+    """Random ids of the "numbers" tokenizer. A batch of them is about 40% real tokens."""
+    rng = np.random.default_rng(0)
+    lengths = rng.lognormal(np.log(longest / 3), 0.7, count).astype(int).clip(shortest, longest)
+    rows = [[2, *rng.integers(5, size, length - 2).tolist(), 3] for length in lengths]
+    return datasets.Dataset.from_dict({"input_ids": rows})
 
 
 def rows_of_length(texts: Texts, lengths: list[int], **settings: Any) -> list[dict[str, Any]]:

@@ -18,6 +18,7 @@ from transformers import (
     BertConfig,
     BertForMaskedLM,
     DataCollatorForLanguageModeling,
+    ModernBertConfig,
     PrinterCallback,
     Trainer,
     TrainerCallback,
@@ -56,7 +57,7 @@ def megabytes(field: str) -> float:
 class Subject:
     """A model, as a recipe that can be sent to a new process."""
 
-    name: str = "tiny"  # a pretrained model, or the size of a new BERT
+    name: str = "tiny"  # a pretrained model, the size of a new BERT, or "ModernBERT" for a new one
     tokenizer: str = "BERT"
     lora: bool = False
 
@@ -64,6 +65,8 @@ class Subject:
         torch.manual_seed(0)
         if self.name in PRETRAINED:
             model = AutoModelForMaskedLM.from_pretrained(PRETRAINED[self.name]).train()
+        elif self.name == "ModernBERT":
+            model = AutoModelForMaskedLM.from_config(ModernBertConfig())
         else:
             layers, width, _ = MODEL_SIZES[self.name]
             words = tokenizer(self.tokenizer)
@@ -95,8 +98,11 @@ def new_trainer(
         "disable_tqdm": True,
     }
     settings = defaults | settings
+    padding: Any = {"pad_to_multiple_of": settings.pop("pad_to_multiple_of", None)}
     args = TrainingArguments(folder, dataloader_pin_memory=not settings["use_cpu"], **settings)
-    collator = (MLMCollator if ours else DataCollatorForLanguageModeling)(tokenizer(words))
+    collator = (MLMCollator if ours else DataCollatorForLanguageModeling)(
+        tokenizer(words), **padding
+    )
     trainer = (MLMTrainer if ours else Trainer)(model, args, collator, rows)
     trainer.remove_callback(PrinterCallback)
     return trainer
@@ -107,15 +113,22 @@ class Stopwatch(TrainerCallback):
 
     def __init__(self, model: Any) -> None:
         self.model, self._weighing = model, ExitStack()
-        self.begins: list[float] = []
-        self.ends: list[float] = []
+        self.begins: list[Any] = []
+        self.ends: list[Any] = []
         self.saved: list[dict[int, int]] = []  # for each step, a storage's address -> its bytes
 
-    def _now(self) -> float:
+    def _now(self) -> Any:
         if self.model.device.type == "cpu":
             return time.process_time()  # of the one thread, whatever else the machine does
+        event = torch.cuda.Event(enable_timing=True)  # the GPU's own time, read with no wait
+        event.record()
+        return event
+
+    def _seconds(self, moments: list[Any]) -> list[float]:
+        if self.model.device.type == "cpu":
+            return moments
         torch.cuda.synchronize()
-        return time.perf_counter()
+        return [self.begins[0].elapsed_time(event) / 1000 for event in moments]
 
     def _weigh(self, tensor: torch.Tensor) -> torch.Tensor:
         self.saved[-1][tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
@@ -134,8 +147,9 @@ class Stopwatch(TrainerCallback):
         self.ends.append(self._now())
 
     def run(self, tokens: int, warm_up: int) -> Run:
-        seconds = self.ends[-1] - self.ends[warm_up - 1]
-        working = sum(self.ends[warm_up:]) - sum(self.begins[warm_up:])
+        begins, ends = self._seconds(self.begins), self._seconds(self.ends)
+        seconds = ends[-1] - ends[warm_up - 1]
+        working = sum(ends[warm_up:]) - sum(begins[warm_up:])
         weights = {each.untyped_storage().data_ptr() for each in self.model.parameters()}
         on_gpu = self.model.device.type == "cuda"
         return Run(
