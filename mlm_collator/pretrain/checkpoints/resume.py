@@ -105,7 +105,11 @@ def differences(record: Record, data: Data) -> list[str]:
     """How this command differs from the one that wrote `record`. Files count by their content."""
     job = data.job
     if record.format_version == 2:
-        command = version_2.command_digest(job.settings, job.given)
+        # --recipe is gone, so no command can repeat it.
+        dropped = {name: value for name, value in record.settings.items() if name == "recipe"}
+        command = version_2.command_digest(
+            dict(sorted((job.settings | dropped).items())), job.given
+        )
         then = record.contents | {CORPUS: record.settings.get(CORPUS)}
         now = {version_2.COMMAND: command, CORPUS: data.identity}
     else:
