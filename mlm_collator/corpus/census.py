@@ -1,4 +1,4 @@
-"""Token counts of a source's rows, and a warning if many tokens are unknown."""
+"""Token counts of a source's rows, and checks that its tokenizer suits it."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ import pyarrow.compute as pc
 
 from ..ragged import Array
 from ..vocabulary import Vocabulary
+from .chunking import Tokenized
 
 _TOLERATED = 0.05  # the share of unknown tokens
+_USELESS = 0.5
 _NAMED = 10
 
 
@@ -39,8 +41,45 @@ class Census(NamedTuple):
         return int(unknown), int(self.counts[~vocabulary.is_delimiter].sum())
 
 
-def check_unknown(files: Mapping[str, tuple[int, int]]) -> None:
-    """Warn of each file with many unknown tokens, given (unknown, all) for each."""
+class Tally(NamedTuple):
+    """What became of some texts when they were tokenized."""
+
+    texts: int = 0
+    single: int = 0  # the texts of one token
+    tokens: int = 0
+    cut_off: int = 0  # of those tokens
+    characters: int = 0
+    unread: int = 0  # further characters, which were cut off without being tokenized
+
+    @classmethod
+    def of(cls, pieces: list[str], done: Tokenized, unread: int) -> Tally:
+        single, tokens = int((done.tokens == 1).sum()), int(done.tokens.sum())
+        return cls(len(pieces), single, tokens, done.cut_off, sum(map(len, pieces)), unread)
+
+    @classmethod
+    def total(cls, tallies: Iterable[Tally]) -> Tally:
+        return cls(*map(sum, zip(*tallies, strict=True)))
+
+    def check(self, name: str) -> None:
+        if self.single > self.texts / 2:
+            warnings.warn(
+                f"Most texts of {name} have one token each, and a row of one token has no context "
+                "to learn from. For sequences, pass --tokenizer_type character or 6mer.",
+                stacklevel=2,
+            )
+
+
+def check_unknown(sources: Mapping[str, Mapping[str, tuple[int, int]]], *, strict: bool) -> None:
+    """Refuse a source that is mostly unknown, and warn of a file. Each has (unknown, all)."""
+    for name, own in sources.items():
+        unknown, tokens = map(sum, zip((0, 0), *own.values(), strict=True))
+        if strict and unknown > _USELESS * tokens:
+            raise ValueError(
+                f"{unknown / tokens:.0%} of the tokens in {name} are unknown to the tokenizer. Use "
+                "one that was made for such text or, for a new one, a larger --vocab_size or "
+                "another --tokenizer_type."
+            )
+    files = {name: pair for own in sources.values() for name, pair in own.items()}
     if all(unknown == tokens for unknown, tokens in files.values()):
         raise ValueError("The corpus has no token that the tokenizer knows. Check both.")
     poor = [name for name, (unknown, tokens) in files.items() if unknown > _TOLERATED * tokens]

@@ -28,6 +28,7 @@ class Tokenized(NamedTuple):
     origins: Array  # (rows,) the text in which each row begins
     tokens: Array  # (texts,)
     unknown: Array  # (texts,) how many of those the tokenizer does not know
+    cut_off: int  # the tokens that are in no row
 
 
 @dataclass(frozen=True)
@@ -60,13 +61,17 @@ class RowFormat:
         kind: Kind,
         length: int,
         *,
-        line_breaks: bool = True,
+        version: int = 3,  # of checkpoints. 1 kept no line break, and 2 put no spaces in proteins.
     ) -> None:
         self.tokenizer, self.kind, self.length = tokenizer, kind, length
-        self._encode, self._frame = Encoder(tokenizer), Frame.of(tokenizer)
+        self._encode, self._frame = Encoder(tokenizer, may_space=version > 2), Frame.of(tokenizer)
         self._room = self._frame.room(length)
         self._piece_size = Passages.for_rows(kind, length).size
-        self._line_breaks = line_breaks and kind == "blocks" and self._encode.keeps_line_breaks
+        self._line_breaks = version > 1 and kind == "blocks" and self._encode.keeps_line_breaks
+
+    @property
+    def folds_case(self) -> bool:
+        return self._encode.folds_case
 
     def identity(self) -> str:
         """A digest of all that decides what `pieces` and `tokenize` give."""
@@ -85,6 +90,11 @@ class RowFormat:
         # Where line breaks are no tokens a line follows a space, which some tokenizers need to see.
         return [" " + piece for piece in pieces] if self.kind == "blocks" else pieces
 
+    def unread(self, text: str) -> int:
+        """The characters at a long text's end that `pieces` drops, as they can fit in no row."""
+        is_cut = self.kind == "lines" and len(text) > self._piece_size
+        return len(text) - len(next(cut(text, self._piece_size))) if is_cut else 0
+
     def tokenize(self, pieces: list[str]) -> Tokenized:
         """Rows framed by the special tokens. The last block may be short, and none is packed."""
         ids, sizes = self._encode(pieces)
@@ -98,7 +108,8 @@ class RowFormat:
             rows = Ragged.of_sizes(np.minimum(sizes, self._room))
             from_left = self.tokenizer.truncation_side == "left"
             ids = ids[rows.ranges(texts.bounds[1:] - rows.sizes if from_left else texts.starts)]
-        return Tokenized(self._framed(ids, rows), origins, sizes, unknown)
+        cut_off = int(sizes.sum()) - len(ids)
+        return Tokenized(self._framed(ids, rows), origins, sizes, unknown, cut_off)
 
     def _framed(self, ids: Array, rows: Ragged) -> pa.Table:
         opening, closing = self._frame

@@ -7,37 +7,41 @@ import codecs
 import gzip
 import io
 import lzma
+import re
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from itertools import chain, filterfalse, islice, pairwise
+from functools import cached_property
+from itertools import filterfalse, islice, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from . import formats
-from .formats import MAX_LINE_LENGTH, SAMPLE, Reading
+from . import columnar, detect
+from .formats import FORMATS, endings, plain_texts
+from .json_records import is_json_lines
+from .reading import MAX_LINE_LENGTH, SAMPLE, Reading, Record, tidy
+from .text_column import Column, choose
 
-_SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|"}  # the usual one first
-_JSON = (".jsonl", ".ndjson", ".json")
-_FASTA = (".fasta", ".fa", ".faa", ".fna", ".ffn", ".fas")
-_STRUCTURED = (".parquet", *_SEPARATORS, *_JSON, *_FASTA)
-_CORPORA = (".txt", ".text", *_STRUCTURED)
 _DOCUMENTS = (
     *(".md", ".markdown", ".rst", ".tex", ".adoc", ".py", ".c", ".h", ".cc", ".cpp", ".hpp", ".cs"),
     *(".java", ".kt", ".scala", ".js", ".ts", ".go", ".rs", ".rb", ".php", ".swift", ".sh", ".sql"),
 )
+_NOTES = re.compile(r"(readme|licen[cs]e|copying|notice|change(s|log)|citation|\w*sums)\b", re.I)
+_SHARD = re.compile(r"[^.]*[-_]\d+|.*\.\d+")  # such as part-00000 and corpus.jsonl.1
+_SKIPPABLE = 2**12, 0.1  # a folder's text that may go unread: in bytes, or as a share of the rest
 _ARCHIVES = (".zip", ".7z", ".tar", ".tgz")
 _COMPRESSIONS: dict[str, tuple[str, Callable[[Path], Any]]] = {
     ".gz": ("gzip", gzip.open),
+    ".bgz": ("gzip", gzip.open),
     ".bz2": ("bzip2", bz2.open),
     ".xz": ("xz", lzma.open),
     ".zst": ("Zstandard", lambda path: pa.input_stream(path, "zstd")),
 }
+_COLUMNAR = ("parquet", "arrow")
 _ASCII_NEWLINES = ("utf-8", "ascii", "cp125", "iso8859")  # the byte 10 always ends a line
 
 Ignore = Callable[[Path], bool] | None  # tells the files that a folder or a pattern leaves out
@@ -75,36 +79,74 @@ def _visible_files(folder: Path) -> Iterator[Path]:
 
 
 def _of_corpus_format(folder: Path, visible: list[Path], reading: Reading) -> list[Path]:
+    known = endings(reading)
+    kept = {file for file in visible if ending_of(file) in known}
+    others = [
+        f for f in visible if f not in kept and not (reading.is_legacy or _NOTES.match(f.name))
+    ]
+    formats = {file: _format_of_stray(File(file, reading)) for file in others}
+    has_others = bool(kept)
+    for file, name in formats.items():
+        is_shard = name and _SHARD.fullmatch(_plain_name(file))
+        is_data = name and (reading.format or (name != "text" and not has_others))
+        if (is_shard or is_data) and ending_of(file) not in _DOCUMENTS:
+            kept.add(file)
     # Beside a corpus, a document is more likely its README or the script that made it.
-    only_corpora = reading.sample_by == "line" and any(_format(f) in _CORPORA for f in visible)
-    known = _CORPORA if only_corpora else _CORPORA + _DOCUMENTS
-    skipped = [file for file in visible if _format(file) not in known]
-    if len(skipped) == len(visible):
+    if not kept or reading.sample_by != "line":
+        kept |= {file for file in visible if ending_of(file) in _DOCUMENTS}
+    remedy = f"Name the files to read with a pattern, such as '{folder}/**' for all of them."
+    if not kept:
         raise ValueError(
-            f"{folder} holds no file that ends in {', '.join(_CORPORA)}, and no documents or "
-            f"source code. To read its files as plain text, name them: '{folder}/**'."
+            f"{folder} holds no file that ends in {', '.join(known)}, and no documents or source "
+            f"code. {remedy}"
         )
-    if skipped:
+    unread = [file for file, name in formats.items() if name and file not in kept]
+    if _size(unread) > max(_SKIPPABLE[0], _SKIPPABLE[1] * _size(kept)):
+        raise ValueError(
+            f"Much of the text in {folder} is in {len(unread):,} file(s) of no corpus format, such "
+            f"as {max(unread, key=lambda file: _size([file]))}. {remedy}"
+        )
+    if skipped := [file for file in visible if file not in kept]:
         warnings.warn(
-            f"Skipping {len(skipped)} file(s) of no corpus format, such as {skipped[0]}. To read "
-            f"them as plain text, name them: '{folder}/**'.",
+            f"Skipping {len(skipped)} file(s) of no corpus format, such as {skipped[0]}. {remedy}",
             stacklevel=2,
         )
-    return [file for file in visible if _format(file) in known]
+    return [file for file in visible if file in kept]
 
 
-def _format(path: Path) -> str:
-    name = Path(path.name.lower())
-    return (name.with_suffix("") if name.suffix in _COMPRESSIONS else name).suffix
+def _format_of_stray(file: File) -> str | None:
+    """None if it is binary. A file that is text and cannot be read is refused when it is."""
+    try:
+        name = file.format
+        return name if name in _COLUMNAR or not detect.binary_kind(file.head()) else None
+    except ValueError:
+        return (
+            None if ending_of(file.path) in _ARCHIVES or detect.binary_kind(file.head()) else "text"
+        )
+
+
+def _size(paths: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
+
+
+def _plain_name(path: Path) -> str:
+    return (path.stem if path.suffix.lower() in _COMPRESSIONS else path.name).lower()
+
+
+def ending_of(path: Path) -> str:
+    """In lower case, and before any ending of compression."""
+    return Path(_plain_name(path)).suffix
 
 
 @dataclass(frozen=True)
 class File:
-    """A text file, or the lines of it that begin within a span of its bytes."""
+    """A file of any format. Iterate for its texts, or call `records` for all that it holds."""
 
     path: Path
     reading: Reading
-    span: range | None = None
+    span: range | None = None  # only the lines that begin within these bytes
+    groups: range | None = None  # only these of Parquet's row groups
+    share: int = 1  # into how many parts of row groups the file was cut
 
     @property
     def name(self) -> str:
@@ -113,78 +155,115 @@ class File:
 
     @property
     def size(self) -> int:
-        return self.path.stat().st_size if self.span is None else len(self.span)
+        return self.path.stat().st_size // self.share if self.span is None else len(self.span)
+
+    @cached_property
+    def format(self) -> str:
+        """Its name in `FORMATS`."""
+        ending, reading = ending_of(self.path), self.reading
+        if ending in _ARCHIVES:
+            raise ValueError(f"{self.path} is an archive. Unpack it, and name the folder.")
+        name = endings(reading).get(ending, "text")
+        if reading.format and (name == "text" or reading.overrides_endings):
+            return reading.format
+        if name != "text" or reading.is_legacy or ending in _DOCUMENTS:
+            return name
+        return detect.format_of(self, self.head())
+
+    def records(self) -> Iterator[Record]:
+        return FORMATS[self.format].read(self)
+
+    @cached_property
+    def column(self) -> Column | None:
+        """Where the records have their text or token ids. None if there are no records."""
+        if not FORMATS[self.format].has_columns:
+            return Column()
+        sample = list(islice(File(self.path, self.reading).records(), SAMPLE))
+        return choose(str(self.path), sample, self.reading) if sample else None
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.format == "text":
+            return tidy(plain_texts(self.lines(), self.reading), self.reading)
+        if self.column is None:
+            return iter(())
+        if self.format in _COLUMNAR:
+            groups = [self.groups] if self.groups else []
+            records = FORMATS[self.format].read(self, self.column.needs, *groups)
+        else:
+            records = self.records()
+        return self.column.read(self.name, records, self.reading)
 
     def split(self, size: int) -> list[File]:
         """Pieces of about `size` bytes, if the file can be read from its middle."""
-        kind, reading = _format(self.path), self.reading
-        if (
-            self.size <= size
-            or self.path.suffix.lower() in _COMPRESSIONS
-            or not codecs.lookup(reading.encoding).name.startswith(_ASCII_NEWLINES)
-            or not (self._is_json_lines() if kind in _JSON else self._is_plain_lines())
+        name, reading = self.format, self.reading
+        if self._compression:
+            return [self]
+        if name == "parquet":
+            count = columnar.row_groups(self)
+            return [replace(self, groups=range(at, at + 1), share=count) for at in range(count)]
+        if self.size <= size or not codecs.lookup(reading.encoding).name.startswith(
+            _ASCII_NEWLINES
         ):
             return [self]
+        if name in ("json", "jsonl") and is_json_lines(self):
+            reading = replace(reading, format="jsonl")
+        elif name == "text" and reading.sample_by == "line":
+            reading = replace(reading, format="text")
+        else:
+            return [self]
         cuts = [*range(0, self.size, size), self.size]
-        return [replace(self, span=range(*span)) for span in pairwise(cuts)]
+        return [File(self.path, reading, range(*span)) for span in pairwise(cuts)]
 
-    def _is_plain_lines(self) -> bool:
-        return _format(self.path) not in _STRUCTURED and self.reading.sample_by == "line"
+    def lines(self) -> Iterator[str]:
+        return self._text(MAX_LINE_LENGTH + 1)
 
-    def _is_json_lines(self) -> bool:
-        return next(filter(None, map(str.strip, self._lines())), "").startswith("{")
+    def blocks(self) -> Iterator[str]:
+        return self._text(2**16)
 
-    def __iter__(self) -> Iterator[str]:
-        return formats.tidy(self._cells(), self.reading)
+    def head(self) -> bytes:
+        with self.open() as file:
+            return file.read(detect.HEAD)
 
-    def _cells(self) -> Iterable[str | None]:
-        kind = _format(self.path)
-        if kind in _ARCHIVES:
-            raise ValueError(f"{self.path} is an archive. Unpack it, and name the folder.")
-        if kind in _SEPARATORS:
-            return formats.table_cells(self.name, self._lines(), _SEPARATORS[kind], self.reading)
-        if kind in _JSON:
-            return self._json_cells()
-        if kind in _FASTA:
-            return formats.fasta_cells(self.name, self._lines())
-        return formats.plain_cells(self._lines(), self.reading)
+    @cached_property
+    def _compression(self) -> tuple[str, Callable[[Path], Any]] | None:
+        if (found := _COMPRESSIONS.get(self.path.suffix.lower())) is None:
+            return None
+        with self.path.open("rb") as file:  # pandas' users name Parquet's own compression so
+            return None if file.read(4) == b"PAR1" else found
 
-    def _json_cells(self) -> Iterable[str | None]:
-        whole = str(self.path)
-        rows = formats.json_rows(whole, replace(self, span=None)._lines())
-        start = list(islice(rows, SAMPLE))
-        if not start:
-            return []
-        column = formats.json_column(whole, start, self.reading)
-        own = formats.json_rows(self.name, self._lines()) if self.span else chain(start, rows)
-        return formats.json_cells(self.name, own, column, self.reading)
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        kind, opener = self._compression or ("readable", None)
+        with opener(self.path) if opener else self._bytes() as file:
+            try:
+                yield file
+            except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+                raise ValueError(
+                    f"{self.path} is not a whole {kind} file ({error}). Copy it again."
+                ) from None
 
-    def _lines(self) -> Iterator[str]:
-        path, encoding = self.path, self.reading.encoding
-        compression, opener = _COMPRESSIONS.get(path.suffix.lower(), (None, None))
-        binary = opener(path) if opener else self._bytes()
+    def _text(self, limit: int) -> Iterator[str]:
+        encoding = self.reading.encoding
         try:
-            with io.TextIOWrapper(binary, encoding) as file:
-                while line := file.readline(MAX_LINE_LENGTH + 1):
+            with self.open() as binary, io.TextIOWrapper(binary, encoding) as file:
+                while line := file.readline(limit):
                     if len(line) > MAX_LINE_LENGTH:
                         raise self._too_long()
                     if "\0" in line:  # what UTF-16 and binary files look like when they do decode
-                        raise ValueError(
-                            f"{path} has NUL characters. If it is not {encoding.upper()} text, "
-                            "name its encoding with --encoding, such as utf-16-le. If it is, "
-                            "remove them."
+                        raise self._no_text(
+                            f"has NUL characters. If it is not {encoding.upper()} text, name its "
+                            "encoding with --encoding, such as utf-16-le. If it is, remove them"
                         )
                     yield line.removeprefix("\ufeff")
         except UnicodeError:
-            raise ValueError(
-                f"{path} is not {encoding.upper()} text. Name its encoding with --encoding, such "
-                "as --encoding cp1252 or --encoding utf-16."
+            raise self._no_text(
+                f"is not {encoding.upper()} text. Name its encoding with --encoding, such as "
+                "--encoding cp1252 or --encoding utf-16"
             ) from None
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-            kind = compression or "text"
-            raise ValueError(
-                f"{path} is not a whole {kind} file ({error}). Copy it again."
-            ) from None
+
+    def _no_text(self, finding: str) -> ValueError:
+        kind = detect.binary_kind(File(self.path, self.reading).head())
+        return ValueError(f"{self.path} is {kind}." if kind else f"{self.path} {finding}.")
 
     def _bytes(self) -> BinaryIO:
         if self.span is None:
@@ -206,50 +285,5 @@ class File:
         )
 
 
-@dataclass(frozen=True)
-class ParquetFile:
-    """A Parquet file, or one of its row groups."""
-
-    path: Path
-    reading: Reading
-    size: int
-    groups: tuple[int] | None = None
-
-    @property
-    def name(self) -> str:
-        return str(self.path)
-
-    def split(self, size: int) -> list[ParquetFile]:
-        with self._open() as file:
-            count = file.num_row_groups
-        return [replace(self, size=self.size // count, groups=(at,)) for at in range(count)]
-
-    def __iter__(self) -> Iterator[str]:
-        with self._open() as file:
-            column = string_column(self.path, file.schema_arrow, self.reading)
-            for batch in file.iter_batches(256, self.groups, [column]):
-                yield from formats.tidy(batch[column].to_pylist(), self.reading)
-
-    def _open(self) -> pq.ParquetFile:
-        try:
-            return pq.ParquetFile(self.path)
-        except pa.ArrowInvalid as error:
-            raise ValueError(
-                f"{self.path} is not a whole Parquet file ({error}). Copy it again."
-            ) from None
-
-
-def string_column(source: object, schema: pa.Schema, reading: Reading) -> str:
-    """The text's column in a table, whose schema tells which columns hold strings."""
-    kinds = {field.name: field.type for field in schema}
-    plain = {n: t.value_type if pa.types.is_dictionary(t) else t for n, t in kinds.items()}
-    strings = [
-        name for name, kind in plain.items() if not kind.num_fields and "string" in str(kind)
-    ]
-    return formats.text_column(source, strings, reading)
-
-
-def read(path: Path, reading: Reading) -> File | ParquetFile:
-    if _format(path) == ".parquet":
-        return ParquetFile(path, reading, path.stat().st_size)
+def read(path: Path, reading: Reading) -> File:
     return File(path, reading)

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
@@ -21,15 +21,18 @@ from ..batches.packing import WINDOW
 from ..ragged import Array
 from ..vocabulary import Vocabulary
 from .cache import Cache
-from .census import Census, check_unknown
+from .census import Census, Tally, check_unknown
 from .chunking import RowFormat, Tokenized
+from .reading import Reading
 from .selection import Corpus, RowSelection, concatenated, fair_shares, mixture, select, spread
 from .sources import Source, Sources, Table
 from .split import NO_SPLIT, Split, first_rows, held_out_rows
+from .stream import Pool, RowStream
 from .workers import in_parallel
 
 _ROWS, _FILES, _CENSUS = "rows.arrow", "files.json", "census.npz"
 _SIDES = "train.arrow", "held_out.arrow"
+_LONGEST_EPOCH = 2**20, 16  # of a mixture: in rows, or else as a multiple of the distinct rows
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,12 @@ class Window(NamedTuple):
     side: int  # 1 if they are held out
     files: list[int]  # the file that each piece comes from
     pieces: list[str]
+    unread: list[int]  # the characters that were dropped from the end of each long text
+
+
+class Findings(NamedTuple):
+    unknown: dict[str, dict[str, tuple[int, int]]]  # (unknown, all) tokens by source and file
+    tallies: dict[str, Tally]  # by content, so that a file that is named twice counts once
 
 
 @dataclass(frozen=True)
@@ -66,15 +75,17 @@ class Preparation:
     cache: Cache
     workers: int = 1
     quiet: bool = False
+    seed: int = 0
 
     def corpus(self, sources: Sources, selection: RowSelection, *, evaluates: bool) -> Corpus:
         """Tokenize both sides of the split, pack, apply the limits and mix."""
-        unknown: dict[str, tuple[int, int]] = {}
-        sides = [self._tokenized(source, selection, unknown) for source in sources.train]
+        findings = Findings({}, {})
+        sides = [self._tokenized(source, selection, findings) for source in sources.train]
         train, held_out = ([pair[side] for pair in sides] for side in (0, 1))
         whole = replace(selection, split=NO_SPLIT)
-        given = [self._tokenized(s, whole, unknown)[0] for s in sources.validation if evaluates]
-        check_unknown(unknown)
+        given = [self._tokenized(s, whole, findings)[0] for s in sources.validation if evaluates]
+        check_unknown(findings.unknown, strict=not selection.is_legacy)
+        tally = Tally.total(findings.tallies.values())
         if selection.first_rows:
             train, given = _split_first_rows(train, selection.first_rows)
         elif sources.validation and (count := sum(map(len, held_out))):
@@ -89,39 +100,75 @@ class Preparation:
 
         censuses = [self._census(rows) for rows in train]
         longest = max(each.longest for each in (*censuses, *map(self._census, validation)))
-        if selection.weights:
-            train = _mixed(train, list(selection.weights))
-        repeats = [
-            len(rows) / max(each.rows, 1) for rows, each in zip(train, censuses, strict=True)
-        ]
+        shown = train or validation
+        first = {rows.name: rows.dataset[0]["input_ids"] for rows in shown if len(rows)}
+        mixed, sizes = self._mixed(train, selection)
+        repeats = [size / max(each.rows, 1) for size, each in zip(sizes, censuses, strict=True)]
         counts = np.dot(repeats, [each.counts for each in censuses]) if train else None
-        mixed, _ = concatenated([(rows.name, rows.dataset) for rows in train])
         evaluated, by_source = concatenated([(rows.name, rows.dataset) for rows in validation])
-        return Corpus(mixed, evaluated, by_source, counts, longest)
+        return Corpus(mixed, evaluated, by_source, counts, longest, first, tally)
+
+    def _mixed(self, sources: list[SourceRows], selection: RowSelection) -> tuple[Any, list[float]]:
+        """The training rows, and how many each source gives."""
+        sizes: list[Any] = list(map(len, sources))
+        if weights := list(selection.weights or ()):
+            for rows, weight in zip(sources, weights, strict=True):
+                if weight and not len(rows):
+                    raise ValueError(
+                        f"{rows.name} has a weight but no training rows. Give it 0, or text."
+                    )
+            distinct, sizes = sum(sizes), mixture(sizes, weights)
+            # Such an epoch's order alone would fill the memory, so draw the rows as a stream does.
+            longest = max(_LONGEST_EPOCH[0], _LONGEST_EPOCH[1] * distinct)
+            if sum(sizes) > longest and not selection.is_legacy:
+                shares = [distinct * weight / sum(weights) for weight in weights]
+                return RowStream(list(map(self._pool, sources)), weights), shares
+            pairs = zip(sources, sizes, strict=True)
+            sources = [rows.at(spread(len(rows), size), weights) for rows, size in pairs]
+        return concatenated([(rows.name, rows.dataset) for rows in sources])[0], sizes
+
+    def _pool(self, rows: SourceRows) -> Pool:
+        table = Table.of(rows.name, rows.dataset, Reading(ids=True))
+        as_they_are = RowFormat(self.layout.tokenizer, "lines", self.layout.length)
+        return Pool(rows.name, Source(rows.name, (table,)).pieces(), as_they_are, seed=self.seed)
 
     def _tokenized(
-        self, source: Source, selection: RowSelection, unknown: dict[str, tuple[int, int]]
+        self, source: Source, selection: RowSelection, findings: Findings
     ) -> list[SourceRows]:
-        """A source's training and held-out rows. Each file's unknown tokens go into `unknown`."""
+        """A source's training and held-out rows."""
         split, content = selection.split, self.cache.identity(source)
         if source.is_tokenized:
-            saved = [part.dataset for part in source.parts if isinstance(part, Table)]
+            saved = source.saved or [self._converted(source)]
             dataset, sizes = datasets.concatenate_datasets(saved), np.array(list(map(len, saved)))
             rows = SourceRows(source.name, dataset, content, sizes)
-            unknown[source.name] = self._census(rows).unknown(self.vocabulary)
+            unknown = {source.name: self._census(rows).unknown(self.vocabulary)}
             held_out = self._held_out(source, split)
             sides = [rows.at(np.flatnonzero(held_out == s), split.identity, s) for s in (0, 1)]
         else:
             key = content, self.layout.identity(), split.identity
             entry = self.cache.entry("tokenized", key, partial(self._tokenize, source, split))
-            totals = np.array(json.loads((entry / _FILES).read_text()))
-            for part, *pair in zip(source.parts, *totals[2:], strict=True):
-                unknown[part.name] = tuple(pair)
+            by_file, tally = json.loads((entry / _FILES).read_text())
+            totals, findings.tallies[content] = np.array(by_file), Tally(*tally)
+            findings.tallies[content].check(source.name)
+            unknown = {p.name: (a, b) for p, a, b in zip(source.parts, *totals[2:], strict=True)}
             sides = [
                 SourceRows(source.name, _load(entry / name), (key, name), sizes)
                 for name, sizes in zip(_SIDES, totals[:2], strict=True)
             ]
+        findings.unknown[source.name] = unknown
         return [r if selection.by_file else replace(r, sizes=r.sizes.sum()[None]) for r in sides]
+
+    def _converted(self, source: Source) -> datasets.Dataset:
+        """The token ids of files, as a dataset in the cache."""
+
+        def tables() -> Iterator[pa.Table]:
+            rows = iter(source)
+            yield (first := pa.Table.from_pylist(list(islice(rows, WINDOW))))
+            while window := list(islice(rows, WINDOW)):
+                yield pa.Table.from_pylist(window, first.schema)
+
+        key = self.cache.identity(source)
+        return _load(self.cache.entry("ids", key, lambda to: _write(to, tables())) / _ROWS)
 
     def _held_out(self, source: Source, split: Split) -> Array:
         def mark(folder: Path) -> None:
@@ -132,20 +179,21 @@ class Preparation:
 
     def _tokenize(self, source: Source, split: Split, folder: Path) -> None:
         # For each file: its training rows, held-out rows, unknown tokens and tokens.
-        totals = np.zeros((4, len(source.parts)), np.int64)
+        totals, tally = np.zeros((4, len(source.parts)), np.int64), Tally()
         bar = self._bar(f"Tokenizing {source.name}", total=source.size, unit="B", unit_scale=True)
         schema, work = self.layout.tokenize([]).rows.schema, partial(_tokenize_window, self.layout)
         with bar, ExitStack() as files:
             writers = [files.enter_context(pa.ipc.new_stream(folder / n, schema)) for n in _SIDES]
             windows = _windows(source, self.layout, split)
-            for side, origins, size, done in in_parallel(work, windows, self.workers):
+            for side, origins, size, own, done in in_parallel(work, windows, self.workers):
                 np.add.at(totals[side], origins[done.origins], 1)
                 np.add.at(totals[2], origins, done.unknown)
                 np.add.at(totals[3], origins, done.tokens)
+                tally = Tally.total([tally, own])
                 writers[side].write_table(done.rows)
                 bar.update(size)  # past the total of a compressed file, it only counts
             bar.total = bar.n
-        (folder / _FILES).write_text(json.dumps(totals.tolist()))
+        (folder / _FILES).write_text(json.dumps([totals.tolist(), tally]))
 
     def _finished(
         self, sources: list[SourceRows], limit: int | None, evenly: bool = False
@@ -184,21 +232,25 @@ class Preparation:
 
 
 def _windows(source: Source, layout: RowFormat, split: Split) -> Iterator[Window]:
-    filling = [Window(side, [], []) for side in (0, 1)]
+    filling = [Window(side, [], [], []) for side in (0, 1)]
     for number, part in enumerate(source.parts):
-        for piece in chain.from_iterable(map(layout.pieces, part)):
-            window = filling[split.holds_out(piece)]
-            window.files.append(number)
-            window.pieces.append(piece)
-            if len(window.pieces) == WINDOW:
-                yield window
-                filling[window.side] = Window(window.side, [], [])
+        for text in part:
+            for piece in layout.pieces(text):
+                window = filling[split.holds_out(piece)]
+                window.files.append(number)
+                window.pieces.append(piece)
+                if len(text) > len(piece):
+                    window.unread.append(layout.unread(text))
+                if len(window.pieces) == WINDOW:
+                    yield window
+                    filling[window.side] = Window(window.side, [], [], [])
     yield from (window for window in filling if window.pieces)
 
 
-def _tokenize_window(layout: RowFormat, window: Window) -> tuple[int, Array, int, Tokenized]:
-    size = sum(len(piece.encode()) for piece in window.pieces)
-    return window.side, np.array(window.files), size, layout.tokenize(window.pieces)
+def _tokenize_window(layout: RowFormat, window: Window) -> tuple[int, Array, int, Tally, Tokenized]:
+    size, done = sum(len(piece.encode()) for piece in window.pieces), layout.tokenize(window.pieces)
+    tally = Tally.of(window.pieces, done, sum(window.unread))
+    return window.side, np.array(window.files), size, tally, done
 
 
 def _split_first_rows(
@@ -210,14 +262,6 @@ def _split_first_rows(
         train.append(rows.at(np.flatnonzero(~held_out), "train", how))
         validation.append(rows.at(np.flatnonzero(held_out), "validation", how))
     return train, validation
-
-
-def _mixed(sources: list[SourceRows], weights: list[float]) -> list[SourceRows]:
-    for rows, weight in zip(sources, weights, strict=True):
-        if weight and not len(rows):
-            raise ValueError(f"{rows.name} has a weight but no training rows. Give it 0, or text.")
-    chosen = mixture(list(map(len, sources)), weights)
-    return [rows.at(indices, weights) for rows, indices in zip(sources, chosen, strict=True)]
 
 
 def _write(folder: Path, tables: Iterable[pa.Table]) -> None:

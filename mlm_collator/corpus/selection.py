@@ -10,6 +10,7 @@ import datasets
 import numpy as np
 
 from ..ragged import Array
+from .census import Tally
 from .split import NO_SPLIT, Split, shares
 
 
@@ -22,6 +23,7 @@ class RowSelection:
     # For runs that began in an earlier format:
     first_rows: float = 0.0  # the percentage of each file's rows to hold out, in place of `split`
     by_file: bool = True  # if not, a source's rows are chosen as if it were one file
+    is_legacy: bool = False  # it mixes by whole epochs, and takes any share of unknown tokens
 
 
 class Corpus(NamedTuple):
@@ -30,6 +32,8 @@ class Corpus(NamedTuple):
     by_source: Mapping[str, range]  # each source's rows in `validation`
     counts: Array | None  # (vocabulary,) how often each id occurs in training, or in its sample
     longest: int  # the tokens in the longest row
+    first_rows: Mapping[str, list[int]]  # each source's, to show
+    tally: Tally  # of all the texts, or of a stream's first
 
 
 def fair_shares(total: int, sizes: Sequence[int]) -> list[int]:
@@ -40,11 +44,10 @@ def fair_shares(total: int, sizes: Sequence[int]) -> list[int]:
     return (least + shares(total - least.sum(), sizes - least)).tolist()
 
 
-def mixture(sizes: Sequence[int], weights: Sequence[float]) -> list[Array]:
-    """Each source's rows, repeated until they are its share of an epoch that leaves none out."""
+def mixture(sizes: Sequence[int], weights: Sequence[float]) -> list[int]:
+    """How many rows each source gives to the shortest epoch that leaves none out."""
     scale = max(size / weight for size, weight in zip(sizes, weights, strict=True) if weight)
-    counts = [round(scale * weight) for weight in weights]
-    return [spread(size, count) for size, count in zip(sizes, counts, strict=True)]
+    return [round(scale * weight) for weight in weights]
 
 
 def spread(size: int, count: int) -> Array:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import datasets
-import pyarrow as pa
 
-from . import builtin, files, formats
-from .formats import SAMPLE, Reading
+from . import builtin, files
+from .formats import FORMATS
+from .reading import SAMPLE, Reading, Record
+from .sequences import notation
+from .text_column import Column, choose
 
 _VALIDATION_SPLITS = ("validation", "valid", "dev")
 _PIECE_SIZES = 2**17, 2**24  # bytes
@@ -42,15 +44,15 @@ class Table:
 
     name: str
     dataset: datasets.Dataset
-    column: str | None
+    column: Column | None
     reading: Reading
     rows: range
     size: int
 
     @classmethod
-    def of(cls, name: str, dataset: datasets.Dataset, reading: Reading, *, as_text: bool) -> Table:
-        column = files.string_column(name, dataset.data.schema, reading) if as_text else None
-        shown = dataset.with_format(None, columns=column and [column])
+    def of(cls, name: str, dataset: datasets.Dataset, reading: Reading) -> Table:
+        column = _column(name, dataset.column_names, _opening(dataset), reading)
+        shown = dataset.with_format(None, columns=column and column.needs(dataset.column_names))
         return cls(name, shown, column, reading, range(len(dataset)), dataset.data.nbytes)
 
     def split(self, size: int) -> list[Table]:
@@ -59,9 +61,8 @@ class Table:
         return [replace(self, rows=s, size=self.size * len(s) // len(self.rows)) for s in spans]
 
     def __iter__(self) -> Iterator[Any]:
-        for at in self.rows[::256]:
-            batch = self.dataset[at : min(at + 256, self.rows.stop)]
-            yield from _records(batch, self.column, self.reading)
+        batches = (self.dataset[at : min(at + 256, self.rows.stop)] for at in self.rows[::256])
+        return _read(self, batches)
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Shard:
     name: str
     stream: datasets.IterableDataset
     index: int
-    column: str | None
+    column: Column | None
     reading: Reading
     size: int = _SHARD_SIZE
 
@@ -80,14 +81,32 @@ class Shard:
 
     def __iter__(self) -> Iterator[Any]:
         # In a loader's worker, plain iteration would share the shard out once more.
-        for batch in self.stream.shard(self.stream.num_shards, self.index).iter(256):
-            yield from _records(batch, self.column, self.reading)
+        return _read(self, self.stream.shard(self.stream.num_shards, self.index).iter(256))
 
 
-def _records(batch: dict[str, list[Any]], column: str | None, reading: Reading) -> Iterator[Any]:
-    if column is not None:
-        return formats.tidy(batch[column], reading)
-    return (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
+def _read(part: Table | Shard, batches: Iterable[dict[str, list[Any]]]) -> Iterator[Any]:
+    rows = (
+        dict(zip(b, row, strict=True)) for b in batches for row in zip(*b.values(), strict=True)
+    )
+    return rows if part.column is None else part.column.read(part.name, rows, part.reading)
+
+
+def _opening(dataset: datasets.Dataset) -> list[Record]:
+    """The first rows, with no picture or sound decoded."""
+    return list(dataset.data.table.slice(0, SAMPLE).to_pylist())
+
+
+def _column(name: str, names: list[str], start: list[Record], reading: Reading) -> Column | None:
+    """None if a dataset's rows are to be taken as they are, since they have `input_ids`."""
+    asks_for_other = reading.column in {*names} - {"input_ids"} and not reading.is_legacy
+    if reading.ids and "input_ids" in names and not asks_for_other:
+        return None
+    return choose(name, start or [dict.fromkeys(names, "")], reading)
+
+
+def _holds_ids(name: str, names: list[str], start: list[Record], reading: Reading) -> bool:
+    column = _column(name, names, start, replace(reading, ids=True))
+    return column is None or column.kind == "ids"
 
 
 @dataclass(frozen=True)
@@ -107,6 +126,21 @@ class Source:
     def size(self) -> int:
         return sum(part.size for part in self.parts)
 
+    @property
+    def saved(self) -> list[datasets.Dataset] | None:
+        """Its tokenized rows as they were saved, unless some must first be read."""
+        saved = [p.dataset for p in self.parts if isinstance(p, Table) and p.column is None]
+        return saved if len(saved) == len(self.parts) else None
+
+    @property
+    def notations(self) -> set[str | None]:
+        """The tokenizer types that its files or its first texts call for. None stands for prose."""
+        formats = [FORMATS[part.format] for part in self.parts if isinstance(part, files.File)]
+        named = {each.tokenizer_type for each in formats}
+        if any(named) or self.is_tokenized:
+            return named
+        return {notation([text[:1000] for text in islice(self, 100)])}
+
     def pieces(self) -> list[Part]:
         """The parts, cut small enough to shuffle and to share out, yet few enough to list."""
         smallest, largest = _PIECE_SIZES
@@ -121,7 +155,7 @@ class Sources(NamedTuple):
 
 def from_builtin(reading: Reading) -> Sources:
     name, texts = "Python's documentation", builtin.paragraphs()
-    table = Table.of(name, datasets.Dataset.from_dict({"text": texts}), reading, as_text=True)
+    table = Table.of(name, datasets.Dataset.from_dict({"text": texts}), reading)
     return Sources([Source(name, (table,), description="\n".join(texts))], [])
 
 
@@ -148,7 +182,7 @@ def from_paths(
 
 
 def saved_texts(path: Path, reading: Reading) -> Table:
-    return Table.of(str(path), datasets.load_from_disk(path), reading, as_text=True)
+    return Table.of(str(path), datasets.load_from_disk(path), reading)
 
 
 def is_saved(path: Path) -> bool:
@@ -169,13 +203,20 @@ def _sources(paths: dict[str, Path], reading: Reading, ignore: files.Ignore = No
     found = {name: files.find(path, reading, ignore) for name, path in paths.items()}
     everything = list(chain.from_iterable(found.values()))
     saved = {path: datasets.load_from_disk(path) for path in everything if path.is_dir()}
-    tokenized = all(path in saved and "input_ids" in saved[path].features for path in everything)
+
+    def holds_ids(path: Path) -> bool:
+        if path in saved:
+            return _holds_ids(str(path), saved[path].column_names, _opening(saved[path]), reading)
+        column = files.File(path, reading).column
+        return column is None or column.kind == "ids"  # an empty file goes with any other
+
+    reading = replace(reading, ids=all(map(holds_ids, everything)))
 
     def source(name: str, own: list[Path]) -> Source:
         parts: list[Part] = [
-            Table.of(str(path), saved[path], reading, as_text=not tokenized)
+            Table.of(str(path), saved[path], reading)
             if path in saved
-            else files.read(path, reading)
+            else files.File(path, reading)
             for path in own
         ]
         behind = [
@@ -183,7 +224,7 @@ def _sources(paths: dict[str, Path], reading: Reading, ignore: files.Ignore = No
         ]
         endings = [[ending.lower() for ending in path.suffixes[-2:]] for path in own]
         description = f"({reading.description}, {endings})"
-        return Source(name, tuple(parts), tuple(behind), description, tokenized)
+        return Source(name, tuple(parts), tuple(behind), description, reading.ids)
 
     sources = [source(*item) for item in found.items()]
     if sources and next(chain.from_iterable(sources), None) is None:
@@ -204,19 +245,19 @@ def from_hub(name: str, /, reading: Reading, *, needs_train: bool, **loading: An
 
     def source(split: str) -> Source:
         dataset = splits[split]
-        if isinstance(dataset, datasets.Dataset):
-            tokenized = "input_ids" in dataset.features
-            table = Table.of(name, dataset, reading, as_text=not tokenized)
-            return Source(name, (table,), tuple(_files(dataset)), reading.description, tokenized)
-        start = list(islice(dataset, SAMPLE))  # a stream may learn its columns only from its rows
-        schema = pa.Table.from_pylist(start).schema if not dataset.features else None
-        schema = schema if schema is not None else dataset.features.arrow_schema
-        tokenized = "input_ids" in schema.names
-        column = None if tokenized else files.string_column(name, schema, reading)
-        shards = [Shard(name, dataset, at, column, reading) for at in range(dataset.num_shards)]
-        opening = [row.get(column or "input_ids") for row in start]
-        description = f"({reading.description}, {len(shards)}, {opening})"
-        return Source(name, tuple(shards), (), description, tokenized)
+        is_whole = isinstance(dataset, datasets.Dataset)
+        start = _opening(dataset) if is_whole else list(islice(dataset, SAMPLE))
+        # A stream may learn its columns only from its rows.
+        names = dataset.column_names or [key for row in start[:1] for key in row]
+        own = replace(reading, ids=_holds_ids(name, names, start, reading))
+        if is_whole:
+            table = Table.of(name, dataset, own)
+            return Source(name, (table,), tuple(_files(dataset)), own.description, own.ids)
+        column = _column(name, names, start, own)
+        shards = [Shard(name, dataset, at, column, own) for at in range(dataset.num_shards)]
+        opening = [row.get(column.paths[0][0] if column else "input_ids") for row in start]
+        description = f"({own.description}, {len(shards)}, {opening})"
+        return Source(name, tuple(shards), (), description, own.ids)
 
     train = [source("train")] if "train" in splits else []
     return Sources(train, [source(validation)] if validation else [])

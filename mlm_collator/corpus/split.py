@@ -205,7 +205,7 @@ def _items(sources: Iterable[Source], passages: Passages) -> Iterator[Item]:
 def _rows(source: Source) -> Iterator[Item]:
     """Tokenized rows, with their ids left in Arrow where possible: Python's lists are slow."""
     for part in source.parts:
-        if isinstance(part, Table):
+        if isinstance(part, Table) and part.column is None:
             for table in part.dataset.with_format("arrow", ["input_ids"]).iter(1024):
                 yield from ({"input_ids": row.values} for row in table["input_ids"])
         else:

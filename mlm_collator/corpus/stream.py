@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, replace
-from itertools import count, islice
+from itertools import count, filterfalse, islice
 from typing import Any
 
 import datasets
@@ -21,7 +21,7 @@ import pyarrow as pa
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ..vocabulary import Vocabulary
-from .census import Census, check_unknown
+from .census import Census, Tally, check_unknown
 from .chunking import RowFormat
 from .selection import Corpus, RowSelection, concatenated
 from .sources import Part, Source, Sources
@@ -240,13 +240,36 @@ def survey(
         validation = samples(sources.train, total, selection.split, held_out=True)
 
     censuses = [(name, Census.of([rows], vocabulary)) for name, rows in (*train, *validation)]
-    check_unknown({name: each.unknown(vocabulary) for name, each in reversed(censuses)})
+    unknown = {name: {name: each.unknown(vocabulary)} for name, each in reversed(censuses)}
+    check_unknown(unknown, strict=not selection.is_legacy)
     weights = selection.weights or [source.size for source in sources.train]
     means = [each.counts / max(each.rows, 1) for _, each in censuses[: len(train)]]
     sampled = sum(len(rows) for _, rows in train)
     counts = np.dot(weights, means) / sum(weights) * sampled if train else None
     rows, by_source = concatenated([(n, datasets.Dataset(t)) for n, t in validation if len(t)])
-    return Corpus(None, rows, by_source, counts, max(each.longest for _, each in censuses))
+    longest = max(each.longest for _, each in censuses)
+    split = selection.split if train else NO_SPLIT
+    openings = {s.name: _opening(s, layout, split) for s in sources.train or sources.validation}
+    first_rows = {name: row for name, (row, _) in openings.items() if row}
+    tally = Tally.total(own for _, own in openings.values())
+    return Corpus(None, rows, by_source, counts, longest, first_rows, tally)
+
+
+def _opening(source: Source, layout: RowFormat, split: Split) -> tuple[list[int], Tally]:
+    """A source's first row, and a tally of its first texts."""
+    if source.is_tokenized:
+        return next((row["input_ids"] for row in source if not split.holds_out(row)), []), Tally()
+    pieces: list[str] = []
+    size = unread = 0
+    for text in source:
+        pieces += filterfalse(split.holds_out, layout.pieces(text)[:16])
+        size, unread = size + len(text), unread + layout.unread(text)
+        if size > _WINDOW // 16:
+            break
+    done = layout.tokenize(pieces)
+    tally = Tally.of(pieces, done, unread)
+    tally.check(source.name)
+    return (done.rows["input_ids"][0].as_py() if len(done.rows) else []), tally
 
 
 def _sample(pool: Pool, rows: int) -> pa.Table:

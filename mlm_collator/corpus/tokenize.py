@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,6 +20,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..ragged import Array, Ragged
+from . import scripts
 from .cache import digest
 
 if TYPE_CHECKING:
@@ -31,19 +33,50 @@ _PROBES = ["Hello,  wörld's 12th\n\tÉTÉ!", " leading", "كتاب 中文 ΟΔ�
 class Encoder:
     """Encodes texts. It never asks the tokenizer to truncate, which would be saved with it."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, *, may_space: bool = True) -> None:
         self._tokenizer = tokenizer
         # This call also ends any truncation or padding that an earlier one left in the backend.
-        self.keeps_line_breaks = "\n" in tokenizer.decode(self._by_call(["a\nb"])[0])
+        self.keeps_line_breaks = "\n" in tokenizer.decode(self._probe("a\nb"))
+        self.folds_case = self._probe("C") == self._probe("c") != [tokenizer.unk_token_id]
+        self._spaces_letters = may_space and self._wants_spaces()
         settings = self._backend_settings()
         self._is_direct = settings is not None
         self._by_word = settings is not None and words_are_independent(settings)
         # A digest of all that decides the ids, wherever the tokenizer was loaded from.
-        self.identity = digest(json.dumps(settings or self._saved_files(), sort_keys=True))
+        saved = json.dumps(settings or self._saved_files(), sort_keys=True)
+        self.identity = digest(saved, self._spaces_letters)
 
     def __call__(self, texts: list[str]) -> tuple[Array, Array]:
         """The ids of all texts, with no special tokens, and how many each text has."""
-        return encode_by_word(texts, self._encode) if self._by_word else self._encode(texts)
+        if self._spaces_letters:
+            texts = [" ".join("".join(text.split())) for text in texts]
+        try:
+            return encode_by_word(texts, self._encode) if self._by_word else self._encode(texts)
+        except Exception as error:  # `tokenizers` has no narrower class
+            if "Missing [UNK] token" not in str(error):
+                raise
+            word = next((w for text in texts for w in text.split() if not self._probe(w)), "")
+            raise ValueError(
+                f"The tokenizer lacks {word!r:.40}, and has no unknown token to stand for it. Add "
+                "either to it."
+            ) from None
+
+    def _probe(self, text: str) -> list[int]:
+        """A text's ids, or none if a tokenizer without an unknown token fails on it."""
+        with suppress(Exception):
+            return self._by_call([text])[0]
+        return []
+
+    def _wants_spaces(self) -> bool:
+        """Whether its tokens are single letters, which it knows only apart, as ProtBERT's are."""
+        tokens = self._tokenizer.get_vocab().keys() - self._tokenizer.get_added_vocab().keys()
+        letters = sorted({token.removeprefix("▁") for token in tokens} - {""})
+        if any(len(token) > 1 and token[0] not in "[<" for token in letters):
+            return False
+        letters = [letter for letter in letters if letter.isalpha()][:3]
+        joined, apart = (self._probe(gap.join(letters)) for gap in ("", " "))
+        unknown = self._tokenizer.unk_token_id
+        return (unknown in joined or not joined) and bool(apart) and unknown not in apart
 
     def _encode(self, texts: list[str]) -> tuple[Array, Array]:
         ids = [np.empty(0, np.int32)]
@@ -69,7 +102,8 @@ class Encoder:
         except Exception:  # it is written in Python, wholly or in part
             return None
         probes = [*_PROBES, " ".join(self._tokenizer.all_special_tokens)]
-        if self._by_backend(probes) != self._by_call(probes):
+        probes = list(filter(self._probe, probes))
+        if not probes or self._by_backend(probes) != self._by_call(probes):
             return None
         splits_special = self._tokenizer.split_special_tokens
         return settings | {"decoder": None, "split_special_tokens": splits_special}
@@ -94,20 +128,30 @@ _BY_CHARACTER = {*_KEEP_SPACES_APART, "NFKC", "NFKD", "BertNormalizer", "StripAc
 
 def words_are_independent(settings: dict[str, Any]) -> bool:
     """Whether words can be tokenized one by one, by the `settings` of a tokenizer.json."""
-    normalizers = {step["type"] for step in _steps(settings["normalizer"], "normalizers")}
+    steps = _steps(settings["normalizer"], "normalizers")
+    normalizers = {step["type"] for step in steps if not _swaps_letters(step)}
     first, *others = _steps(settings["pre_tokenizer"], "pretokenizers") or [{"type": None}]
-    if first["type"] == "ByteLevel":
+    if first.get("pattern") == {"Regex": scripts.WORD} and first["behavior"] == "Isolated":
+        splits = normalizers <= _KEEP_SPACES_APART
+    elif first["type"] == "ByteLevel":
         splits = first["use_regex"] and normalizers <= _KEEP_SPACES_APART
     else:
         splits = first["type"] in _DROP_SPACES and normalizers <= _BY_CHARACTER
     return (
         splits
-        and all(step["type"] == "Split" for step in others)
+        and all(step["type"] in ("Split", "ByteLevel") for step in others)
         and not settings["model"].get("dropout")
         and not any(
             t["rstrip"] or re.search(r"\S\s", t["content"]) for t in settings["added_tokens"]
         )
     )
+
+
+def _swaps_letters(step: dict[str, Any]) -> bool:
+    """Whether a normalizer puts one letter for another, as those of our new tokenizers do."""
+    pattern = step["pattern"] if step["type"] == "Replace" else {}
+    is_letter = pattern.get("String", "").isalpha() or pattern.get("Regex") == scripts.FINAL_SIGMA
+    return is_letter and step["content"].isalpha()
 
 
 def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:

@@ -7,13 +7,15 @@ import json
 import os
 import textwrap
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import patch_environment
-from transformers import HfArgumentParser, TrainingArguments
+from transformers import HfArgumentParser, Trainer, TrainingArguments
+from transformers.integrations import get_available_reporting_integrations
 
 from .. import compat
 from ..checks import integer
@@ -190,6 +192,23 @@ def _check(job: Job) -> None:
                 raise ValueError(f"--{name} has no effect beside --{source}. Drop one of them.")
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
         integer(f"--{name}", getattr(job.training, name), 1)
+    _check_libraries(job.training)
+
+
+def _check_libraries(args: TrainingArguments) -> None:
+    """Trainer would find one missing only after the data is prepared."""
+    if args.report_to:
+        installed = get_available_reporting_integrations()
+        if missing := [name for name in args.report_to if name not in installed]:
+            raise ValueError(
+                f"--report_to {missing[0]} is not installed, or is unknown. Install its package, "
+                f"or choose among {['none', *installed]}."
+            )
+    with suppress(ValueError):  # some optimizers cannot be set up without the model
+        try:
+            Trainer.get_optimizer_cls_and_kwargs(args)
+        except ImportError as error:
+            raise OSError(f"--optim {args.optim.value} needs a package. {error}") from None
 
 
 def _training_values(given: dict[str, Any], data: DataArguments) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
@@ -15,7 +16,8 @@ from ..collators.mlm import MLMCollator
 from ..collators.span_corruption import SpanCorruptionCollator
 from ..columns import MAX_ROW_LENGTH
 from ..corpus.chunking import Kind
-from ..corpus.formats import Reading
+from ..corpus.formats import FORMATS
+from ..corpus.reading import Reading
 
 # name: layers, width, heads. BERT's miniatures, but with heads enough for `tiny` to look both ways.
 MODEL_SIZES = {
@@ -26,6 +28,9 @@ MODEL_SIZES = {
     "base": (12, 768, 12),
 }
 
+LEARNED_TYPES = ("wordpiece", "bpe", "word")  # of tokenizer, for prose
+_UNIT_TYPES = r"whitespace|character|smiles|([1-9]|1[0-2])mer"
+
 
 def _flag(default: Any, help: str, **parsing: Any) -> Any:
     return field(default=default, metadata={"help": help, **parsing})
@@ -34,9 +39,7 @@ def _flag(default: Any, help: str, **parsing: Any) -> Any:
 @dataclass(frozen=True)
 class DataArguments:
     train_file: list[str] | None = _flag(
-        None,
-        "Text, CSV, TSV, JSON, FASTA or Parquet files, folders or patterns. Default: Python's own "
-        "docs.",
+        None, "Files of any --format, folders or patterns. Default: Python's own docs."
     )
     file_weights: list[float] | None = _flag(
         None, "The share of the training rows for each --train_file. Default: by their sizes."
@@ -44,8 +47,13 @@ class DataArguments:
     validation_file: list[str] | None = _flag(None, "The same, to evaluate on.")
     dataset_name: str | None = _flag(None, "A dataset on the Hub or on disk, in place of files.")
     dataset_config_name: str | None = _flag(None, "That dataset's configuration.")
-    text_column: str | None = _flag(None, 'The column to read. Default: "text", or the only one.')
-    encoding: str = _flag("utf-8", "The encoding of text, CSV, TSV and JSON Lines files.")
+    format: str | None = _flag(
+        None, "The files' format, where their endings do not say it.", choices=[*FORMATS]
+    )
+    text_column: str | None = _flag(
+        None, 'The column to read, such as article.body. Default: "text", a chat or the only one.'
+    )
+    encoding: str = _flag("utf-8", "The encoding of the files that are text.")
     separator: str | None = _flag(None, 'The character between cells, or "tab".')
     quotes: bool = _flag(True, "Read quotation marks in CSV and TSV as quoting, not as text.")
     sample_by: str = _flag(
@@ -107,7 +115,8 @@ class DataArguments:
         return "packed" if self.packing else "lines" if self.line_by_line else "blocks"
 
     def reading(self) -> Reading:
-        return Reading(self.encoding, self.text_column, self.separator, self.quotes, self.sample_by)
+        layout = self.separator, self.quotes, self.sample_by, self.format
+        return Reading(self.encoding, self.text_column, *layout)
 
 
 @dataclass(frozen=True)
@@ -123,11 +132,13 @@ class ModelArguments:
     config_name: str | None = _flag(None, "A configuration to use in place of those two.")
     config_overrides: str | None = _flag(None, "Changes to it, as in hidden_act=relu,a=b.")
     tokenizer_name: str | None = _flag(None, "A tokenizer. Default: the model's, or a new one.")
-    tokenizer_type: str = _flag(
-        "wordpiece", "A new tokenizer's kind.", choices=["wordpiece", "bpe", "word"]
+    tokenizer_type: str | None = _flag(
+        None,
+        "A new tokenizer's units: wordpiece, bpe, word, whitespace, character, smiles, or k-mers "
+        "such as 6mer. Default: wordpiece, but character for sequences and smiles for molecules.",
     )
     vocab_size: int | None = _flag(None, "A new tokenizer's most tokens. Default: 8,192.")
-    lowercase: bool = _flag(True, "Whether a new tokenizer folds case.")
+    lowercase: bool = _flag(True, "Whether a new tokenizer folds case. Default: in prose.")
     collator_name_or_path: str | None = _flag(None, "A saved collator; masking flags override it.")
     fast_model: bool = _flag(True, "Compute nothing at padding, and logits only at the targets.")
     dtype: str = _flag("float32", "Of the weights.", choices=["float32", "bfloat16", "float16"])
@@ -136,6 +147,14 @@ class ModelArguments:
     cache_dir: str | None = _flag(None, "Where downloads and prepared data go.")
     token: str | None = _flag(None, "A Hub token, for private models and datasets.")
     trust_remote_code: bool = _flag(False, "Run the code that a model's repository holds.")
+
+    def __post_init__(self) -> None:
+        kind = self.tokenizer_type
+        if kind not in (None, *LEARNED_TYPES) and not re.fullmatch(_UNIT_TYPES, str(kind)):
+            raise ValueError(
+                "--tokenizer_type must be wordpiece, bpe, word, whitespace, character, smiles or "
+                f"one of 1mer to 12mer, got {kind!r}."
+            )
 
     def hub_arguments(self, name: str) -> dict[str, Any]:
         shared = {key: getattr(self, key) for key in ("cache_dir", "token", "trust_remote_code")}

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pytest
 
 from mlm_collator.corpus import files, sources
-from mlm_collator.corpus.formats import Reading
+from mlm_collator.corpus.reading import Reading
 
 TEXTS = ["NA", "007", "null", "2024-01-02", '"Quoted," she said; twice', "Größe\tكتاب", "1.50"]
 
@@ -37,6 +37,19 @@ CONTENTS = {
     "only column.csv": table(["context"]),
     "spaced.csv": table(["id", "text"], "|", TEXTS[:4]).replace("|", "| ")
     + table(["", "text"], "|", TEXTS[4:])[6:],
+    "title.csv": "My corpus, 2024\n\n" + table(["id", "text"]),
+    "notes.csv": '"Exported" today;;\n# by me\n' + table(["id", "text", "n"], ";"),
+    "titled column.csv": "Corpus\n" + table(["text"]),
+    "excel.csv": "sep=;\n" + table(["id", "text"], ";"),
+    "a.tab": table(["id", "text"], "\t"),
+    "table.txt": table(["id", "text"]),
+    "a.jsonl.1": "\n".join(json.dumps({"text": text}) for text in TEXTS),
+    "records.txt": "\n".join(json.dumps({"n": 1, "text": text}) for text in TEXTS),
+    "wrapped.json": json.dumps({"version": "1 a", "data": [{"text": text} for text in TEXTS]}),
+    "indented.json": json.dumps({"data": [{"text": t} for t in TEXTS], "v": 1}, indent=2),
+    "objects.json": "\n".join(json.dumps({"text": t, "n": [{"a": 1}]}, indent=2) for t in TEXTS),
+    "columns.json": json.dumps({"n": [1] * 7, "text": TEXTS}),
+    "nested.jsonl": "\n".join(json.dumps({"n": 1, "article": {"body": t}}) for t in TEXTS),
     "a.tsv": table(["id", "text"], "\t"),
     "a.jsonl": "\n\n".join(json.dumps({"id": "x", "Text": text}) for text in [None, *TEXTS, ""]),
     "b.json": "null\n{}\n" + "\n".join(json.dumps({"n": 1, "body": text}) for text in TEXTS),
@@ -60,7 +73,7 @@ def read(path, **reading):
     return list(source)
 
 
-@pytest.mark.filterwarnings("ignore:Reading the column")
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", CONTENTS)
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
@@ -179,24 +192,44 @@ def test_a_folder_is_read_in_order_and_says_what_it_skips(tmp_path):
             {"column": "Body"},
         ),
         ("a.csv", b"text,Text\nx,cafe", "several columns.*--text_column", {"column": "Text"}),
-        ("a.csv", b"id;body\n1;cafe", "separator.*--separator", {"column": "body"}),
+        ("a.csv", b"id;body\n1;cafe", r"\['id', 'body'\].*--text_column", {"column": "body"}),
+        ("a.csv", b"a|b;c\n1|2;cafe", "separator.*--separator", {"separator": ";", "column": "c"}),
+        ("a.csv", b"type,body\ntext,cafe", r"\['type', 'body'\]", {"column": "body"}),
+        ("a.csv", b"text,text\nx,cafe", "several columns", None),
+        ("a.csv", b"MKTAY\ncafe", "'MKTAY' may be its first text", {"column": "MKTAY"}),
+        ("a.csv", b"id,text\n1,cafe\ntea", "Line 3 .* 1 cells", None),
+        ("a.csv", b'id,text\n1,"cafe\n2,x\n3,12"', "line 2 to line 4", {"quotes": False}),
+        ("a.csv", b'id,text\n1,"cafe(a\nb,c)"', "--quotes", {"trusts_quotes": True}),
+        ("a.tsv", b'id\ttext\n1\t"cafe\n2\t12"', "line 2 .*--no_quotes", {"quotes": False}),
+        ("a.jsonl", b'{"id": "cafe", "n": 1}', r"\['id', 'n'\]", {"column": "id"}),
+        ("a.jsonl", b'{"a": {"b": "cafe", "c": "x"}}', r"\['a.b', 'a.c'\]", {"column": "a.b"}),
+        ("a.jsonl", b'{"text": "x"}\n{"body": "cafe"}', "Record 2 .*'body'", None),
+        ("a.jsonl", b"[1, 2]\n[3, 4]", "several arrays", None),
+        ("a.txt", b"1\tcafe\n2\ttea\n3\tmilk", "is a table.*--format text", {"format": "text"}),
+        ("a.dat", b"a,b\nx,cafe\ny,z", "--format csv", {"format": "csv", "column": "b"}),
+        ("a.dat", b"<?xml version='cafe'?>", "is XML.*--format text", {"format": "text"}),
         ("a.csv", b"text\ncafe, tea", "Line 2 .* 2 cells.*--separator", {"separator": "tab"}),
         ("a.tsv", b'id\ttext\n1\t"cafe" is', "quoting is broken.*--no_quotes", {"quotes": False}),
-        ("a.csv", b"My corpus\n\nid,text\n1,cafe", "line 3, below a title", None),
-        ("a.csv", b"Corpus\ntext\ncafe", "line 2, below a title", None),
         ("a.csv", b"A first sentence.\nA second.", "no column named", None),
         ("a.jsonl", b'{"a": "x", "b": "cafe"}', "--text_column", {"column": "b"}),
         ("a.jsonl", b'{"text": "x"}\n{"text": "cut sho', "Line 2 .* not a JSON object", None),
-        ("a.jsonl", b'{"text": ["x"]}', "Line 1 .* no text", None),
         ("a.txt.gz", gzip.compress(b"cafe", mtime=0)[:-4], "not a whole gzip file", None),
         ("a.txt.xz", b"cafe", "not a whole xz file", None),
         ("a.txt.bz2", bz2.compress(b"cafe")[:-4], "not a whole bzip2 file", None),
         ("a.txt.zst", COMPRESSIONS[".zst"](b"cafe")[:-2], "not a whole Zstandard file", None),
         ("a.tar.gz", b"cafe", "archive. Unpack", None),
         ("a.json", b'[{"text": "x"},\n{"te', "not one whole JSON array.*line 2", None),
-        ("a.jsonl", rb'{"text": "\ud83d"}', "Line 1 .* half a character", None),
+        ("a.jsonl", rb'{"text": "\ud83d"}', "Record 1 .* half a character", None),
         ("a.fa", b"MKTAY\n", "FASTA header", None),
         ("a.parquet", b"cafe", "not a whole Parquet file", None),
+        ("a.arrow", b"cafe", "not a whole Arrow file", None),
+        ("a.fq", b"@r\nACGT\n+\nIIII\n@s\nACGT\n+\nII", "Line 5 .* no whole FASTQ", None),
+        ("a.fq", b">r\nACGT", "Line 1 .* no whole FASTQ", None),
+        ("a.gb", b"LOCUS x\nORIGIN\n 1 acgt", "ends within the record x", None),
+        ("a.gb", b">r\nACGT", "no GenBank record", None),
+        ("a.smi", b"CCO\nethanol", "Line 2 .* no SMILES", None),
+        ("a.conll", b"The cafe is open.\nIt is not.", "Line 2 .* other columns", None),
+        ("a.conll", b"1\tThe\n\n2\tcafe", "Line 3 .* blank line", None),
     ],
 )
 def test_an_unclear_file_gets_its_cause_and_a_remedy_that_works(
@@ -214,15 +247,33 @@ def test_an_unclear_file_gets_its_cause_and_a_remedy_that_works(
     [
         ("a.jsonl", '{"id": "a"}\n{"id": "b", "text": "cafe"}', "Skipping 1 row.* no 'text'"),
         ("a.csv", "id,text\n1\n2,cafe", "Skipping 1 row.* no 'text'"),
-        ("a.jsonl", '{"id": "cafe", "body": ["x"]}', "Reading the column 'id'"),
-        ("a.csv", "MKTAY\ncafe", "Reading the column 'MKTAY'"),
-        ("a.tsv", 'id\ttext\n1\t"cafe\n2\t12"', "span several lines.*--no_quotes"),
+        ("a.csv", 'text\n"cafe\n12"', "span several lines, from line 2.*--no_quotes"),
     ],
 )
 def test_a_doubtful_reading_is_warned_of(tmp_path, name, content, message):
     (path := tmp_path / name).write_text(content)
     with pytest.warns(UserWarning, match=message):
         assert [text[:4] for text in read(path)] == ["cafe"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("separator", ",;\t")
+def test_a_quoted_cell_may_have_lines_of_prose(tmp_path, separator):
+    texts = ["Dear all,\nwell, then.", "One\n\ntwo"]
+    (path := tmp_path / "a.csv").write_text(table(["id", "text"], separator, texts))
+    assert read(path) == texts
+
+
+def test_a_folder_gives_its_shards_and_refuses_to_skip_much_text(tmp_path):
+    for name, text in {"a.txt": "one", "a.txt.1": "two", "part-0": '{"text": "three"}'}.items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "LICENSE").write_text("no " * 9000)
+    (tmp_path / "image-1").write_bytes(bytes(range(256)) * 99)
+    with pytest.warns(UserWarning, match="Skipping 2 file"):
+        assert read(tmp_path) == ["one", "two", "three"]
+    (tmp_path / "book.md").write_text("more " * 9000)
+    with pytest.raises(ValueError, match=r"Much of the text .*book\.md"):
+        read(tmp_path)
 
 
 def test_a_line_above_the_limit_is_refused(tmp_path, monkeypatch):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import datasets
 import pytest
-from jobs import TEXT, arguments, prepared, saved, train, workplace  # noqa: F401
-from support import contents, toy_text, toy_tokenizer, write_lines
+from jobs import TEXT, arguments, model_bytes, prepared, saved, train, workplace  # noqa: F401
+from support import contents, tiny_model, toy_text, toy_tokenizer, write_lines
 
 from mlm_collator.corpus import cache, prepare
 from mlm_collator.corpus.chunking import RowFormat
@@ -122,14 +122,20 @@ def test_a_small_source_after_a_large_one_is_learned_and_scored(flags, monkeypat
     assert "\n  greek.txt  " in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("paths", ["text.txt greek.txt", "text.txt greek.txt --streaming", "*.txt"])
-def test_unknown_tokens_are_told_for_the_file_that_has_them(paths):
+@STREAM_OR_NOT
+def test_a_source_whose_tokens_are_mostly_unknown_is_refused(flags):
+    write_lines(Path("greek.txt"), GREEK)
+    with pytest.raises(ValueError, match=r"100% of the tokens in greek\.txt are unknown"):
+        prepared(f"{TEXT} greek.txt {flags}")
+
+
+def test_unknown_tokens_are_told_for_the_file_that_has_them():
     write_lines(Path("text.txt"), toy_text(3000))
     write_lines(Path("greek.txt"), GREEK)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in ("tokenized", "cached"):
-            prepared(f"--train_file {paths}")
+            prepared("--train_file *.txt")
     told = [str(each.message) for each in caught if "unknown" in str(each.message)]
     assert len(told) == 2
     assert all(text.startswith("100% of the tokens") and "greek.txt" in text for text in told)
@@ -148,6 +154,26 @@ def test_weights_set_each_sources_share_of_the_rows(flags, weights, share):
     assert sum(row[2] == owl for row in taken) / len(taken) == pytest.approx(share, abs=0.02)
     assert corpus.counts[owl] / corpus.counts[taken[0][0]] == pytest.approx(share, abs=0.02)
     assert len(set(map(tuple, taken))) == (40 if share else 20)
+
+
+@pytest.mark.slow
+def test_a_tiny_weight_for_a_large_source_costs_no_memory_and_the_run_resumes():
+    write_lines(Path("a.txt"), [f"the fox{' runs' * (n % 20)}" for n in range(400)])
+    write_lines(Path("b.txt"), [f"the owl{' sits' * (n % 20)}" for n in range(400)])
+    tiny_model(vocab_size=len(toy_tokenizer())).save_pretrained("model")
+    toy_tokenizer().save_pretrained("model")
+    job = "--train_file a.txt b.txt text.txt --file_weights 1 3 1e-9 --line_by_line"
+    job += " --model_name_or_path=model"
+    corpus = prepared(job).corpus  # an epoch would have 10¹² rows
+    owl = toy_tokenizer().convert_tokens_to_ids("owl")
+    taken = [row["input_ids"] for row in islice(corpus.train, 2000)]
+    assert sum(row[2] == owl for row in taken) / 2000 == pytest.approx(0.75, abs=0.03)
+    assert corpus.counts[owl] / corpus.counts[taken[0][0]] == pytest.approx(0.75)
+    with pytest.raises(ValueError, match="--max_steps"):
+        prepared(f"{job} --max_steps=-1")
+    train(f"{job} --packing --save_steps=2")
+    train(f"{job} --packing --save_steps=2 --resume_from_checkpoint out/checkpoint-2", "on")
+    assert model_bytes("on") == model_bytes()
 
 
 def test_a_fasta_file_trains_on_its_sequences():

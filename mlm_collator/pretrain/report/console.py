@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from logging import LogRecord
 from typing import Any
 
@@ -24,6 +25,7 @@ from transformers.utils import logging
 
 from ...corpus.selection import Corpus
 from ...models.loading import quiet_peft
+from ...vocabulary.ids import spelled
 
 # Trainer's remarks on a checkpoint that call for no action. The run makes its own checks of these.
 _NOISE = (
@@ -32,6 +34,7 @@ _NOISE = (
     "The best checkpoint",
     "Warning: The following arguments do not match",
 )
+_SHOWN_SOURCES, _SHOWN_CHARACTERS, _SHOWN_TOKENS = 4, 200, 16
 
 
 @contextmanager
@@ -86,7 +89,37 @@ def opening(model: PreTrainedModel, corpus: Corpus, trainer: Trainer) -> str:
         rate = f"learning rate {args.learning_rate:.3g}"
         lines["training"] = f"{state.max_steps:,} steps of {rows:,} rows, {rate}{resumed}"
     lines["device"] = f"{_device(args)}, {precision(trainer)}"
-    return "\n".join(f"{title:<10}{line}" for title, line in lines.items())
+    lines["rows"] = _describe_rows(corpus)
+    shown = [*lines.items(), *_first_rows(corpus, trainer.processing_class)]
+    return "\n".join(f"{title:<10}{line}" for title, line in shown)
+
+
+def _describe_rows(corpus: Corpus) -> str:
+    """How long they are, and what was cut off to make them."""
+    tally, is_stream = corpus.tally, corpus.train is not None and not has_length(corpus.train)
+    length = f"up to {corpus.longest:,} tokens a row"
+    if has_length(corpus.train) and corpus.counts is not None:
+        length = f"{corpus.counts.sum() / len(corpus.train):,.1f} tokens a row on average"
+    unread = round(tally.unread * tally.tokens / max(tally.characters, 1))
+    cut_off, tokens = tally.cut_off + unread, tally.tokens + unread
+    if not cut_off:
+        return f"{length}; none cut off{' at the start' * is_stream}" if tokens else length
+    count = f"{'about ' * bool(unread)}{cut_off:,} of {'the first ' * is_stream}{tokens:,} tokens"
+    return f"{length}; {count} ({cut_off / tokens:.0%}) cut off, which --packing would keep"
+
+
+def _first_rows(corpus: Corpus, tokenizer: Any) -> Iterator[tuple[str, str]]:
+    """Each source's first row, decoded and as tokens. A glance shows a file that was misread."""
+    for name, ids in islice(corpus.first_rows.items(), _SHOWN_SOURCES):
+        text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        text = text[:_SHOWN_CHARACTERS] + " ..." * (len(text) > _SHOWN_CHARACTERS)
+        # A corpus must not be able to send the terminal a control sequence.
+        text = "".join(
+            c if c.isprintable() or c in "\u200c\u200d" else ascii(c)[1:-1] for c in text
+        )
+        yield "first row", f"{name}: {text}" if len(corpus.first_rows) > 1 else text
+        tokens = " | ".join(spelled(tokenizer, token) for token in ids[:_SHOWN_TOKENS])
+        yield "", tokens + " ..." * (len(ids) > _SHOWN_TOKENS)
 
 
 def precision(trainer: Trainer) -> str:

@@ -12,8 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from ...corpus import sources, stream
 from ...corpus.cache import Cache, digest, glimpse
 from ...corpus.chunking import Passages, RowFormat
-from ...corpus.files import Ignore
-from ...corpus.formats import Reading
+from ...corpus.files import Ignore, ending_of
 from ...corpus.prepare import Preparation
 from ...corpus.selection import Corpus, RowSelection
 from ...corpus.sources import Source, Sources
@@ -42,8 +41,9 @@ _READ_AHEAD = 2**30  # bytes. A larger stream is known only by its files' sizes 
 class Data:
     """A job's data. A run keeps the rows and the split of the format `version` that it began in.
 
-    Formats 1 and 2 held out the first rows of each file. Format 1 also read all files as one, and
-    kept no indentation or line break.
+    Formats 1 and 2 held out the first rows of each file, and read a file of any ending that they
+    did not know as plain text. Format 1 also read all files as one, and kept no indentation or
+    line break.
     """
 
     job: Job
@@ -63,9 +63,8 @@ class Data:
             return glimpse(source) if is_unread else cache.identity(source)
 
         def load() -> Data:
-            reading = replace(job.data.reading(), indentation=version > 1)
             is_output = files.output_filter()
-            found = _sources(job, reading, ignore=lambda file: is_output(file) or cache.holds(file))
+            found = _sources(job, version, ignore=lambda file: is_output(file) or cache.holds(file))
             if version == 1:
                 found = Sources(*map(sources.joined, found))
             return cls(job, found, list(map(identity, found.train)), cache, version)
@@ -149,7 +148,13 @@ class Data:
         asks_for_none = self.job.given.get("validation_split_percentage") == 0
         if evaluates and asks_for_none and not self.sources.validation:
             raise ValueError("There is nothing to evaluate on. Add --validation_file.")
-        layout = RowFormat(tokenizer, flags.row_kind, length, line_breaks=self.version > 1)
+        layout = RowFormat(tokenizer, flags.row_kind, length, version=self.version)
+        if layout.folds_case and any("smiles" in each.notations for each in self.sources.train):
+            warnings.warn(
+                "This tokenizer folds case, so benzene (c1ccccc1) and cyclohexane (C1CCCCC1) get "
+                "the same ids. Name a cased one, or train a new one with --no_lowercase.",
+                stacklevel=2,
+            )
         selection = RowSelection(
             self.split,
             flags.file_weights,
@@ -157,7 +162,9 @@ class Data:
             flags.max_eval_samples,
             first_rows=self._percentage if self.version < 3 else 0,
             by_file=self.version > 1,
+            is_legacy=self.version < 3,
         )
+        seed = args.seed if args.data_seed is None else args.data_seed
         if flags.streaming:
             (corpus,) = distributed.run_on(
                 args.process_index == 0,
@@ -167,20 +174,33 @@ class Data:
             )
             if not self.sources.train:
                 return corpus
-            seed = args.seed if args.data_seed is None else args.data_seed
             train = stream.training_stream(self.sources.train, layout, selection, seed)
             return corpus._replace(train=train)
 
         workers = flags.preprocessing_num_workers or cores()
-        preparation = Preparation(layout, vocabulary, self.cache, workers, args.disable_tqdm)
-        return distributed.run_first_on(
+        preparation = Preparation(layout, vocabulary, self.cache, workers, args.disable_tqdm, seed)
+        corpus = distributed.run_first_on(
             args.local_process_index == 0,
             lambda: preparation.corpus(self.sources, selection, evaluates=evaluates),
         )
+        is_endless = isinstance(corpus.train, stream.RowStream)
+        if is_endless and self.job.do_train and args.max_steps <= 0 and not self.job.prepare_only:
+            raise ValueError(
+                "With these --file_weights, an epoch would repeat the smaller sources many times "
+                "over before it has seen the largest. Set the run's length with --max_steps."
+            )
+        return corpus
 
 
-def _sources(job: Job, reading: Reading, ignore: Ignore) -> Sources:
+def _sources(job: Job, version: int, ignore: Ignore) -> Sources:
     data = job.data
+    endings = {ending_of(Path(name)) for name in (*data.train_names, *(data.validation_file or ()))}
+    reading = replace(
+        data.reading(),
+        overrides_endings=len(endings) == 1 and "" not in endings,  # so it can mean no other file
+        trusts_quotes=job.given.get("quotes", False),
+        version=version,
+    )
     if data.is_builtin:
         return sources.from_builtin(reading)
     if data.dataset_name and not sources.is_saved(Path(data.dataset_name)):

@@ -3,42 +3,26 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterator
 from itertools import filterfalse
 from pathlib import Path
-from typing import Any
 
-from tokenizers import (
-    AddedToken,
-    Regex,
-    Tokenizer,
-    decoders,
-    models,
-    normalizers,
-    pre_tokenizers,
-    trainers,
-)
-from tokenizers.processors import TemplateProcessing
+from tokenizers import AddedToken, Tokenizer
 from tqdm.auto import tqdm
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ...checks import integer
 from ...collators.span_corruption import SENTINEL, sentinels_of
+from ...corpus.scripts import is_turkic
 from ...corpus.sources import sample
 from .. import distributed
 from ..arguments import Job
+from ..flags import LEARNED_TYPES
 from .data import Data
+from .tokenizer_types import SPECIAL, train
 
 SAMPLE_SIZE = 2**27  # the characters that a new tokenizer learns from
-
-_SPECIAL = {
-    "pad_token": "[PAD]",
-    "unk_token": "[UNK]",
-    "cls_token": "[CLS]",
-    "sep_token": "[SEP]",
-    "mask_token": "[MASK]",
-}
-_LONGEST_WORD = 100
+_GLANCE = 2**18  # those that tell its language
 
 
 def load_tokenizer(name: str, job: Job) -> PreTrainedTokenizerBase:
@@ -50,16 +34,26 @@ def new_tokenizer(data: Data, max_length: int) -> PreTrainedTokenizerBase:
     """Train once, cache the result and send it to every rank: two trainings give different ids."""
     job, split, passages = data.job, data.split, data.passages
     default_size = 4096 if job.data.is_builtin else 8192
-    size = integer("--vocab_size", job.model.vocab_size or default_size, len(_SPECIAL) + 1)
-    settings, weights = (job.model.tokenizer_type, size, job.model.lowercase), job.data.file_weights
+    size = integer("--vocab_size", job.model.vocab_size or default_size, len(SPECIAL) + 1)
+    weights, lowercase = job.data.file_weights, job.given.get("lowercase")
+
+    def texts(characters: int) -> Iterator[str]:
+        found = passages.of(sample(data.sources.train, weights, characters))
+        return filterfalse(split.holds_out, found)
 
     def build(folder: Path) -> None:
-        texts = passages.of(sample(data.sources.train, weights, SAMPLE_SIZE))
-        kept = filterfalse(split.holds_out, texts)
-        bar = tqdm(kept, "Learning a vocabulary", unit=" texts", disable=job.training.disable_tqdm)
-        train(bar, *settings).save(str(folder / "tokenizer.json"))
+        fitting = {each for source in data.sources.train for each in source.notations}
+        only = next(iter(fitting)) if len(fitting) == 1 else None
+        kind = job.model.tokenizer_type or only or "wordpiece"
+        # Outside prose, case has a meaning: c1ccccc1 is benzene, and C1CCCCC1 cyclohexane.
+        folds = kind in LEARNED_TYPES and not any(fitting) if lowercase is None else lowercase
+        quiet = job.training.disable_tqdm
+        bar = tqdm(texts(SAMPLE_SIZE), "Learning a vocabulary", unit=" texts", disable=quiet)
+        tokenizer = train(bar, kind, size, folds, folds and is_turkic(texts(_GLANCE)))
+        tokenizer.save(str(folder / "tokenizer.json"))
 
     def trained() -> str:
+        settings = job.model.tokenizer_type, size, lowercase
         key = data.identities, split.identity, passages, weights, settings, SAMPLE_SIZE
         entry = data.cache.entry("tokenizer", key, build)
         return (entry / "tokenizer.json").read_text(encoding="utf-8")
@@ -73,7 +67,7 @@ def wrap(tokenizer: Tokenizer, max_length: int) -> PreTrainedTokenizerBase:
         tokenizer_object=tokenizer,
         model_max_length=max_length,
         model_input_names=["input_ids", "attention_mask"],
-        **_SPECIAL,
+        **SPECIAL,
     )
 
 
@@ -93,47 +87,3 @@ def make_portable(folder: Path) -> None:
     if settings.get("tokenizer_class") == "TokenizersBackend":
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
         path.write_text(json.dumps(settings, indent=2) + "\n")
-
-
-def train(texts: Iterable[str], kind: str, size: int, lowercase: bool = True) -> Tokenizer:
-    settings: Any = {
-        "vocab_size": size,
-        # A byte-level token holds the space before its word, so the mask must take that in too.
-        "special_tokens": [AddedToken(t, lstrip=t == "[MASK]") for t in _SPECIAL.values()],
-        "show_progress": False,
-    }
-    words: Any
-    trainer: Any
-    if kind == "bpe":
-        tokenizer = Tokenizer(models.BPE())
-        words = pre_tokenizers.ByteLevel(add_prefix_space=False)
-        tokenizer.decoder = decoders.ByteLevel()
-        trainer = trainers.BpeTrainer(initial_alphabet=words.alphabet(), **settings)
-    elif kind == "wordpiece":
-        tokenizer = Tokenizer(models.WordPiece(unk_token="[UNK]"))
-        words = pre_tokenizers.BertPreTokenizer()
-        tokenizer.decoder = decoders.WordPiece()
-        # A letter takes two ids, one to open a word and one to continue it.
-        trainer = trainers.WordPieceTrainer(limit_alphabet=max(size // 2, 30), **settings)
-    else:
-        tokenizer = Tokenizer(models.WordLevel(unk_token="[UNK]"))
-        words = pre_tokenizers.BertPreTokenizer()
-        trainer = trainers.WordLevelTrainer(**settings)
-
-    # Accents stay: in most languages they tell words apart. Bytes can spell any white space too.
-    cleaning: list[Any]
-    if kind == "bpe":
-        cleaning = [normalizers.Lowercase()] if lowercase else []
-    else:
-        cleaning = [normalizers.BertNormalizer(strip_accents=False, lowercase=lowercase)]
-    tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), *cleaning])
-    # WordPiece would turn a longer word, such as a whole protein, into one unknown token.
-    bounded = pre_tokenizers.Split(Regex(f".{{1,{_LONGEST_WORD}}}"), "isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, bounded])
-    tokenizer.train_from_iterator(texts, trainer)
-    tokenizer.post_processor = TemplateProcessing(
-        single="[CLS] $A [SEP]",
-        pair="[CLS] $A [SEP] $B:1 [SEP]:1",
-        special_tokens=[(token, tokenizer.token_to_id(token)) for token in ("[CLS]", "[SEP]")],
-    )
-    return tokenizer

@@ -1,0 +1,61 @@
+"""Parquet and Arrow files -> records, a batch at a time."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from io import BufferedReader
+from tempfile import TemporaryFile
+from typing import BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from .reading import Input, Record
+
+Needs = Callable[[Sequence[str]], list[str]]  # a table's columns -> those to read
+
+_BATCH = 256  # rows
+
+
+def parquet(file: Input, needs: Needs = list, groups: range | None = None) -> Iterator[Record]:
+    with _opened(file, "Parquet") as source:
+        table = pq.ParquetFile(source, buffer_size=2**20, pre_buffer=False)
+        for batch in table.iter_batches(_BATCH, groups, needs(table.schema_arrow.names)):
+            yield from batch.to_pylist()
+
+
+def row_groups(file: Input) -> int:
+    with _opened(file, "Parquet") as source:
+        return int(pq.ParquetFile(source).num_row_groups)
+
+
+def arrow(file: Input, needs: Needs = list) -> Iterator[Record]:
+    """Either form: the stream that `datasets` writes, or the file that Feather is."""
+    with _opened(file, "Arrow") as source:
+        is_file = source.read(6) == b"ARROW1"
+        source.seek(0)
+        reader = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(source)
+        for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
+            wanted = batch.select(needs(batch.schema.names))
+            for at in range(0, len(wanted), _BATCH):
+                yield from wanted.slice(at, _BATCH).to_pylist()
+
+
+@contextmanager
+def _opened(file: Input, kind: str) -> Iterator[BinaryIO]:
+    """These formats are read from their end, so a compressed file is first unpacked to disk."""
+    try:
+        with file.open() as source:
+            if isinstance(source, BufferedReader):
+                yield source
+                return
+            with TemporaryFile() as unpacked:
+                shutil.copyfileobj(source, unpacked)
+                unpacked.seek(0)
+                yield unpacked
+    except pa.ArrowInvalid as error:
+        raise ValueError(
+            f"{file.name} is not a whole {kind} file ({error}). Copy it again."
+        ) from None

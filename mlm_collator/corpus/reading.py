@@ -1,0 +1,84 @@
+"""How to read a corpus, and what a format's reader is given."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, BinaryIO, Protocol
+
+MAX_LINE_LENGTH = 2**27  # characters
+SAMPLE = 20  # lines or records from which to tell a file's layout
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Reading:
+    encoding: str = "utf-8"
+    column: str | None = None
+    separator: str | None = None
+    quotes: bool = True
+    sample_by: str = "line"  # or "paragraph" or "document"
+    format: str | None = None  # in place of what a file's ending or content says
+    overrides_endings: bool = True  # if not, `format` is only for endings that say nothing
+    trusts_quotes: bool = False  # a quoted cell may hold lines that look like rows
+    ids: bool = False  # rows of token ids are wanted, and not texts
+    version: int = 3  # the checkpoint format that the run began in
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise ValueError(
+                f"--encoding {self.encoding} is unknown. Try cp1252 or utf-16."
+            ) from None
+        if self.separator in ("tab", r"\t"):
+            object.__setattr__(self, "separator", "\t")
+        if self.separator is not None and len(self.separator) != 1:
+            raise ValueError(f"--separator must be one character or tab, got {self.separator!r}.")
+
+    @property
+    def is_legacy(self) -> bool:
+        """A run of format 1 or 2 keeps its rows, even of a file that it misread."""
+        return self.version < 3
+
+    @property
+    def description(self) -> str:
+        """Part of the corpus digest that checkpoints store, so keep this text as it is."""
+        named = (
+            "" if self.is_legacy and not self.format else f", {self.format, self.overrides_endings}"
+        )
+        return (
+            f"Reading(encoding={self.encoding!r}, column={self.column!r}, "
+            f"separator={self.separator!r}, quotes={self.quotes!r}, "
+            f"sample_by={self.sample_by!r}, indentation={self.version > 1}{named})"
+        )
+
+
+class Input(Protocol):
+    """A file, as a reader sees it. Each method reads from the start, and decompresses."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def reading(self) -> Reading: ...
+
+    def lines(self) -> Iterator[str]: ...
+
+    def blocks(self) -> Iterator[str]:
+        """The lines, with each long one in several parts."""
+
+    def open(self) -> AbstractContextManager[BinaryIO]: ...
+
+
+def tidy(cells: Iterable[str | None], reading: Reading) -> Iterator[str]:
+    """Drop null and blank cells, and strip what an editor may have added to the others."""
+    keeps_indentation = reading.version > 1
+    for cell in cells:
+        if cell and (text := cell.removeprefix("\ufeff").rstrip()):
+            start = len(text) - len(text.lstrip())
+            if start and keeps_indentation:
+                start = text.rfind("\n", 0, start) + 1
+            yield text[start:].replace("\r\n", "\n")

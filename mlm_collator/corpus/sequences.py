@@ -1,0 +1,116 @@
+"""FASTA, FASTQ, GenBank and SMILES -> records with a `name`, and the sequence as `text`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby, islice
+
+from .reading import SAMPLE, Input, Record
+
+# An atom or any other symbol: the units of Schwaller et al. 2019, "Molecular Transformer".
+SMILES_UNIT = r"\[[^\]\s]{1,30}\]|Br|Cl|%\d\d|[\s\S]"
+_SMILES = re.compile(r"(?=.*[A-Za-z])(\[[^\]\s]+\]|Br|Cl|[BCNOSPFIbcnosp\d()=#$:/\\.+@*%>~-])+")
+_RESIDUES = re.compile(r"[A-Z*-]{10,}|[ACGTUNacgtun-]{10,}")
+_LONGEST = 60 * 2**14  # residues in a text, so that a chromosome need not fit in memory
+
+
+def notation(texts: Sequence[str]) -> str | None:
+    """The tokenizer type for these texts, if nearly all are molecules, or DNA or proteins."""
+    molecules = [text for text in texts if _SMILES.fullmatch(text)]
+    has_carbon = sum(bool(re.search(r"C[C(\d=O]|c[c\d]", text)) for text in molecules)
+    if len(molecules) > 0.9 * len(texts) and has_carbon > 0.3 * len(texts):
+        return "smiles"
+    is_sequence = sum(bool(_RESIDUES.fullmatch(text)) for text in texts) > 0.9 * len(texts)
+    return "character" if is_sequence else None
+
+
+def _filled(file: Input) -> Iterator[tuple[int, str]]:
+    return ((n, line) for n, line in enumerate(map(str.strip, file.lines()), 1) if line)
+
+
+def _stretches(name: str, lines: Iterable[str], file: Input) -> Iterator[Record]:
+    """A sequence without its line breaks and spaces. A very long one gives several records."""
+    text = ""
+    for line in lines:
+        text += "".join(line.split())
+        if len(text) > _LONGEST and not file.reading.is_legacy:
+            *full, text = (text[at : at + _LONGEST] for at in range(0, len(text), _LONGEST))
+            yield from ({"name": name, "text": each} for each in full)
+    yield {"name": name, "text": text}
+
+
+def fasta(file: Input) -> Iterator[Record]:
+    name = None
+    lines = (line for _, line in _filled(file) if line[0] != ";")
+    for is_header, group in groupby(lines, lambda line: line[0] == ">"):
+        if is_header:
+            *_, name = (line[1:] for line in group)
+        elif name is None:
+            raise ValueError(
+                f"{file.name} does not open with a FASTA header, such as >name. If it holds a "
+                "sequence a line, pass --format text."
+            )
+        else:
+            yield from _stretches(name, group, file)
+
+
+def fastq(file: Input) -> Iterator[Record]:
+    """Qualities are told by their number, as a line of them may open with @ or +."""
+    lines = _filled(file)
+    for number, header in lines:
+        read, qualities, line = "", 0, ""
+        while header[0] == "@" and (line := next(lines, (0, ""))[1])[:1] not in "+@":
+            read += line
+        while line[:1] == "+" and qualities < len(read) and (more := next(lines, None)):
+            qualities += len(more[1])
+        if line[:1] != "+" or qualities != len(read):
+            raise ValueError(
+                f"Line {number} of {file.name} opens no whole FASTQ record: @name, a sequence, + "
+                "and a quality for each base."
+            )
+        yield {"name": header[1:], "text": read}
+
+
+def genbank(file: Input) -> Iterator[Record]:
+    """GenBank's and EMBL's flat files. Their letter case means nothing, so it is FASTA's here."""
+    name, lines = None, file.lines()
+
+    def residues() -> Iterator[str]:
+        for line in lines:
+            if line.lstrip().startswith("//"):
+                return
+            yield re.sub(r"\d+", "", line).upper()
+        raise ValueError(f"{file.name} ends within the record {name}, with no //. Copy it again.")
+
+    for line in lines:
+        keyword, *rest = [""] if line[0].isspace() else line.split()
+        if keyword.upper() in ("LOCUS", "ID"):
+            name = "".join(rest[:1]).rstrip(";")
+        elif keyword.upper() in ("ORIGIN", "SQ") and name is not None:
+            yield from _stretches(name, residues(), file)
+    if name is None and any(map(str.strip, file.lines())):
+        raise ValueError(f"{file.name} has no GenBank record, which opens with LOCUS.")
+
+
+def smiles(file: Input) -> Iterator[Record]:
+    """A molecule a line, perhaps beside its name and below a header."""
+    rows = ((n, re.split(r'[\s,;"]+', line.strip('"'))) for n, line in _filled(file))
+    rows = (row for row in rows if any(row[1]) and not row[1][0].startswith("#"))
+    start = list(islice(rows, SAMPLE))
+    for at, (_, cells) in reversed(list(enumerate(start))):
+        if any("smiles" in c.lower() for c in cells) and not any(map(_SMILES.fullmatch, cells)):
+            del start[: at + 1]  # a header, and any title above it
+            break
+    misfits = [
+        [row for row in start if not _SMILES.fullmatch("".join(row[1][at : at + 1]))]
+        for at in range(4)
+    ]
+    if wrong := min(misfits, key=len):
+        raise ValueError(
+            f"Line {wrong[0][0]} of {file.name} holds no SMILES where the others do: "
+            f"{' '.join(wrong[0][1])!r:.60}. Expected a molecule and perhaps its name."
+        )
+    at = misfits.index(wrong)
+    for _, cells in chain(start, rows):
+        yield {"name": " ".join(cells[:at] + cells[at + 1 :]), "text": "".join(cells[at : at + 1])}
