@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from io import BufferedReader
-from tempfile import TemporaryFile
-from typing import BinaryIO
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -44,17 +44,17 @@ def arrow(file: Input, needs: Needs = list) -> Iterator[Record]:
 
 
 @contextmanager
-def _opened(file: Input, kind: str) -> Iterator[BinaryIO]:
+def _opened(file: Input, kind: str) -> Iterator[pa.NativeFile]:
     """These formats are read from their end, so a compressed file is first unpacked to disk."""
     try:
-        with file.open() as source:
+        with file.open() as source, ExitStack() as stack:
             if isinstance(source, BufferedReader):
-                yield source
-                return
-            with TemporaryFile() as unpacked:
-                shutil.copyfileobj(source, unpacked)
-                unpacked.seek(0)
-                yield unpacked
+                path = source.name
+            else:
+                path = Path(stack.enter_context(TemporaryDirectory()), "unpacked")
+                with path.open("wb") as unpacked:
+                    shutil.copyfileobj(source, unpacked)
+            yield stack.enter_context(pa.OSFile(str(path)))
     except pa.ArrowInvalid as error:
         raise ValueError(
             f"{file.name} is not a whole {kind} file ({error}). Copy it again."

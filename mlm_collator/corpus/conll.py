@@ -14,6 +14,7 @@ from statistics import mode
 from .reading import SAMPLE, Input, Record
 
 _NUMBER = re.compile(r"\d+([-.]\d+)?")  # 3-4 spans the words of a contraction; 3.1 is an elision
+_NO_TOKEN = re.compile("#|-DOCSTART-", re.I)  # or a hashtag, which a sample can spare
 _UD_WIDTH, _UPOS = 10, 3
 
 
@@ -21,7 +22,7 @@ def records(file: Input) -> Iterator[Record]:
     numbered = enumerate(map(str.strip, file.lines()), 1)
     blocks = (list(block) for filled, block in groupby(numbered, lambda x: bool(x[1])) if filled)
     start = list(islice(blocks, SAMPLE))
-    lines = [line for block in start for _, line in block if not line.startswith(("#", "-DOC"))]
+    lines = [line for block in start for _, line in block if not _NO_TOKEN.match(line)]
     separator = "\t" if all("\t" in line for line in lines) else None
     table = [line.split(separator) for line in lines]
     width = mode(map(len, table)) if table else 0
@@ -36,7 +37,7 @@ def records(file: Input) -> Iterator[Record]:
             if line[0] == "#" and (word or len(cells) != width or " = " in line):
                 found = re.match(r"#\s*text\s*=(.*)", line, re.I)
                 text = found[1].strip() if found else text
-            elif cells[0] != "-DOCSTART-":
+            elif cells[0].upper() != "-DOCSTART-":
                 rows.append(cells)
                 is_counted = not word or _is_numbered(cells, word - 1)
                 if len(cells) != len(rows[0]) or not is_counted:
@@ -72,6 +73,6 @@ def _spelled(rows: list[list[str]], word: int) -> str:
     for at, row in enumerate(rows):
         first, _, last = (row[word - 1] if word else str(at)).partition("-")
         if first.isdigit() and int(first) > spelled_up_to:
-            parts += [row[word], "" if "SpaceAfter=No" in row[-1] else " "]
+            parts += [row[word], "" if "spaceafter=no" in row[-1].lower() else " "]
             spelled_up_to = int(last or first)
     return "".join(parts).rstrip()

@@ -36,7 +36,6 @@ _SKIPPABLE = 2**12, 0.1  # a folder's text that may go unread: in bytes, or as a
 _ARCHIVES = (".zip", ".7z", ".tar", ".tgz")
 _COMPRESSIONS: dict[str, tuple[str, Callable[[Path], Any]]] = {
     ".gz": ("gzip", gzip.open),
-    ".bgz": ("gzip", gzip.open),
     ".bz2": ("bzip2", bz2.open),
     ".xz": ("xz", lzma.open),
     ".zst": ("Zstandard", lambda path: pa.input_stream(path, "zstd")),

@@ -29,7 +29,7 @@ class _Float(float):
         return self._written
 
 
-_JSON = json.JSONDecoder(parse_float=_Float)
+_JSON = json.JSONDecoder(parse_float=_Float, parse_constant=lambda _: None)  # NaN: pandas' null
 
 
 def records(file: Input) -> Iterator[Record]:
@@ -42,7 +42,8 @@ def is_json_lines(file: Input) -> bool:
     """Whether the first line is a whole object, and another one follows."""
     if file.reading.format == "jsonl":
         return True
-    blocks = dropwhile(lambda block: block.strip() in ("", "null"), file.blocks())
+    empty = ("",) if file.reading.is_legacy else ("", "null")
+    blocks = dropwhile(lambda block: block.strip() in empty, file.blocks())
     block = next(blocks, "")
     if file.reading.is_legacy or not block.lstrip().startswith("{"):
         return block.lstrip().startswith("{")

@@ -33,7 +33,8 @@ class Corpus(NamedTuple):
     counts: Array | None  # (vocabulary,) how often each id occurs in training, or in its sample
     longest: int  # the tokens in the longest row
     first_rows: Mapping[str, list[int]]  # each source's, to show
-    tally: Tally  # of all the texts, or of a stream's first
+    tally: Tally
+    is_sampled: bool = False  # the tally is only of each source's first texts
 
 
 def fair_shares(total: int, sizes: Sequence[int]) -> list[int]:

@@ -13,6 +13,7 @@ SMILES_UNIT = r"\[[^\]\s]{1,30}\]|Br|Cl|%\d\d|[\s\S]"
 _SMILES = re.compile(r"(?=.*[A-Za-z])(\[[^\]\s]+\]|Br|Cl|[BCNOSPFIbcnosp\d()=#$:/\\.+@*%>~-])+")
 _RESIDUES = re.compile(r"[A-Z*-]{10,}|[ACGTUNacgtun-]{10,}")
 _LONGEST = 60 * 2**14  # residues in a text, so that a chromosome need not fit in memory
+_LINES = 256  # that are joined at a time
 
 
 def notation(texts: Sequence[str]) -> str | None:
@@ -31,9 +32,9 @@ def _filled(file: Input) -> Iterator[tuple[int, str]]:
 
 def _stretches(name: str, lines: Iterable[str], file: Input) -> Iterator[Record]:
     """A sequence without its line breaks and spaces. A very long one gives several records."""
-    text = ""
-    for line in lines:
-        text += "".join(line.split())
+    text, lines = "", iter(lines)
+    while more := "".join(islice(lines, _LINES)):
+        text += "".join(more.split())
         if len(text) > _LONGEST and not file.reading.is_legacy:
             *full, text = (text[at : at + _LONGEST] for at in range(0, len(text), _LONGEST))
             yield from ({"name": name, "text": each} for each in full)
@@ -87,8 +88,8 @@ def genbank(file: Input) -> Iterator[Record]:
         keyword, *rest = [""] if line[0].isspace() else line.split()
         if keyword.upper() in ("LOCUS", "ID"):
             name = "".join(rest[:1]).rstrip(";")
-        elif keyword.upper() in ("ORIGIN", "SQ") and name is not None:
-            yield from _stretches(name, residues(), file)
+        elif keyword.upper() in ("ORIGIN", "SQ"):
+            yield from _stretches(name or "", residues(), file)
     if name is None and any(map(str.strip, file.lines())):
         raise ValueError(f"{file.name} has no GenBank record, which opens with LOCUS.")
 

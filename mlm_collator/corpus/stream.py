@@ -252,7 +252,7 @@ def survey(
     openings = {s.name: _opening(s, layout, split) for s in sources.train or sources.validation}
     first_rows = {name: row for name, (row, _) in openings.items() if row}
     tally = Tally.total(own for _, own in openings.values())
-    return Corpus(None, rows, by_source, counts, longest, first_rows, tally)
+    return Corpus(None, rows, by_source, counts, longest, first_rows, tally, is_sampled=True)
 
 
 def _opening(source: Source, layout: RowFormat, split: Split) -> tuple[list[int], Tally]:

@@ -147,7 +147,8 @@ class Column:
             cells = [_numbers(cell) for cell in values(record, keys) if cell]
             others = {}
             if keys[-1] == "input_ids" and len(cells) == 1:  # such as its attention_mask
-                others = {k: _numbers(v) for k, v in next(values(record, keys[:-1])).items()}
+                beside = next(values(record, keys[:-1])).items()
+                others = {k: _numbers(v) if _is_bracketed(v) else v for k, v in beside}
                 others = {k: v for k, v in others.items() if isinstance(v, list | int | float)}
             for ids in cells:
                 if not isinstance(ids, list) or set(map(type, ids)) != {int}:
@@ -156,6 +157,10 @@ class Column:
                         "list of token ids."
                     )
                 yield others | {"input_ids": ids}
+
+
+def _is_bracketed(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.startswith("[")
 
 
 def _numbers(cell: Any) -> Any:
@@ -199,20 +204,21 @@ def _named(paths: Iterable[Keys], name: str, *, exactly: bool = False) -> list[K
 
 def _meant(cells: dict[Keys, list[Any]], reading: Reading) -> list[Keys]:
     """The columns to read if none has the very name: by a layout that is usual, or the only one."""
+    nulls = [keys for keys, own in cells.items() if own.count(None) == len(own)]  # so far
     if reading.is_legacy:
-        strings = [keys for keys, own in cells.items() if str in map(type, own)]
+        strings = [keys for keys, own in cells.items() if str in map(type, own)] or nulls
         return strings if len(strings) == 1 and not reading.column else []
     if reading.column:  # it may name an outer part of the way, such as `messages`, or the last
         part = f".{folded(reading.column)}."
         cells = {k: own for k, own in cells.items() if part in f".{folded('.'.join(k))}."}
         if len(cells) == 1:
             return list(cells)
-    strings = [keys for keys, own in cells.items() if str in map(type, _items(own))]
+    strings = [keys for keys, own in cells.items() if str in map(type, _items(own))] or nulls
     ids, texts = ([k for k in cells if folded(k[-1]) == name] for name in ("input_ids", "text"))
     only = [k for k in strings if not _is_metadata(k)]
     if len(ids) == 1:
         return ids
-    if turns := _turns([keys for keys, own in cells.items() if keys in strings or not any(own)]):
+    if turns := _turns([keys for keys in cells if keys in strings or keys in nulls]):
         return turns
     if len(texts) == 1:
         return texts
@@ -233,7 +239,7 @@ def _turns(strings: list[Keys]) -> list[Keys]:
 
 def _kind(keys: Keys, cells: list[Any], reading: Reading) -> Literal["text", "words", "ids"]:
     items = _items(cell for cell in cells if isinstance(cell, list))
-    is_written = all(str(cell).startswith("[") and _numbers(cell) != cell for cell in cells)
+    is_written = all(_is_bracketed(cell) and _numbers(cell) != cell for cell in cells)
     if reading.is_legacy or not cells:
         return "text"
     if folded(keys[-1]) == "input_ids" or is_written or set(map(type, items)) == {int}:

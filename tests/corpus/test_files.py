@@ -50,6 +50,7 @@ CONTENTS = {
     "objects.json": "\n".join(json.dumps({"text": t, "n": [{"a": 1}]}, indent=2) for t in TEXTS),
     "columns.json": json.dumps({"n": [1] * 7, "text": TEXTS}),
     "nested.jsonl": "\n".join(json.dumps({"n": 1, "article": {"body": t}}) for t in TEXTS),
+    "nulls.jsonl": "\n".join(json.dumps({"n": 1, "body": t}) for t in [float("nan")] * 30 + TEXTS),
     "a.tsv": table(["id", "text"], "\t"),
     "a.jsonl": "\n\n".join(json.dumps({"id": "x", "Text": text}) for text in [None, *TEXTS, ""]),
     "b.json": "null\n{}\n" + "\n".join(json.dumps({"n": 1, "body": text}) for text in TEXTS),

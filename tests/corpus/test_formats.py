@@ -220,7 +220,7 @@ def test_a_star_stands_for_every_key_and_a_document_is_a_whole_chat(tmp_path):
 def test_token_ids_are_read_from_any_format_that_holds_them(tmp_path, column):
     rows = [{"input_ids": [*range(2, n)], "attention_mask": [1] * (n - 2)} for n in (3, 60)]
     records = [{column: row["input_ids"], "attention_mask": row["attention_mask"]} for row in rows]
-    datasets.Dataset.from_list(records).to_csv(tmp_path / "a.csv")
+    datasets.Dataset.from_list([each | {"n": 1} for each in records]).to_csv(tmp_path / "a.csv")
     expected = rows if column == "input_ids" else [{"input_ids": r["input_ids"]} for r in rows]
     for path in save_everywhere(tmp_path, records):
         assert read(path, column=None if column == "input_ids" else column) == expected, path

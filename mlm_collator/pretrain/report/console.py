@@ -96,7 +96,7 @@ def opening(model: PreTrainedModel, corpus: Corpus, trainer: Trainer) -> str:
 
 def _describe_rows(corpus: Corpus) -> str:
     """How long they are, and what was cut off to make them."""
-    tally, is_stream = corpus.tally, corpus.train is not None and not has_length(corpus.train)
+    tally, is_stream = corpus.tally, corpus.is_sampled
     length = f"up to {corpus.longest:,} tokens a row"
     if has_length(corpus.train) and corpus.counts is not None:
         length = f"{corpus.counts.sum() / len(corpus.train):,.1f} tokens a row on average"
