@@ -163,9 +163,14 @@ class Preparation:
 
         def tables() -> Iterator[pa.Table]:
             rows = iter(source)
-            yield (first := pa.Table.from_pylist(list(islice(rows, WINDOW))))
-            while window := list(islice(rows, WINDOW)):
-                yield pa.Table.from_pylist(window, first.schema)
+            try:
+                yield (first := pa.Table.from_pylist(list(islice(rows, WINDOW))))
+                while window := list(islice(rows, WINDOW)):
+                    yield pa.Table.from_pylist(window, first.schema)
+            except pa.ArrowException as error:
+                raise ValueError(
+                    f"A column of {source.name} changes its type between rows ({error})."
+                ) from None
 
         key = self.cache.identity(source)
         return _load(self.cache.entry("ids", key, lambda to: _write(to, tables())) / _ROWS)

@@ -7,7 +7,6 @@ import json
 import os
 import textwrap
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -204,11 +203,11 @@ def _check_libraries(args: TrainingArguments) -> None:
                 f"--report_to {missing[0]} is not installed, or is unknown. Install its package, "
                 f"or choose among {['none', *installed]}."
             )
-    with suppress(ValueError):  # some optimizers cannot be set up without the model
-        try:
-            Trainer.get_optimizer_cls_and_kwargs(args)
-        except ImportError as error:
-            raise OSError(f"--optim {args.optim.value} needs a package. {error}") from None
+    try:
+        Trainer.get_optimizer_cls_and_kwargs(args)
+    except (ImportError, ValueError) as error:
+        if "install" in str(error):  # and not that this optimizer wants the model first
+            raise ValueError(f"--optim {args.optim.value} needs a package. {error}") from None
 
 
 def _training_values(given: dict[str, Any], data: DataArguments) -> dict[str, Any]:

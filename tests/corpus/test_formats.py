@@ -209,6 +209,13 @@ def test_a_document_that_is_one_article_is_one_record(tmp_path, text):
     assert list(File(path, Reading()).records()) == [article]
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_named_dataset_gives_its_chats(tmp_path, streaming):
+    datasets.Dataset.from_list([{"id": "a", "messages": TURNS}]).to_json(tmp_path / "train.jsonl")
+    found = sources.from_hub(str(tmp_path), Reading(), needs_train=True, streaming=streaming)
+    assert list(found.train[0]) == [ASKED, TOLD]
+
+
 def test_a_star_stands_for_every_key_and_a_document_is_a_whole_chat(tmp_path):
     (path := tmp_path / "a.json").write_text(json.dumps({"text": {"0": ASKED, "1": TOLD}}))
     assert read(path, column="text.*") == [ASKED, TOLD]

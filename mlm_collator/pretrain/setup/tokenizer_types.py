@@ -110,7 +110,8 @@ def _of_units(texts: Iterable[str], kind: str, size: int, steps: list[Any]) -> T
     if sum(n for unit, n in units.items() if unit not in ids) > _SPELLED_OUT * units.total():
         raise ValueError(
             f"A vocabulary of {size:,} is too small for the {len(units):,} units that "
-            f"--tokenizer_type {kind} finds. Pass a larger --vocab_size, or choose shorter units."
+            f"--tokenizer_type {kind} finds. Pass a larger --vocab_size, shorter units or, for "
+            "a soft-masked genome, --lowercase."
         )
 
     tokenizer = Tokenizer(models.WordPiece(ids, unk_token="[UNK]", continuing_subword_prefix=""))
