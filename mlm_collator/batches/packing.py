@@ -37,7 +37,9 @@ class Frame(NamedTuple):
 
     @classmethod
     def of(cls, tokenizer: PreTrainedTokenizerBase) -> Frame:
-        encoded = tokenizer("a", return_special_tokens_mask=True)
+        # One that has no unknown token may fail on a word that it lacks.
+        probe = "a" if tokenizer.unk_token else tokenizer.mask_token or "a"
+        encoded = tokenizer(probe, return_special_tokens_mask=True)
         ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
         text = [index for index, special in enumerate(added) if not special]
         return cls(ids[: text[0]], ids[text[-1] + 1 :]) if text else cls(ids[:1], ids[1:])

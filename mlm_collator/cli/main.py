@@ -15,7 +15,7 @@ from typing import Any
 
 from ..checks import integer
 from ..corpus import files
-from ..corpus.formats import Reading
+from ..corpus.formats import FORMATS, Reading
 from .flags import add_masking_flags, check_writable, one_line_errors, print_any_text
 
 _MODEL = "A folder or a name on the Hub. It may be a peft adapter."
@@ -170,6 +170,7 @@ def _add_text_flags(parser: argparse.ArgumentParser, lines: int | None) -> None:
     parser.add_argument(
         "--lines", type=int, default=lines, help=f"Texts to read. Default: {lines or 'all'}."
     )
+    parser.add_argument("--format", choices=FORMATS, help="If the file's ending does not say it.")
     parser.add_argument("--encoding", default="utf-8", help="The file's encoding.")
     parser.add_argument("--text_column", help="The column that holds the text, in a table.")
     parser.add_argument("--separator", help='The character between cells, or "tab".')
@@ -186,7 +187,7 @@ def _add_text_flags(parser: argparse.ArgumentParser, lines: int | None) -> None:
 
 def _take_texts(flags: dict[str, Any]) -> list[str]:
     """Read the texts, and remove the flags that say how."""
-    names = ("encoding", "text_column", "separator", "quotes", "sample_by")
+    names = ("encoding", "text_column", "separator", "quotes", "sample_by", "format")
     reading, path, lines = Reading(*map(flags.pop, names)), flags.pop("file"), flags.pop("lines")
     limit = None if lines is None else integer("--lines", lines, 1)
     if not (texts := list(islice(_texts(path, reading), limit))):

@@ -9,6 +9,7 @@ from __future__ import annotations
 from pathlib import Path
 
 import torch
+from transformers.trainer_utils import has_length
 
 from .arguments import Job
 from .checkpoints.manager import CheckpointManager
@@ -26,7 +27,7 @@ def settle(job: Job, setup: Setup, manager: CheckpointManager, changed: set[str]
         saved = _saved_learning_rate(manager.checkpoint)
         default = recipe.learning_rate(job, manager.record, setup.model)
         args.learning_rate = default if saved is None else saved
-    if job.data.streaming and changed & {*DATA_FLAGS, CORPUS, "seed", "data_seed"}:
+    if not has_length(setup.corpus.train) and changed & {*DATA_FLAGS, CORPUS, "seed", "data_seed"}:
         args.ignore_data_skip = True  # the saved position is one in another stream
     if args.ddp_find_unused_parameters is None and config.model_type == "bert":
         # Looking for them costs time, and BERT has one only if its output layer is untied.
