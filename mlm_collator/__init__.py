@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .collators.span_corruption import SpanCorruptionCollator as SpanCorruptionCollator
     from .evaluation.compare import compare as compare
     from .evaluation.score import score as score
+    from .evaluation.task import evaluate_task as evaluate_task
     from .fast.install import fast_model as fast_model
     from .inspection.audit import audit as audit
     from .inspection.explain import explain as explain
@@ -32,6 +33,7 @@ _HOMES = {
     "MaskingCallback": "training.callback",
     "audit": "inspection.audit",
     "compare": "evaluation.compare",
+    "evaluate_task": "evaluation.task",
     "explain": "inspection.explain",
     "fast_model": "fast.install",
     "fast_dataset": "batches.arrow",

@@ -83,9 +83,24 @@ def mean_per_token(sums: Array, tokens: Array) -> Interval:
     for at in range(0, _RESAMPLES, 100):
         picks = rng.integers(count, size=(100, count))
         errors[at : at + 100] = sums[picks].sum(1) / tokens[picks].sum(1) - value
-    widening = (1 + 1.21 / (count - 1) + 1.8 / (count - 1) ** 2) * (count / (count - 1)) ** 0.5
-    margin = float(np.quantile(abs(errors), 0.95)) * widening
+    margin = float(np.quantile(abs(errors), 0.95)) * _student(count) * (count / (count - 1)) ** 0.5
     return Interval(value, value - margin, value + margin)
+
+
+def mean_over_seeds(values: Array) -> Interval:
+    """`values[seed]` has a metric on the test set, and then on each resample of its examples."""
+    own, resampled = values[:, 0], values[:, 1:].mean(0)
+    value, seeds = float(own.mean()), len(own)
+    if seeds < 2 or not len(resampled):
+        return Interval(value, -np.inf, np.inf)
+    by_seeds = _student(seeds) * own.std(ddof=1) / seeds**0.5
+    margin = 1.96 * float(np.hypot(by_seeds, resampled.std()))
+    return Interval(value, value - margin, value + margin)
+
+
+def _student(count: int) -> float:
+    """Student's 95% interval for so many values, over the normal one, to within 2%."""
+    return float(np.polyval([1.53, 1.3, 1.44, 1.21, 1], 1 / (count - 1)))
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

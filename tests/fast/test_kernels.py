@@ -103,6 +103,26 @@ def test_the_flash_operator_is_used_only_if_both_its_passes_agree(monkeypatch, f
     assert "logits at targets only" in savings
 
 
+@pytest.mark.slow
+@needs_transformers_5
+def test_the_flash_operator_and_the_loss_compile_with_the_model(monkeypatch):
+    monkeypatch.setattr(FlashAttention, "devices", ("cpu",))
+    graphs, (fast, ordinary) = [], twins(num_hidden_layers=1)
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch._dynamo.reset()
+    with stand_ins.flash_kernels():
+        with torch.autocast("cpu", torch.bfloat16):
+            losses = [m(**padded()).loss for m in (torch.compile(fast, backend=backend), ordinary)]
+        found, expected = map(flat_gradients, (fast, ordinary), losses)
+    assert (found - expected).norm() < 0.05 * expected.norm()
+    assert "_flash_attention_forward" in graphs[0]
+    assert "log_softmax" in graphs[-1]
+
+
 def flat_gradients(model, loss):
     return torch.cat([each.flatten() for each in gradients(model, loss).values()])
 

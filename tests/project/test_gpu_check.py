@@ -26,7 +26,8 @@ def test_it_passes_offline_with_no_cached_model(tmp_path):
 def test_a_part_that_fails_or_has_no_time_does_not_stop_the_others():
     printed = python(
         "from benchmarks.gpu_check.parts import run_together as run\n"
-        f"print(run([('none.a',), ('none.b',)], 'cpu', {time.monotonic() + 600}), run([('c',)], '', 0))"
+        f"failures = run([('none.a',), ('none.b',)], 'cpu', {time.monotonic() + 600})\n"
+        "print(failures, run([('c',)], 'cpu', 0))"
     )
     assert printed.strip() == "['FAILED: none.a', 'FAILED: none.b'] ['No time was left for c.']"
 

@@ -21,7 +21,7 @@ ALLOWED = {
     "collators": BELOW_COLLATORS,
     "fast": set(),
     "models": {"batches", "collators", "fast"},
-    "evaluation": BELOW_COLLATORS | {"collators", "fast", "models"},
+    "evaluation": BELOW_COLLATORS | {"collators", "fast", "models", "corpus"},
     "training": {"batches", "hub", "collators", "fast", "evaluation"},
     "corpus": {"vocabulary", "batches"},
     "cli": {"inspection", "collators", "models", "evaluation", "corpus"},
