@@ -23,7 +23,8 @@ _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _ADAMW_RMS = 0.2  # the size of an update, so that one rate serves both (Liu et al., 2025)
 
-_STACK = 2**26  # the most weights to update at once. BERT-base needs three stacks.
+# The most weights to update at once. BERT-base needs three stacks, and a CPU's must fit its cache.
+_STACK, _CPU_STACK = 2**26, 2**18
 _FUSING = ("cpu", "cuda")  # where AdamW is one kernel
 
 
@@ -157,12 +158,11 @@ def _stacks(matrices: list[Tensor]) -> list[list[Tensor]]:
     for matrix in matrices:
         if matrix.grad is not None:
             alike[matrix.shape, matrix.dtype, matrix.device].append(matrix)
-    return [
-        same[start : start + count]
-        for same in alike.values()
-        for count in [max(_STACK // same[0].numel(), 1)]
-        for start in range(0, len(same), count)
-    ]
+    stacks = []
+    for same in alike.values():
+        count = max((_CPU_STACK if same[0].is_cpu else _STACK) // same[0].numel(), 1)
+        stacks += [same[start : start + count] for start in range(0, len(same), count)]
+    return stacks
 
 
 def _orthogonalize(matrices: Tensor) -> Tensor:

@@ -63,7 +63,7 @@ def test_another_optimizers_state_is_refused():
 @needs_muon
 @pytest.mark.parametrize("stack", [2**26, 600])
 def test_in_float32_each_matrix_moves_as_under_torchs_muon(monkeypatch, stack):
-    monkeypatch.setattr("mlm_collator.models.muon._STACK", stack)
+    monkeypatch.setattr("mlm_collator.models.muon._CPU_STACK", stack)
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
     ours = muon_optimizer(tiny_model(), 1e-2, weight_decay=0.3)
     matrices = ours.param_groups[0]["params"]
