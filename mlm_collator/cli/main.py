@@ -19,7 +19,7 @@ from typing import Any
 
 from ..checks import integer
 from ..corpus import files
-from ..corpus.formats import Reading, fasta_cells
+from ..corpus.formats import FORMATS, Reading, fasta_cells
 from .flags import add_masking_flags, check_writable, one_line_errors, print_any_text
 from .tables import Table
 
@@ -249,6 +249,7 @@ def _add_text_flags(parser: argparse.ArgumentParser, lines: int | None) -> None:
     parser.add_argument(
         "--lines", type=int, default=lines, help=f"Texts to read. Default: {lines or 'all'}."
     )
+    parser.add_argument("--format", choices=FORMATS, help="If the file's ending does not say it.")
     parser.add_argument("--encoding", default="utf-8", help="The file's encoding.")
     parser.add_argument("--text_column", help="The column that holds the text, in a table.")
     parser.add_argument("--separator", help='The character between cells, or "tab".')
@@ -267,7 +268,7 @@ def _with_texts(
     file: Path, lines: int | None, context_column: str | None = None, **flags: Any
 ) -> dict[str, Any]:
     """The flags, with the texts in place of those that say how to read them."""
-    names = ("encoding", "text_column", "separator", "quotes", "sample_by")
+    names = ("encoding", "text_column", "separator", "quotes", "sample_by", "format")
     reading = Reading(*map(flags.pop, names))
     limit = None if lines is None else integer("--lines", lines, 1)
     if context_column:

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 from accelerate.utils import patch_environment
-from transformers import HfArgumentParser, TrainingArguments
+from transformers import HfArgumentParser, Trainer, TrainingArguments
+from transformers.integrations import get_available_reporting_integrations
 
 from .. import compat
 from ..checks import integer
@@ -190,6 +191,23 @@ def _check(job: Job) -> None:
                 raise ValueError(f"--{name} has no effect beside --{source}. Drop one of them.")
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
         integer(f"--{name}", getattr(job.training, name), 1)
+    _check_libraries(job.training)
+
+
+def _check_libraries(args: TrainingArguments) -> None:
+    """Trainer would find one missing only after the data is prepared."""
+    if args.report_to:
+        installed = get_available_reporting_integrations()
+        if missing := [name for name in args.report_to if name not in installed]:
+            raise ValueError(
+                f"--report_to {missing[0]} is not installed, or is unknown. Install its package, "
+                f"or choose among {['none', *installed]}."
+            )
+    try:
+        Trainer.get_optimizer_cls_and_kwargs(args)
+    except (ImportError, ValueError) as error:
+        if "install" in str(error):  # and not that this optimizer wants the model first
+            raise ValueError(f"--optim {args.optim.value} needs a package. {error}") from None
 
 
 def _training_values(given: dict[str, Any], data: DataArguments) -> dict[str, Any]:
@@ -204,7 +222,6 @@ def _training_values(given: dict[str, Any], data: DataArguments) -> dict[str, An
         "logging_steps": 0.02,
         "save_total_limit": 2,
         "report_to": "none",
-        "logging_nan_inf_filter": False,
         "use_cpu": on_cpu,
         "dataloader_pin_memory": not on_cpu,
         "dataloader_drop_last": given.get("torch_compile", False),  # a short batch would recompile
