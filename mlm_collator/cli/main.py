@@ -9,7 +9,6 @@ import argparse
 import csv
 import json
 import math
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -19,12 +18,11 @@ from typing import Any
 
 from ..checks import integer
 from ..corpus import files
-from ..corpus.formats import FORMATS, Reading, fasta_cells
+from ..corpus.formats import FORMATS, Reading
+from . import tables
 from .flags import add_masking_flags, check_writable, one_line_errors, print_any_text
-from .tables import Table
 
 _MODEL = "A folder or a name on the Hub. It may be a peft adapter."
-_VARIANT_COLUMNS = ("variant", "variants", "mutant", "mutation", "mutations")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -86,7 +84,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         help="A table with variants such as A46I or V5H:K33R, or one a line. Default: every "
         "single substitution.",
     )
-    mutations.add_argument("--column", help=f"Default: {' or '.join(_VARIANT_COLUMNS)}.")
+    mutations.add_argument("--column", help=f"Default: {' or '.join(tables.VARIANT_COLUMNS)}.")
     mutations.add_argument("--encoding", default="utf-8", help="The table's encoding.")
     mutations.add_argument("--output", type=Path, help="A new CSV file. Default: print it.")
 
@@ -175,39 +173,23 @@ def _mutations(
     check_writable(output)
     if output and output.exists():
         raise ValueError(f"{output} exists. Name a new file, or delete it.")
-    protein, table, wanted = _protein(sequence), None, None
-    if variants:
-        names = [column] if column else _VARIANT_COLUMNS
-        table = Table.read(variants, Reading(encoding), names)
-        if not table.rows:
-            raise ValueError(f"{variants} holds no variants.")
-        if not (table.header or column) and table.rows[0][0][1:2].isdigit():  # a plain list
-            table = table._replace(header=["variant"])
-        wanted = table.column(*names)
+    protein = tables.protein(sequence)
+    rows, wanted = tables.variants_in(variants, column, encoding) if variants else ([], None)
 
     from ..evaluation.mutations import score_mutations
     from ..models.loading import load_masked_lm, tokenizer_of
 
     loaded = tokenizer_of(tokenizer or model)
     result = score_mutations(load_masked_lm(model), loaded, protein, wanted, **options)
-    header, rows = table[1:] if table else (["variant"], [[each] for each in result.variants])
-    title = "score"
+    rows = rows or [{"variant": each} for each in result.variants]
+    header, title = [*dict.fromkeys(name for row in rows for name in row)], "score"
     while title in (name.strip().casefold() for name in header):  # such as a measured one
         title = f"model_{title}"
-    scored = ([*row, f"{value:.4f}"] for row, value in zip(rows, result.scores, strict=True))
     with output.open("x", encoding="utf-8") if output else nullcontext(sys.stdout) as file:
-        csv.writer(file, lineterminator="\n").writerows([[*header, title], *scored])
-
-
-def _protein(given: str) -> str:
-    """The sequence itself, or the one in the file that it names."""
-    if given.isalpha() and not os.path.exists(given):
-        return given
-    lines = Path(given).read_text(encoding="utf-8-sig").strip().splitlines()
-    records = list(fasta_cells(given, iter(lines))) if lines and lines[0][0] in ">;" else None
-    if records is not None and len(records) != 1:
-        raise ValueError(f"{given} holds {len(records):,} sequences. Give a file with one.")
-    return "".join(records or lines).removesuffix("*")  # the stop codon
+        writer = csv.DictWriter(file, [*header, title], lineterminator="\n")
+        writer.writeheader()
+        for row, value in zip(rows, result.scores, strict=True):
+            writer.writerow(row | {title: f"{value:.4f}"})
 
 
 def _compare(
@@ -272,9 +254,9 @@ def _with_texts(
     reading = Reading(*map(flags.pop, names))
     limit = None if lines is None else integer("--lines", lines, 1)
     if context_column:
-        table = Table.read(file, reading, [context_column])
-        flags["contexts"] = table.column(context_column)[:limit]
-        texts = table.column(reading.column or "text")[:limit]
+        records = list(islice(files.File(file, reading).records(), limit))
+        flags["contexts"] = tables.column(file, records, context_column)
+        texts = tables.column(file, records, reading.column or "text")
     else:
         texts = list(islice(_texts(file, reading), limit))
     if not texts:

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _ROW, _RATE = 128, 0.2  # the most tokens in a row of the sample, and the share that is masked
-_BATCH = 128  # masks
 # Tuned on multilingual BERT, moved to Arabic. A full step would follow the sample's noise.
 _BIAS_MASKS, _BIAS_STEP = 512, 0.6
 # Tuned on all-MiniLM-L6-v2, with English Wikipedia.
@@ -55,7 +54,7 @@ def _at_masks(
                 places = rng.choice(places, max(round(_RATE * len(places)), 1), replace=False)
                 ids = torch.tensor(row, dtype=torch.long, device=model.device)
                 targets.append(ids[places])
-                ids[places] = collator.vocabulary.mask_id
+                ids[places] = tokenizer.mask_token_id
                 output = encoder(input_ids=ids[None], return_dict=True)
                 states.append(output.last_hidden_state[0, places])
                 if (count := count - len(places)) <= 0:
@@ -81,8 +80,8 @@ def fit_bias(model: Any, tokenizer: PreTrainedTokenizerBase, sequences: Ragged) 
     if not (biases := [table for table in tables(model) if table.ndim == 1]):
         return
     masked = _at_masks(model, tokenizer, sequences, _BIAS_MASKS)
-    predicted = sum(masked.head(part).softmax(1).sum(0) for part in masked.states.split(_BATCH))
-    gap = masked.log_frequencies - torch.log(predicted / len(masked.states) + 1e-12)
+    predicted = masked.head(masked.states).softmax(1).mean(0)
+    gap = masked.log_frequencies - torch.log(predicted + 1e-12)
     for bias in biases:
         bias += _BIAS_STEP * gap
 

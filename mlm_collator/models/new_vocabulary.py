@@ -144,11 +144,11 @@ def start_from_company(
 ) -> None:
     """Move the rows of the `new` ids towards those that the `known` ones predict for them."""
     counts = Counts(sequences)
-    wanted = np.isin(counts.ids, new)
-    guides = np.isin(counts.ids, known) & (counts.counts >= _FEW)
+    ids, seen = torch.from_numpy(counts.ids), torch.from_numpy(counts.counts).float()[:, None]
+    wanted = torch.isin(ids, torch.tensor(new))
+    guides = torch.isin(ids, torch.tensor(known)) & (seen[:, 0] >= _FEW)
     if not (wanted.any() and guides.any()):
         return
-    seen = torch.from_numpy(counts.counts).float()[:, None]
     features = torch.cat([counts.vectors(_WIDTH), 0.1 * seen.log()], dim=1)
     features -= features[guides].mean(0)
     given = features[guides]
@@ -156,11 +156,11 @@ def start_from_company(
     share = _COMPANY * seen[wanted] / (seen[wanted] + _FEW)
     for table, axis in tables(model).items():
         rows = table.movedim(axis, 0)
-        own, others = (rows[counts.ids[each]].float().cpu() for each in (wanted, guides))
+        own, others = (rows[ids[each]].float().cpu() for each in (wanted, guides))
         flat = others.reshape(len(others), -1)
         predicted = flat.mean(0) + features[wanted] @ (solved @ flat)
         mixed = own.reshape(len(own), -1).lerp(predicted, share)
-        rows[counts.ids[wanted]] = mixed.reshape(own.shape).to(table)
+        rows[ids[wanted]] = mixed.reshape(own.shape).to(table)
 
 
 def _sample(texts: Any, tokenizer: PreTrainedTokenizerBase) -> Ragged:

@@ -121,8 +121,8 @@ def test_the_command_scans_by_default_and_spares_files(files, capsys):
     (files / "two.fa").write_text(">a\nMK\n>b\nMK\n")
     for words, cause in [
         ("p.fasta in.csv --output=in.csv", "in.csv exists"),
-        ("p.fasta in.csv", "0 columns named variant"),
-        ("two.fa", "holds 2 sequences"),
+        ("p.fasta in.csv", "no column named variant"),
+        ("two.fa", "must hold one sequence"),
     ]:
         with pytest.raises(SystemExit, match=cause):
             main(["mutations", "model", *words.split()])

@@ -13,7 +13,8 @@ from mlm_collator import MLMCollator, fast_model, replace_vocabulary
 from mlm_collator.models import head
 from mlm_collator.models.count_init import log_frequencies
 from mlm_collator.models.resizing import extend_positions
-from mlm_collator.pretrain.setup.tokenizer import train, wrap
+from mlm_collator.pretrain.setup.tokenizer import wrap
+from mlm_collator.pretrain.setup.tokenizer_types import train
 from mlm_collator.vocabulary.matching import match
 
 TEXTS = [*toy_text(200), "foxes, owls and frogs are running (كتاب)."]
@@ -53,6 +54,7 @@ def model_for(tokenizer, family="bert", **settings):
         ("t5", {"the": "▁the", "##ing": "ing", ",": ",", "[SEP]": "</s>", "[UNK]": "<unk>"}),
     ],
 )
+@pytest.mark.slow
 def test_tokens_match_however_a_words_start_is_marked(name, same):
     old, new = (
         load_tokenizer(name),

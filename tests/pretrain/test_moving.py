@@ -48,6 +48,7 @@ def save_base(family="bert", name="bert", folder="base", text=None):
         ("t5", "t5", "--objective=span_corruption"),
     ],
 )
+@pytest.mark.slow
 def test_a_tokenizer_of_the_models_own_kind_is_learned(family, name, flags, capsys):
     write_lines(Path("terms.txt"), ["foxowl"])
     _, old = save_base(family, name)
@@ -62,6 +63,7 @@ def test_a_tokenizer_of_the_models_own_kind_is_learned(family, name, flags, caps
     assert ("no verdict" in capsys.readouterr().out) == (family == "t5")
 
 
+@pytest.mark.slow
 def test_the_verdict_is_per_byte_against_the_model_as_it_was_and_outlasts_a_resume(capsys):
     model, old = save_base("roberta", "roberta")
     held = write_lines(Path("held.txt"), sorted(set(toy_text(8, seed=1)))).read_text().splitlines()
@@ -99,6 +101,7 @@ def test_two_ranks_move_to_one_vocabulary():
 
 
 @pytest.mark.parametrize(("family", "name"), [("bert", "bert"), ("roberta", "roberta")])
+@pytest.mark.slow
 def test_extended_positions_are_saved_and_trained(family, name):
     model, _ = save_base(family, name)
     flags, old = f"{ADAPT} --max_seq_length=600", model.base_model.embeddings.position_embeddings

@@ -72,8 +72,9 @@ def pretrained_model(
     if not job.model.trust_remote_code:
         _check_type(config.model_type, job)
     own = _own_tokenizer(name, config.vocab_size, original, hub)
+    missing: list[str] = []
     if rank or not job.do_train:
-        model, missing = load_complete(name, config=config, **_settings(job), **hub), []
+        model = load_complete(name, config=config, **_settings(job), **hub)
     else:
         model, missing = load_pretrained(name, config=config, **_settings(job), **hub)
     new_head, carried = _new_head(model, missing, job), Carried.read(name, model, **hub)
