@@ -187,6 +187,9 @@ def _check(job: Job) -> None:
         raise ValueError(f"--token_weights and --{also[0]} both set the weights. Drop one of them.")
     for source, settled in _SETTLED_BY.items():
         for name in settled:
+            is_learned = (source, name) == ("model_name_or_path", "vocab_size")
+            if is_learned and job.adaptation.new_vocabulary:
+                continue
             if getattr(job.model, source) and name in job.given:
                 raise ValueError(f"--{name} has no effect beside --{source}. Drop one of them.")
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):

@@ -137,7 +137,9 @@ class ModelArguments:
         "A new tokenizer's units: wordpiece, bpe, word, whitespace, character, smiles, or k-mers "
         "such as 6mer. Default: wordpiece, but character for sequences and smiles for molecules.",
     )
-    vocab_size: int | None = _flag(None, "A new tokenizer's most tokens. Default: 8,192.")
+    vocab_size: int | None = _flag(
+        None, "A new tokenizer's most tokens. Default: 8,192, or 16,000 with --new_vocabulary."
+    )
     lowercase: bool = _flag(True, "Whether a new tokenizer folds case. Default: in prose.")
     collator_name_or_path: str | None = _flag(None, "A saved collator; masking flags override it.")
     fast_model: bool = _flag(True, "Compute nothing at padding, and logits only at the targets.")

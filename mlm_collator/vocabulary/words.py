@@ -94,6 +94,9 @@ class Spellings:
         self._last[has_text & (self._last == SPACE)] = SOLO  # a trailing space closes a word
         self._is_fragment = self._tokens.reduce(np.logical_or, stray)
 
+    def as_bytes(self) -> list[bytes]:
+        return [row[:-1].tobytes() for row in Ragged(self._tokens.bounds, self._text).rows()]
+
     def word_begins(self, ids: Array, known: Array) -> Array:
         """Whether a word begins at each of the flat `ids`, given the beginnings `known` already."""
         first, last = self._first.take(ids), self._last.take(ids)

@@ -20,6 +20,7 @@ PROCESSES = "the number of processes"
 _FROM_THE_CHECKPOINT = {
     *(MODEL_FLAGS - {"dtype", "use_fast_tokenizer", "fast_model"}),
     "recipe",  # a flag of format 2
+    *("new_vocabulary", "extend_positions"),
     *("add_tokens", "lora_rank", "validation_split_percentage"),
     *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
     *("save_steps", "eval_steps", "logging_steps"),

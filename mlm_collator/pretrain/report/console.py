@@ -30,6 +30,7 @@ from ...vocabulary.ids import spelled
 # Trainer's remarks on a checkpoint that call for no action. The run makes its own checks of these.
 _NOISE = (
     "There were missing keys in the checkpoint",  # tied weights
+    "There were unexpected keys in the checkpoint",  # carried ones, such as a pooler
     "There seems not to be a single sample",  # a run that is resumed at its end
     "The best checkpoint",
     "Warning: The following arguments do not match",
