@@ -18,6 +18,19 @@ settings.register_profile("quick", max_examples=150, deadline=None, derandomize=
 settings.load_profile("quick")
 
 
+# These start processes throughout. Any other test that takes over three seconds has its own mark.
+SLOW = (
+    *("tests/pretrain/", "tests/project/test_install", "tests/project/test_notebooks"),
+    *("tests/hub/test_pushing", "tests/kernel/test_sanitized"),
+    *("tests/training/test_ranks", "tests/training/test_resume"),
+)
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith(SLOW):
+        item.add_marker("slow")
+
+
 @pytest.fixture
 def bert():
     return load_tokenizer("bert")

@@ -121,6 +121,7 @@ def test_pinning_keeps_the_guards(monkeypatch):
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.slow
 def test_workers_send_the_guards(context):
     collator, rows = KINDS["pad labels"]
     loader = DataLoader(
@@ -146,6 +147,7 @@ def test_a_stock_trainer_stops_before_any_update(tmp_path, kind, workers, action
 
 
 @pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.slow
 def test_compiled_models_are_right_or_refused_too(fast):
     if not fast and torch.__version__ < "2.7" and transformers.__version__ >= "5":
         pytest.skip("transformers' own masking code does not compile on this torch")
@@ -295,6 +297,7 @@ def test_with_fast_model_the_columns_that_guide_masking_reach_the_collator(tmp_p
         assert targets[:, 21:61:2].equal(targets[:, 22:61:2])
 
 
+@pytest.mark.slow
 def test_on_two_ranks(tmp_path):
     assert run([*launch_command(2), __file__, tmp_path]).stdout.count("right or refused") == 2
 

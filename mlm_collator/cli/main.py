@@ -1,4 +1,4 @@
-"""The `mlm-collator` command: `audit` (the default), `score`, `mutations` and `compare`.
+"""The `mlm-collator` command: `audit` (the default), `score`, `mutations`, `compare` and `task`.
 
 The libraries are imported late, so that --help and a mistyped path need not wait for them.
 """
@@ -102,6 +102,18 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     compare.add_argument("--batch_size", type=int, default=16, help="The texts in a batch.")
     compare.add_argument("--plot", type=Path, help="Also draw the result, as PNG, SVG or PDF.")
     add_masking_flags(compare)
+
+    task = add("task", _task)
+    task.add_argument("models", nargs="+", help=f"One or more. {_MODEL}")
+    task.add_argument("--train", required=True, help="Texts with a label, or tokens with tags.")
+    task.add_argument("--test", help="The same. Default: a fifth of each label is held out.")
+    task.add_argument("--examples_per_label", type=int, help="Train on the first so many of each.")
+    task.add_argument("--seeds", type=int, default=3, help="How often each model is fine-tuned.")
+    task.add_argument("--steps", type=int, help="Default: three epochs, and at least 300.")
+    task.add_argument("--learning_rates", type=float, nargs="+", help="Those to choose from.")
+    task.add_argument("--text_column", help="The column of the texts or tokens.")
+    task.add_argument("--label_column", help="The column of the labels or tags.")
+    task.add_argument("--encoding", default="utf-8", help="The files' encoding.")
     return parser, commands.choices
 
 
@@ -224,6 +236,14 @@ def _compare(
     print(report)
     if plot:
         report.plot().savefig(plot, dpi=120)
+
+
+def _task(*, models: list[str], train: str, test: str | None, **options: Any) -> None:
+    """Fine-tune models on a labelled task, and compare each with the first."""
+    from ..evaluation.task import evaluate_task
+
+    named = {name + " again" * models[:at].count(name): name for at, name in enumerate(models)}
+    print(evaluate_task(named, train, test, **options))
 
 
 def _add_text_flags(parser: argparse.ArgumentParser, lines: int | None) -> None:

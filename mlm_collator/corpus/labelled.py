@@ -79,8 +79,8 @@ def _column(
             break
     if len(found) != 1:
         raise ValueError(
-            f"Expected one column of {what} in {path}, which has {list(record)}. Name it with "
-            f"--{option}."
+            f"Expected one column of {what} in {path}, which has {list(record)}. Call it "
+            f"{usual[0].replace('|', ' or ')}, or name it with mlm-collator task --{option}."
         )
     return found[0]
 

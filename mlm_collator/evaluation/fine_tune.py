@@ -40,12 +40,12 @@ class Row(NamedTuple):
     labels: Sequence[int]
 
 
-def load_encoder(name: str) -> Any:
+def load_encoder(name: str, **hub: Any) -> Any:
     """From any checkpoint or adapter, whatever its head."""
-    if adapter_base(name):
+    if adapter_base(name, **hub):
         return encoder_of(load_masked_lm(name).merge_and_unload())
     with quiet_transformers():
-        model, report = AutoModel.from_pretrained(name, output_loading_info=True)
+        model, report = AutoModel.from_pretrained(name, output_loading_info=True, **hub)
     unused = ("pooler", "contact_head", "decoder")
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
         raise ValueError(
@@ -81,7 +81,8 @@ def encode(
     spell = cache(lambda word: pieces_of(word, tokenizer)[:room] or [tokenizer.unk_token_id])
     rows = []
     for words, tags in zip(texts, labels, strict=True):
-        ids, starts, first = [*opening], [], 0
+        starts: list[int] = []
+        ids, first = [*opening], 0
         for number, pieces in enumerate(map(spell, words)):
             if len(ids) + len(pieces) + len(closing) > limit:
                 rows.append(Row(ids + closing, starts, tags[first:number]))

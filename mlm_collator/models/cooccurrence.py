@@ -78,7 +78,8 @@ class Counts:
         basis = torch.randn(width * len(views), size + 16, generator=generator)
         for _ in range(4):  # subspace iteration
             weighted = emphasis * centred(basis)
-            basis = torch.linalg.qr(torch.cat([view @ weighted for view in flipped])).Q
+            product = torch.cat([view @ weighted for view in flipped])
+            basis = torch.linalg.qr(product + 1e-8 * basis).Q  # a low rank alone could give NaN
         projected = centred(basis)
         squares, axes = torch.linalg.eigh((emphasis * projected).T @ projected)
         squares, axes = squares.flip(0)[:size], axes.flip(1)[:, :size]

@@ -53,6 +53,7 @@ _INCIDENTAL = {
     *("output_dir", "resume_from_checkpoint", "overwrite_output_dir", "prepare_only", "token"),
     *("cache_dir", "overwrite_cache", "preprocessing_num_workers", "disable_tqdm", "log_level"),
     *("report_to", "run_name", "ddp_timeout", "save_total_limit", "local_rank", "push_to_hub"),
+    "task_file",
 }
 _PATHS = {"train_file", "validation_file", "dataset_name"}
 _TRAINING_NAMES = {flag.name for flag in fields(TrainingArguments) if flag.init}
@@ -179,6 +180,8 @@ def _check(job: Job) -> None:
             "Weights in float16 turn to NaN in training. Drop --dtype, and pass --fp16 to compute "
             "in float16."
         )
+    if job.adaptation.task_file and not job.do_train:
+        raise ValueError("--task_file judges a training run. For a model, use mlm-collator task.")
     if job.adaptation.lora_rank and not pretrained:
         raise ValueError("LoRA adapts a pretrained model. Add --model_name_or_path.")
     if "term_weight" in job.given and not job.adaptation.weight_terms:

@@ -183,8 +183,13 @@ class AdaptationArguments:
     early_stopping_patience: int | None = _flag(
         None, "Stop after this many evaluations with no gain, and keep the best checkpoint."
     )
+    task_file: list[str] | None = _flag(
+        None, "A labelled task's training file, and its test file if any, to judge the run by."
+    )
 
     def __post_init__(self) -> None:
+        if len(self.task_file or ()) > 2:
+            raise ValueError("--task_file takes a training file, and at most a test file after it.")
         for name in ("lora_rank", "early_stopping_patience"):
             if getattr(self, name) is not None:
                 integer(f"--{name}", getattr(self, name), 1)

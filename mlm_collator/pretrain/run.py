@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from ..evaluation.task import Task
 from ..training.trainer import MLMTrainer
 from . import callbacks, distributed
 from .arguments import Job, parse
 from .checkpoints import resume
 from .checkpoints.files import ADAPTER, CARD, PLOT
 from .checkpoints.manager import CheckpointManager, results_text, save_scores
-from .report import console, scores
+from .report import console, scores, task
 from .report.model_card import Results, model_card
 from .report.samples import samples
 from .report.scores import RunScores
@@ -25,7 +26,12 @@ from .settle import settle
 from .setup import lora, recipe
 from .setup.build import Setup, set_up
 from .setup.data import Data
+from .setup.model import restore_dropout
 from .trainer import RunTrainer, unweighted
+
+_ONLY_THE_LOSS = (
+    "This is about the masked loss alone, which need not help a task. --task_file measures that."
+)
 
 
 def run(argv: Sequence[str]) -> None:
@@ -39,8 +45,11 @@ def run(argv: Sequence[str]) -> None:
         elif job.do_train:
             distributed.check_launch(job)
             recipe.check_scheduler(job.training)
+            labelled = task.read(job)  # now, so that a fault in its files costs no work
             with CheckpointManager.claim(job) as manager:
                 _train(job, manager)
+                if labelled is not None:
+                    _judge(job, labelled, manager)
                 manager.finish()
         else:
             distributed.check_launch(job)
@@ -53,7 +62,7 @@ def _train(job: Job, manager: CheckpointManager) -> None:
     load_data = cache(partial(Data.load, job))
     manager.find_start(lambda each: resume.differences(each, load_data(each.data_version)))
     checkpoint, data = manager.checkpoint, load_data(manager.record.data_version)
-    manager.protect(data.paths)
+    manager.protect([*data.paths, *map(Path, job.adaptation.task_file or ())])
     manager.open_repository()
     if manager.is_finished:
         _say(job, f"This run is finished already. Its model is in {manager.path}.")
@@ -121,6 +130,7 @@ def _closing_scores(job: Job, setup: Setup, trainer: MLMTrainer) -> RunScores:
         result.change and result.change.token_table(5),
         job.do_train and callbacks.outcome(job.training, trainer.state),
         job.do_train and result.verdict(),
+        job.do_train and not job.adaptation.task_file and _ONLY_THE_LOSS,
     ]
     _say(job, "".join(f"\n{part}\n" for part in parts if part).removesuffix("\n"))
     return result
@@ -152,7 +162,16 @@ def _save_results(
         own = model_card(job, setup, facts, of_adapter=True)
         trainer.manager.save_adapter(trainer.write_model, partial(add_card, own))
         trainer.merge_adapter()
+    restore_dropout(trainer.model.config, trainer.manager.record.settings)
     trainer.manager.save_model(trainer.write_model, add_results)
+
+
+def _judge(job: Job, labelled: Task, manager: CheckpointManager) -> None:
+    """Fine-tune the saved model and its start on the task, on one rank."""
+    is_first = job.training.process_index == 0
+    (report,) = distributed.run_on(is_first, partial(task.judge, job, labelled, manager.path))
+    manager.add_results(task.flat(report))
+    _say(job, f"\n{report}")
 
 
 def _evaluate_only(job: Job) -> None:

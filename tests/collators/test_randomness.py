@@ -48,6 +48,7 @@ def masks(loader):
 
 @pytest.mark.parametrize("workers", LOADERS)
 @pytest.mark.parametrize(("seed", "dataset"), [(7, [ROW] * 4), (None, Repeats())])
+@pytest.mark.slow
 def test_alone_it_never_repeats_a_mask_and_a_run_repeats(workers, seed, dataset):
     def two_epochs():
         torch.manual_seed(0)

@@ -24,6 +24,7 @@ def rows(layout, texts):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.slow
 def test_lines_are_what_the_tokenizer_gives(name, side):
     tokenizer = load_tokenizer(name, truncation_side=side)
     assert rows(RowFormat(tokenizer, "packed", 9), TEXTS) == tokenizer(TEXTS)["input_ids"]

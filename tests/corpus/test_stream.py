@@ -90,6 +90,7 @@ def test_each_epoch_has_the_same_rows_in_another_order(path):
 
 
 @pytest.mark.parametrize("kind", ["lines", "blocks", "packed"])
+@pytest.mark.slow
 def test_a_resume_gives_the_same_rows_and_tokenizes_one_window_for_the_first(path, kind, tokenized):
     everything = list(rows_of(path, kind=kind))
     for taken in (0, 1, 56, 57, len(everything) - 1, len(everything)):

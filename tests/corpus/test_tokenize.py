@@ -37,6 +37,7 @@ def check(tokenizer, encoder, texts):
 
 
 @pytest.mark.parametrize("name", BY_WORD)
+@pytest.mark.slow
 def test_on_awkward_text(name):
     assert pair(name)[1]._by_word
     given(TEXTS)(lambda texts: check(*pair(name), texts))()

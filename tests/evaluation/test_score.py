@@ -42,6 +42,7 @@ def plain(model, tokenizer, text, within_word=False):
         ("modernbert", "modernbert"),
     ],
 )
+@pytest.mark.slow
 def test_each_token_scores_as_in_a_plain_loop(name, family, within_word):
     tokenizer = load_tokenizer(name)
     model = model_for(tokenizer, family, dropout=0.5)
@@ -157,6 +158,7 @@ def cased():
     return AutoModelForMaskedLM.from_pretrained(HUB_NAMES["bert-cased"]), tokenizer
 
 
+@pytest.mark.slow
 def test_the_published_figure(cased):
     scores = score(*cased, "Hello world!")
     assert scores.token_log_likelihoods[0] == pytest.approx([-6.127, -5.502, -0.782], abs=1e-3)

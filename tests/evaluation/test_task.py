@@ -57,7 +57,9 @@ def test_any_encoder_learns_an_easy_task_and_is_not_changed(family, rows):
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
     torch.manual_seed(0)
     model = (
-        T5ForConditionalGeneration(T5Config(vocab_size=100, **sizes)) if family == "t5" else tiny_model(family)
+        T5ForConditionalGeneration(T5Config(vocab_size=100, **sizes))
+        if family == "t5"
+        else tiny_model(family)
     )
     before, generator = weights(model), torch.get_rng_state()
     report = quickly({"model": (model, toy_tokenizer())}, jsonl(rows), steps=60)

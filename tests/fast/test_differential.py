@@ -155,6 +155,7 @@ def step(case, folder, seen):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_a_step_is_that_of_the_plain_model_or_is_refused(tmp_path, seed):
     case, seen = draw(seed), []
     if (message := refusal(case)) is not None:

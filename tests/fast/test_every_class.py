@@ -35,6 +35,7 @@ def own_result(model, batch):
 
 
 @pytest.mark.parametrize(("name", "kind"), zoo.classes("MASKED_LM", "PRETRAINING").items())
+@pytest.mark.slow
 def test_the_models_own_loss_and_gradients_or_a_refusal(tmp_path, name, kind):
     model = built(name, kind)
     rows = zoo.rows(model)

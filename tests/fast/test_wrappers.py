@@ -114,6 +114,7 @@ def test_accelerates_mixed_precision_goes_on_and_comes_off(request, order):
 
 @needs_transformers_5
 @pytest.mark.parametrize("family", ["bert", "modernbert"])
+@pytest.mark.slow
 def test_compiled_the_model_is_one_graph_and_the_loss_another_that_other_lengths_reuse(family):
     torch._dynamo.reset()
     fast, ordinary = twins(family)
@@ -213,6 +214,7 @@ def test_any_loop_learns_from_padded_or_packed_rows_what_it_ordinarily_learns(lo
         torch.testing.assert_close(weights(fast), weights(ordinary), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_ddp_with_a_rank_that_has_no_padding_and_then_no_target():
     result = run([*launch_command(2), Path(__file__).with_name("ddp_script.py")])
     assert result.stdout.count("same gradients") == 2

@@ -119,3 +119,10 @@ def test_what_it_does_not_know_is_refused():
         with pytest.raises(ValueError, match=cause):
             start_from_counts(model, toy_collator(), rows)
         assert weights(model).equal(before)
+
+
+@pytest.mark.parametrize("tokens", [100, 1500])
+def test_rows_of_one_token_each_give_a_finite_start(tokens):
+    model = tiny_model(vocab_size=tokens, hidden_size=128, num_attention_heads=4)
+    start_from_counts(model, toy_collator(tokens), [[2, id, 3] for id in range(4, tokens)])
+    assert all(weight.isfinite().all() for weight in model.parameters())

@@ -168,7 +168,6 @@ def test_a_run_at_rate_0_gives_back_the_whole_model(name, recwarn):
         assert_nothing_is_lost("base", "out/checkpoint-1", ())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kinds", "flags"),
     [
@@ -241,7 +240,6 @@ def test_a_missing_head_is_tied_and_fitted_and_gets_no_verdict(tied, capsys):
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
-@pytest.mark.slow
 def test_a_resume_needs_no_starting_model_to_keep_its_parts(capsys):
     sentence_encoder()
     flags, vectors = (
@@ -257,7 +255,6 @@ def test_a_resume_needs_no_starting_model_to_keep_its_parts(capsys):
     assert capsys.readouterr().out.count("do not tell whether") == 2
 
 
-@pytest.mark.slow
 def test_a_modules_folder_is_replaced_only_if_a_run_wrote_all_of_it():
     sentence_encoder()
     train(STILL)

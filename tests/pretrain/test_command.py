@@ -23,7 +23,6 @@ from support import (
     write_lines,
 )
 from transformers import AutoModelForMaskedLM, AutoTokenizer, pipeline
-from transformers.models.bert.modeling_bert import BertOnlyMLMHead
 
 from mlm_collator import MLMCollator
 from mlm_collator.corpus import builtin
@@ -158,16 +157,20 @@ def test_modernbert_with_accumulation_and_smoothing(batches):
 
 
 def test_no_fast_model_computes_every_logit_for_the_same_result(monkeypatch):
-    shapes, forward = [], BertOnlyMLMHead.forward
-    monkeypatch.setattr(
-        BertOnlyMLMHead, "forward", lambda h, x: shapes.append(x.shape) or forward(h, x)
-    )
-    fast = train(TEXT)
-    assert (8, 24, 128) not in shapes
-    assert train(f"{TEXT} --no_fast_model", "plain")["eval_loss"] == pytest.approx(
-        fast["eval_loss"], 1e-4
-    )
-    assert shapes.count((8, 24, 128)) == 3
+    def seen(flags, out):
+        rows, linear = [], torch.nn.functional.linear
+
+        def noting(states, weight, bias=None):
+            rows.extend([states.shape[:-1]] * (len(weight) == len(toy_tokenizer())))
+            return linear(states, weight, bias)
+
+        with monkeypatch.context() as patch:  # a hook would turn the savings off
+            patch.setattr(torch.nn.functional, "linear", noting)
+            return train(f"{TEXT} {flags}", out)["eval_loss"], rows.count((8, 24))
+
+    (fast, whole_batches), plain = seen("", "out"), seen("--no_fast_model", "plain")
+    assert whole_batches == 0
+    assert plain == (pytest.approx(fast, 1e-4), 3)
 
 
 def test_a_named_configuration_with_overrides():

@@ -126,7 +126,6 @@ def genes():
     return datasets.Dataset.from_dict({"input_ids": rows, "length": [20] * 80})
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--streaming --packing"])
 def test_token_ids_give_one_run_from_a_folder_or_a_file(genes, flags):
     genes.save_to_disk("saved")

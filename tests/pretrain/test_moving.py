@@ -48,7 +48,6 @@ def save_base(family="bert", name="bert", folder="base", text=None):
         ("t5", "t5", "--objective=span_corruption"),
     ],
 )
-@pytest.mark.slow
 def test_a_tokenizer_of_the_models_own_kind_is_learned(family, name, flags, capsys):
     write_lines(Path("terms.txt"), ["foxowl"])
     _, old = save_base(family, name)
@@ -63,7 +62,6 @@ def test_a_tokenizer_of_the_models_own_kind_is_learned(family, name, flags, caps
     assert ("no verdict" in capsys.readouterr().out) == (family == "t5")
 
 
-@pytest.mark.slow
 def test_the_verdict_is_per_byte_against_the_model_as_it_was_and_outlasts_a_resume(capsys):
     model, old = save_base("roberta", "roberta")
     held = write_lines(Path("held.txt"), sorted(set(toy_text(8, seed=1)))).read_text().splitlines()
@@ -90,7 +88,6 @@ def test_held_out_text_is_not_learned_and_text_that_was_unknown_gives_no_verdict
     assert "quagga" not in AutoTokenizer.from_pretrained("out").get_vocab()
 
 
-@pytest.mark.slow
 def test_two_ranks_move_to_one_vocabulary():
     save_base()
     printed = finish(f"{MOVE} --extend_positions --max_seq_length=140", ranks=2)
@@ -101,7 +98,6 @@ def test_two_ranks_move_to_one_vocabulary():
 
 
 @pytest.mark.parametrize(("family", "name"), [("bert", "bert"), ("roberta", "roberta")])
-@pytest.mark.slow
 def test_extended_positions_are_saved_and_trained(family, name):
     model, _ = save_base(family, name)
     flags, old = f"{ADAPT} --max_seq_length=600", model.base_model.embeddings.position_embeddings

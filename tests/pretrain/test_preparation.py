@@ -156,7 +156,6 @@ def test_weights_set_each_sources_share_of_the_rows(flags, weights, share):
     assert len(set(map(tuple, taken))) == (40 if share else 20)
 
 
-@pytest.mark.slow
 def test_a_tiny_weight_for_a_large_source_costs_no_memory_and_the_run_resumes():
     write_lines(Path("a.txt"), [f"the fox{' runs' * (n % 20)}" for n in range(400)])
     write_lines(Path("b.txt"), [f"the owl{' sits' * (n % 20)}" for n in range(400)])

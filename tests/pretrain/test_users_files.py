@@ -164,6 +164,15 @@ def test_evaluating_keeps_every_earlier_score(capsys):
     assert saved("eval_results-1", "scores")["eval_loss"] == other["eval_loss"]
 
 
+def test_a_run_with_no_scores_gets_those_of_its_first_evaluation():
+    trained = train(f"{TEXT} --do_train")
+    evaluate = "--model_name_or_path=out --do_eval --validation_file"
+    scored = train(f"{evaluate} text.txt")
+    assert scored == trained | saved("eval_results-1") != trained
+    write_lines(Path("other.txt"), toy_text(40, seed=1))
+    assert train(f"{evaluate} other.txt") == scored
+
+
 def edit(path):
     """In its last line, so that neither its size nor its opening changes."""
     text = Path(path).read_text()

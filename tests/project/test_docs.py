@@ -25,6 +25,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") and p != "hub.md"])
+@pytest.mark.slow
 def test_the_examples_run(page, tmp_path, monkeypatch):
     code = blocks(page, "python")
     for nickname, name in HUB_NAMES.items():
@@ -34,6 +35,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     exec(code, {})
 
 
+@pytest.mark.slow
 def test_the_hub_example_publishes_to_a_loopback_server(tmp_path):
     pytest.importorskip("huggingface_hub", "1", "older clients check cards against the real Hub")
     with serve() as hub:

@@ -31,6 +31,7 @@ def fresh_compiler(monkeypatch):
         ({}, True),
     ],
 )
+@pytest.mark.slow
 def test_compiled_training_reuses_its_graphs_and_learns_the_same(
     tmp_path, fresh_compiler, options, packed
 ):

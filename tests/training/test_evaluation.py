@@ -49,6 +49,7 @@ def expected():
     ],
 )
 @pytest.mark.parametrize("form", ["list", "dataset", "stream"])
+@pytest.mark.slow
 def test_one_model_has_one_score(tmp_path, expected, options, settings, form):
     rows = ROWS if form == "list" else datasets.Dataset.from_list(ROWS)
     rows = rows.to_iterable_dataset(2) if form == "stream" else rows

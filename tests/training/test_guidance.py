@@ -29,6 +29,7 @@ def record_labels(trainer):
         ("phases", {0: 0.3, 0.4: 0.05, 0.8: 0.1}, [30, 30, 5, 5, 10]),
     ],
 )
+@pytest.mark.slow
 def test_the_rate_follows_the_step_and_is_logged(tmp_path, workers, kind, schedule, counts):
     collator = toy_collator(rate_schedule=schedule, rate_schedule_type=kind)
     settings = {"max_steps": 5, "gradient_accumulation_steps": 2, "logging_steps": 1}
@@ -45,6 +46,7 @@ def test_the_rate_follows_the_step_and_is_logged(tmp_path, workers, kind, schedu
 
 
 @pytest.mark.parametrize(("stock", "workers"), [(False, 0), (False, 2), (True, 0)])
+@pytest.mark.slow
 def test_a_rate_that_a_callback_sets_is_followed(tmp_path, stock, workers):
     class Silence(TrainerCallback):
         def on_epoch_end(self, *args, **kwargs):
@@ -69,6 +71,7 @@ def test_outside_mlm_trainer_a_schedule_is_refused():
 
 @pytest.mark.parametrize("form", ["list", "dataset", "stream"])
 @pytest.mark.parametrize("schedule", [None, {0: 0.15}])
+@pytest.mark.slow
 def test_the_users_columns_reach_the_collator(tmp_path, form, schedule):
     guide = {
         "special_tokens_mask": [1] * 11 + [0] * 51,

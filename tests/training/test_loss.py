@@ -38,6 +38,7 @@ def test_loss_and_gradients_equal_the_ordinary_ones(tmp_path, family, fast):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_checkpoints_load_in_plain_transformers(tmp_path, family):
     trainer = toy_trainer(
         tmp_path, tiny_model(family), max_steps=2, save_strategy="steps", save_steps=2
@@ -52,6 +53,7 @@ def test_checkpoints_load_in_plain_transformers(tmp_path, family):
 @pytest.mark.parametrize("family", ["bert", "modernbert", "albert"])
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize(("accumulation", "label_pad"), [(1, -100), (4, -100), (4, "pad")])
+@pytest.mark.slow
 def test_a_step_is_the_mean_over_all_its_targets(
     tmp_path, family, smoothing, accumulation, label_pad
 ):
@@ -86,6 +88,7 @@ def test_no_target_gives_a_finite_loss_and_no_update(tmp_path, family):
     assert trainer.evaluate()["eval_loss"] == 0
 
 
+@pytest.mark.slow
 def test_a_models_own_loss_and_a_users_loss_function_are_used(tmp_path):
     class Penalised(BertForMaskedLM):
         def forward(self, input_ids, attention_mask, labels=None):
@@ -114,6 +117,7 @@ def test_a_models_own_loss_and_a_users_loss_function_are_used(tmp_path):
         (MLMTrainer, DataCollatorForLanguageModeling),
     ],
 )
+@pytest.mark.slow
 def test_either_half_works_with_the_stock_other(tmp_path, bert, trainer_class, make):
     rows = [dict(bert("unbelievably broken kettles " * n)) for n in range(1, 9)]
     args = training_arguments(tmp_path, max_steps=25, learning_rate=2e-2)

@@ -77,6 +77,7 @@ def one_step_trainer(folder, name, rows, accumulation, extra=None, **settings):
 
 @pytest.mark.parametrize(("fast", "smoothing"), [(True, 0), (True, 0.1), (False, 0), (False, 0.1)])
 @pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.slow
 def test_an_accumulated_step_is_that_of_the_whole_batch(tmp_path, name, fast, smoothing):
     extra = {"fast_model": fast}
     trainer = one_step_trainer(tmp_path, name, 4, 4, extra, label_smoothing_factor=smoothing)
@@ -86,6 +87,7 @@ def test_an_accumulated_step_is_that_of_the_whole_batch(tmp_path, name, fast, sm
     )
 
 
+@pytest.mark.slow
 def test_two_ranks_give_that_step_and_that_bound_too(tmp_path):
     run([*launch_command(2), __file__, tmp_path])
     torch.testing.assert_close(torch.load(tmp_path / "weights.pt"), after_one_step("diffusion"))
@@ -111,6 +113,7 @@ def test_evaluation_reports_the_whole_loss_and_its_perplexity(tmp_path, name, si
 
 
 @pytest.mark.parametrize("name", ["diffusion", "t5"])
+@pytest.mark.slow
 def test_a_resume_is_exact_and_the_checkpoint_holds_the_collator(tmp_path, name):
     def trained(resume=None):
         build, collator = SETUPS[name]

@@ -81,6 +81,7 @@ def decoder():
 
 
 @pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.slow
 def test_a_decoder_has_its_own_loss_and_metrics_that_follow_its_shift(tmp_path, decoder, fast):
     model, collator, rows = decoder
     batch = collator.fixed()(rows)
@@ -97,6 +98,7 @@ def test_a_decoder_has_its_own_loss_and_metrics_that_follow_its_shift(tmp_path, 
 
 
 @pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.slow
 def test_smoothing_keeps_a_decoders_shift(tmp_path, decoder, fast):
     model, collator, rows = decoder
     model, batch = copy.deepcopy(model), collator.fixed()(rows)
@@ -121,6 +123,7 @@ def two_heads(kind, family, column):
         (BertForPreTraining, "bert", "next_sentence_label"),
     ],
 )
+@pytest.mark.slow
 def test_a_second_head_counts_as_in_a_stock_trainer(tmp_path, case):
     model, rows = two_heads(*case)
     arguments = training_arguments(tmp_path, per_device_eval_batch_size=12)
@@ -211,6 +214,7 @@ def test_replicas_keep_the_models_own_loss_and_weigh_by_their_targets(tmp_path):
 
 
 @pytest.mark.parametrize("own", [None, lambda _: {"accuracy": 0.25, "mine": 2}])
+@pytest.mark.slow
 def test_a_search_minimises_the_loss_or_as_in_trainer_the_users_metrics(tmp_path, own):
     pytest.importorskip("optuna")
     arguments = training_arguments(tmp_path, max_steps=1)

@@ -25,6 +25,7 @@ def logits_at_targets(trainer, dataset):
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("family", ["bert", "roberta", "modernbert"])
 @pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.slow
 def test_packed_logits_equal_unpacked_ones(tmp_path, family, attention, fast):
     model = tiny_model(family, attention, initializer_range=0.5)
     trainer = toy_trainer(tmp_path, model, extra={"fast_model": fast})
@@ -40,6 +41,7 @@ def test_packed_logits_equal_unpacked_ones(tmp_path, family, attention, fast):
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta"])
+@pytest.mark.slow
 def test_a_packed_step_equals_an_unpacked_one(tmp_path, family):
     settings = {
         "max_steps": 1,
@@ -80,6 +82,7 @@ class IgnoresThePositions(BertForMaskedLM):
         (lambda: tiny_model("esm"), "the model raises"),
     ],
 )
+@pytest.mark.slow
 def test_a_model_that_would_mix_sequences_is_refused(tmp_path, make, reason):
     with pytest.raises(ValueError, match=f"cannot train on packed rows.*{reason}"):
         toy_trainer(tmp_path, make(), rows=PACKED, extra={"fast_model": False}).train()

@@ -35,6 +35,7 @@ def resumed_like(whole, stream, folder, step, **settings):
     assert weights(resumed.model).equal(weights(whole.model))
 
 
+@pytest.mark.slow
 def test_a_resume_maps_a_bounded_number_of_rows_again(tmp_path):
     read = []
     whole = trainer_on(counted_stream(read), tmp_path)
@@ -46,6 +47,7 @@ def test_a_resume_maps_a_bounded_number_of_rows_again(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.slow
 def test_workers_carry_on_in_their_turn(tmp_path, monkeypatch):
     monkeypatch.setattr(stream_position, "_CHECKED", 8)
     workers = {"dataloader_num_workers": 3, "max_steps": 28, "save_steps": 7}
@@ -55,6 +57,7 @@ def test_workers_carry_on_in_their_turn(tmp_path, monkeypatch):
         resumed_like(whole, counted_stream([]), tmp_path, step, **workers)
 
 
+@pytest.mark.slow
 def test_a_shuffle_buffer_is_found_out_and_replayed(tmp_path):
     stream = counted_stream([]).shuffle(0, buffer_size=30)
     whole = trainer_on(stream, tmp_path)
@@ -73,6 +76,7 @@ def test_other_readers_start_the_next_pass_and_say_so(tmp_path):
     assert not resumed.args.ignore_data_skip
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_notes_no_place_is_replayed(tmp_path, monkeypatch):
     """As those of version 0.1 are."""
     whole = trainer_on(counted_stream([]), tmp_path)

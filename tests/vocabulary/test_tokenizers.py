@@ -40,6 +40,7 @@ def test_so_does_a_padding_token_set_later():
 
 
 @pytest.mark.parametrize("name", ["bert", "roberta", "modernbert", "xlm-r"])
+@pytest.mark.slow
 def test_offsets_keep_a_word_whole_across_an_added_token(name):
     tokenizer = own_copy(name)
     tokenizer.add_tokens(["guanaco"])

@@ -25,6 +25,7 @@ ALL = ["bert", "mbert", "roberta", "modernbert", "xlm-r"]
 
 
 @pytest.mark.parametrize("name", ALL)
+@pytest.mark.slow
 def test_pieces_join_and_punctuation_stands_alone(name):
     assert units(name, "(really) unbelievably broken.") == [
         "(", "really", ")", "unbelievably", "broken", ".",
@@ -44,6 +45,7 @@ def test_the_space_before_an_unknown_emoji_is_no_word():
 
 @pytest.mark.parametrize("name", ["mbert", "roberta", "modernbert", "xlm-r"])
 @pytest.mark.parametrize("text", ["كَتَبَ الوَلَدُ", "हिन्दी भाषा", "Größenwahn привет"])
+@pytest.mark.slow
 def test_marks_and_bytes_stay_with_their_word(name, text):
     assert units(name, text) == text.split()
 
@@ -67,6 +69,7 @@ def test_unspaced_scripts_are_not_one_word(name, text):
         for file in ("ar_valid.txt", "zh_pud.txt")
     ],
 )
+@pytest.mark.slow
 def test_real_text_keeps_the_rate_and_the_split(name, file):
     tokenizer = load_tokenizer(name)
     rows = tokenizer(corpus_lines(file, 1000), truncation=True, max_length=256)["input_ids"]

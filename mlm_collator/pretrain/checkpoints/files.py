@@ -14,6 +14,7 @@ from .record import RECORD, STATE, Record, step_of
 
 ADAPTER, CARD, PLOT, ARGUMENTS = "adapter", "README.md", "loss.png", "training_args.bin"
 RESULTS = tuple(f"{kind}_results.json" for kind in ("train", "eval", "all"))
+ALL_RESULTS = RESULTS[-1]
 FURTHER_RESULTS = "eval_results-{}.json"
 CARD_SIGN = (
     "<!-- Written by mlm_collator. Remove this line, and no later run replaces the card. -->"

@@ -299,6 +299,11 @@ class CheckpointManager:
 
         self._stage(_MODEL, write, finish, commit)
 
+    def add_results(self, results: dict[str, float]) -> None:
+        """To those of the finished model."""
+        if self._writes:
+            _add_results(self.path / files.ALL_RESULTS, results)
+
     def _save_folder(self, name: str, write: Write, complete: Write) -> None:
         def commit(staged: Path) -> None:
             self._check_free([self.path / name])
@@ -389,17 +394,25 @@ def save_scores(job: Job, results: dict[str, Any]) -> Path | None:
     folder, text = Path(job.training.output_dir), results_text(results)
     names = (folder / files.FURTHER_RESULTS.format(number) for number in count(1))
     spare = next(path for path in names if not os.path.lexists(path))
-    own, combined = folder / "eval_results.json", folder / "all_results.json"
+    own, combined = folder / "eval_results.json", folder / files.ALL_RESULTS
     earlier = [path.read_bytes() if path.exists() else None for path in (own, combined)]
     # An earlier evaluation leaves two equal files. Anything else is a training run's or the user's.
     if earlier[0] != earlier[1] or checkpoints(folder) or (folder / _WORKSPACE).exists():
         spare.write_text(text)
+        is_runs = earlier[1] and combined.name in Record.read(folder).names
+        if is_runs and "eval_loss" not in json.loads(combined.read_bytes()):  # it has no scores yet
+            _add_results(combined, results)
         return spare
     if own.exists():
         own.rename(spare)
     for path in (own, combined):
         path.write_text(text)
     return own
+
+
+def _add_results(file: Path, results: dict[str, Any]) -> None:
+    earlier = json.loads(file.read_bytes()) if file.exists() else {}
+    file.write_text(results_text(earlier | results))
 
 
 def results_text(results: dict[str, Any]) -> str:

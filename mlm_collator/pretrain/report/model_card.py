@@ -121,6 +121,7 @@ def _recipe(job: Job, setup: Setup, results: Results) -> dict[str, Any]:
 def _scores(job: Job, scores: RunScores) -> str:
     rows = "the training text" if job.data.evaluates_on_training_text else "held-out rows"
     method = f"On {rows}, with fixed and unweighted masks. Losses are in nats."
+    method += " They do not tell how the model does on a task."
     by_name = {public_name(name): each for name, each in scores.by_source.items()}
     by_source = by_name if len(by_name) == len(scores.by_source) else {}
     table = replace(scores, by_source=by_source).table("this model")

@@ -81,14 +81,14 @@ class RunScores:
         named |= {f"eval_{name}": scores for name, scores in self.by_source.items()}
         if self.change is not None:
             loss, accuracy = self.change.loss, self.change.accuracy
-            margins = _margins(loss=loss, accuracy=accuracy)
-            named["change"] = {"loss": loss.value, "accuracy": accuracy.value} | margins
+            widths = margins(loss=loss, accuracy=accuracy)
+            named["change"] = {"loss": loss.value, "accuracy": accuracy.value} | widths
         if (pair := self.per_byte) is not None:
             named["per_byte"] = {
                 "start_loss": pair.first.loss.value,
                 "loss": pair.second.loss.value,
             }
-            named["per_byte_change"] = {"loss": pair.loss.value} | _margins(loss=pair.loss)
+            named["per_byte_change"] = {"loss": pair.loss.value} | margins(loss=pair.loss)
         return {
             f"{prefix}_{name}": value
             for prefix, scores in named.items()
@@ -98,11 +98,11 @@ class RunScores:
 
 def evaluate(trainer: MLMTrainer, rows: object = None, prefix: str = "eval") -> dict[str, float]:
     metrics = trainer.evaluate(rows, metric_key_prefix=prefix)
-    margins = {} if trainer.measurement is None else _margins(loss=trainer.measurement.loss)
-    return {name.removeprefix(f"{prefix}_"): value for name, value in metrics.items()} | margins
+    widths = {} if trainer.measurement is None else margins(loss=trainer.measurement.loss)
+    return {name.removeprefix(f"{prefix}_"): value for name, value in metrics.items()} | widths
 
 
-def _margins(**intervals: Interval) -> dict[str, float]:
+def margins(**intervals: Interval) -> dict[str, float]:
     """The margins of these intervals. With a handful of rows there are none."""
     return {f"{name}_margin": i.margin for name, i in intervals.items() if math.isfinite(i.margin)}
 

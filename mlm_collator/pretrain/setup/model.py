@@ -28,8 +28,11 @@ from ...models.loading import (
 )
 from ..arguments import Job
 from ..checkpoints.carried import Carried
-from ..flags import MODEL_SIZES
+from ..flags import MODEL_SIZES, ModelArguments
 from . import lora
+
+# Such small models underfit in pretraining, and on a CPU dropout would take a fifth of their time.
+_WITHOUT_DROPOUT = ("tiny", "mini")
 
 
 class Loaded(NamedTuple):
@@ -157,9 +160,25 @@ def new_config(job: Job, length: int) -> PretrainedConfig:
         return AutoConfig.from_pretrained(arguments.config_name, **hub)
     model_type = arguments.model_type or job.objective.model_types[0]
     _check_type(model_type, job)
-    # Such small models underfit, and on a CPU dropout would take a fifth of their time.
-    size = arguments.model_size
-    return _sized_config(model_type, size, length, drops_out=size not in ("tiny", "mini"))
+    return _sized_config(model_type, arguments.model_size, length)
+
+
+def restore_dropout(config: PretrainedConfig, flags: dict[str, Any]) -> None:
+    """Give a small new model its architecture's dropout, with which it fine-tunes better."""
+    is_new = not (flags.get("model_name_or_path") or flags.get("config_name"))
+    if is_new and flags.get("model_size", ModelArguments.model_size) in _WITHOUT_DROPOUT:
+        usual, overrides = type(config)(), flags.get("config_overrides") or ""
+        for name in _no_dropout(config.model_type):
+            if hasattr(usual, name) and name not in overrides:
+                setattr(config, name, getattr(config, name) or getattr(usual, name))
+
+
+def _no_dropout(model_type: str) -> dict[str, float]:
+    if model_type in ("t5", "mt5"):
+        return {"dropout_rate": 0.0}
+    if model_type in ("bart", "mbart"):
+        return {"dropout": 0.0}
+    return {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
 
 def _check_type(model_type: str, job: Job) -> None:
@@ -200,23 +219,22 @@ def _from_config(config: PretrainedConfig, job: Job) -> PreTrainedModel:
     )
 
 
-def _sized_config(model_type: str, size: str, length: int, *, drops_out: bool) -> PretrainedConfig:
+def _sized_config(model_type: str, size: str, length: int) -> PretrainedConfig:
     layers, width, heads = MODEL_SIZES[size]
-    dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    dropout = _no_dropout(model_type) if size in _WITHOUT_DROPOUT else {}
     sizes: dict[str, Any] = {"num_hidden_layers": layers, "num_attention_heads": heads}
     sizes["max_position_embeddings"] = max(512, length) + (0 if model_type == "bert" else 2)
     if model_type in ("t5", "mt5"):
         sizes = {"num_layers": layers, "num_heads": heads, "d_model": width, "d_ff": 4 * width}
-        sizes, dropout = sizes | {"d_kv": width // heads}, {"dropout_rate": 0.0}
+        sizes["d_kv"] = width // heads
     elif model_type in ("bart", "mbart"):
         each = {"layers": layers, "attention_heads": heads, "ffn_dim": 4 * width}
         sizes = {f"{half}_{name}": each[name] for half in ("encoder", "decoder") for name in each}
         sizes |= {"d_model": width, "max_position_embeddings": max(512, length)}
-        dropout = {"dropout": 0.0}
     else:
         sizes |= {"hidden_size": width, "intermediate_size": 4 * width}
     try:
-        return AutoConfig.for_model(model_type, **sizes, **{} if drops_out else dropout)
+        return AutoConfig.for_model(model_type, **sizes, **dropout)
     except Exception as error:  # each architecture has checks, and kinds of error, of its own
         raise ValueError(
             f"--model_type {model_type} cannot be sized by layers, width and heads ({error}). "
