@@ -54,7 +54,14 @@ def read(*files, **options):
 @pytest.mark.parametrize("family", ["bert", "roberta", "modernbert", "t5"])
 @pytest.mark.parametrize("rows", [ROWS, TAGGED], ids=["labels", "tags"])
 def test_any_encoder_learns_an_easy_task_and_is_not_changed(family, rows):
-    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    sizes = {
+        "d_model": 16,
+        "d_kv": 8,
+        "d_ff": 32,
+        "num_layers": 1,
+        "num_heads": 2,
+        "dropout_rate": 0.0,
+    }
     torch.manual_seed(0)
     model = (
         T5ForConditionalGeneration(T5Config(vocab_size=100, **sizes))

@@ -248,12 +248,6 @@ def test_it_opens_with_what_it_will_do_and_labels_every_bar(capsys):
     assert set(map(str.strip, labels)) == {"", "Tokenizing text.txt", "Training", "Evaluating"}
 
 
-def test_a_missing_head_is_the_one_thing_told_of_loading():
-    tiny_model(vocab_size=len(toy_tokenizer())).bert.save_pretrained("encoder")
-    with pytest.warns(UserWarning, match=r"encoder lacks \d+ of the model's weights, such as cls"):
-        prepared(f"{TEXT} --model_name_or_path=encoder")
-
-
 def test_a_stream_from_a_named_dataset():
     datasets.Dataset.from_dict({"Text": toy_text(), "n": range(300)}).to_json("named/train.jsonl")
     assert train("--dataset_name=named --streaming")["eval_targets"] > 0

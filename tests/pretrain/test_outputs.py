@@ -46,9 +46,9 @@ def test_killed_at_random_moments_one_command_ends_with_the_unbroken_weights(ran
     job = f"{JOB} {flags} {AUTO}"
     finish(job, "unbroken", ranks=ranks, before=faults.count_moments)
     rng, reached = random.Random(seed), []
-    for _ in range(7):
+    for attempt in range(1, 8):  # ever later, or an early one might reach the end
         victim, number = rng.randrange(ranks), rng.choice([signal.SIGKILL] * 3 + [signal.SIGTERM])
-        moment = rng.randrange(Path(f"moments-{victim}").stat().st_size // 2)
+        moment = rng.randrange(Path(f"moments-{victim}").stat().st_size * attempt // 14)
         launch(job, ranks=ranks, before=partial(faults.signal_at_moment, number, moment, victim))
         assert all(each.is_complete() for each in checkpoints(Path("out")))
         assert not visible() or model_bytes() == model_bytes("unbroken")
