@@ -197,7 +197,8 @@ def state_of(model):
 @pytest.mark.parametrize("family", ["bert", "esm", "modernbert"])
 def test_comparing_leaves_nothing_on_a_model_and_takes_nothing_off_a_fast_one(family):
     fast, ordinary = twins(family)
-    fast(**padded())
+    for model in (fast, ordinary):  # a first call may fill a cache of the model's own
+        model(**padded())
     before = state_of(fast), state_of(ordinary)
     compare({"fast": fast, "ordinary": ordinary}, toy_collator(), ROWS)
     assert (state_of(fast), state_of(ordinary)) == before

@@ -181,6 +181,7 @@ def test_an_untied_bert_trains_on_two_ranks():
 
 def test_one_launched_process_uses_every_core_and_gets_no_warning():
     variables = {name: value for name, value in environment().items() if "NUM_THREADS" not in name}
+    variables["PYTHONWARNINGS"] = "ignore:Support for Transformers"  # peft's, when it is imported
     config = f"--config_file={ROOT / 'docs' / 'accelerate' / 'single.yaml'}"
     result = run([*launch_command(1)[:-1], config, SCRIPT, *arguments(TEXT)], env=variables)
     assert report(0)["threads"] == cores()
