@@ -52,6 +52,7 @@ def test_a_long_sequence_is_split_into_well_formed_pieces(bert):
         pack_dataset(dataset, 12)
 
 
+@pytest.mark.slow
 def test_real_paragraphs_fill_the_rows(bert):
     dataset = datasets.Dataset.from_dict(
         dict(bert(corpus_lines("en_train.txt", 9000), verbose=False))

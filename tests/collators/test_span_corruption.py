@@ -125,6 +125,7 @@ def test_what_would_give_a_wrong_id_is_refused(bert):
         toy_spans()(list(pack_dataset(datasets.Dataset.from_list(toy_rows(9)), 64)))
 
 
+@pytest.mark.slow
 def test_t5_small_knows_the_format_and_learns_from_it():
     tokenizer = load_tokenizer("t5")
     model = AutoModelForSeq2SeqLM.from_pretrained(HUB_NAMES["t5"])

@@ -41,6 +41,7 @@ def test_indentation_and_line_breaks_reach_the_model(name):
 
 
 @pytest.mark.parametrize("name", ["bert", "xlm-r"])
+@pytest.mark.slow
 def test_a_tokenizer_with_no_line_breaks_gets_running_text(name):
     tokenizer, lines = load_tokenizer(name), ["One line.", "And another"]
     assert rows(RowFormat(tokenizer, "blocks", 64), lines) == [
@@ -61,6 +62,7 @@ def test_a_long_line_is_one_row_if_lines_are_truncated():
 
 
 @pytest.mark.parametrize("name", ["bert", "roberta", "esm"])
+@pytest.mark.slow
 def test_a_tokenizer_is_known_by_what_it_does_and_not_by_where_it_lies(name, tmp_path):
     load_tokenizer(name)
     tokenizer = AutoTokenizer.from_pretrained(HUB_NAMES[name])

@@ -53,6 +53,7 @@ def read(*files, **options):
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "modernbert", "t5"])
 @pytest.mark.parametrize("rows", [ROWS, TAGGED], ids=["labels", "tags"])
+@pytest.mark.slow
 def test_any_encoder_learns_an_easy_task_and_is_not_changed(family, rows):
     sizes = {
         "d_model": 16,
@@ -179,6 +180,7 @@ def test_accuracy_and_macro_f1_are_their_definitions():
 
 
 @pytest.mark.parametrize(("by_seed", "by_example"), [(0.4, 0), (0, 2)])
+@pytest.mark.slow
 def test_equal_models_seldom_differ_whether_by_their_seeds_or_on_the_examples(by_seed, by_example):
     rng, labels = np.random.default_rng(0), np.zeros(400, int)
 

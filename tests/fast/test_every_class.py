@@ -89,6 +89,7 @@ def test_a_plain_model_gets_each_special_batch_right_or_refuses_it(name, kind):
     torch.testing.assert_close(model(**collator(rows[:])).loss, expected[0])
 
 
+@pytest.mark.slow
 def test_the_docs_table_is_what_the_classes_get():
     page = (ROOT / "docs" / "fast_model.md").read_text()
     if f"transformers {transformers.__version__}" not in page:

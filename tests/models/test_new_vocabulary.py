@@ -83,6 +83,7 @@ def test_tokens_match_however_a_words_start_is_marked(name, same):
         ("albert", "bert", "xlm-r", {}),
     ],
 )
+@pytest.mark.slow
 def test_shared_tokens_give_the_states_that_they_gave(family, old, new, settings, tmp_path):
     old, new = small(old), small(new, (*toy_text(50), "wolves and bears ran"), 340)
     model = fast_model(model_for(old, family, **settings))
