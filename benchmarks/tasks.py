@@ -66,7 +66,7 @@ class Bench:
 
     def honesty(self) -> Rows:
         """A model against itself, with three other seeds on each side in every trial."""
-        settings = FINE_TUNING | {"steps": 100, "learning_rates": [4.5e-3]}
+        settings: Any = FINE_TUNING | {"steps": 100, "learning_rates": [4.5e-3]}
         score = self.tasks["intents"].evaluate({"": GOOGLE}, seeds=60, **settings)[""]
         sides = [
             TaskScore(each, score.labels, score.sizes, 0)
