@@ -19,11 +19,11 @@ from transformers import AutoTokenizer
 from mlm_collator import MLMCollator, fast_model, replace_vocabulary
 from mlm_collator.corpus.builtin import paragraphs
 from mlm_collator.evaluation.compare import Difference, measure_per_byte
-from mlm_collator.evaluation.predict import predicting
 from mlm_collator.fast.batch_layout import batch_to
 from mlm_collator.models.count_init import SAMPLE_TOKENS, log_frequencies, sample
 from mlm_collator.models.loading import grow, load_masked_lm
 from mlm_collator.models.new_vocabulary import start_from_company
+from mlm_collator.models.predict import predicting
 from mlm_collator.models.resizing import extend_positions
 from mlm_collator.pretrain import main as train
 from mlm_collator.pretrain.setup.terms import add_tokens
@@ -164,8 +164,8 @@ def _losses(
     """Each target's loss, and its id."""
     parts = [rows[at : at + 4] for at in range(0, len(rows), 4)]
     batches = [fixed(part) for fixed in map(collator.fixed, range(seeds)) for part in parts]
-    with predicting(model) as predict:
-        losses = torch.cat([predict(batch)[0] for batch in batches])
+    with predicting(model) as predictor:
+        losses = torch.cat([predictor.scores(batch)[0] for batch in batches])
     return losses, torch.cat([batch["labels"][batch["labels"] >= 0] for batch in batches])
 
 

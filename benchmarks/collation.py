@@ -68,7 +68,7 @@ def on_batches(collator: Any, rows: list[Any], size: int) -> Work:
     return lambda: collator(next(batches))
 
 
-def _in_numpy(work: Work) -> Work:
+def in_numpy(work: Work) -> Work:
     def switched_off() -> object:
         enabled, kernel.enabled = kernel.enabled, False
         try:
@@ -87,7 +87,7 @@ def _stock_and_ours(texts: Texts, size: int, length: int) -> list[Work]:
 
 def _lists(texts: Texts, size: int, length: int) -> Iterator[Result]:
     works = _stock_and_ours(texts, size, length)
-    stock, ours, numpy = side_by_side(*works, _in_numpy(works[1]))
+    stock, ours, numpy = side_by_side(*works, in_numpy(works[1]))
     yield ratio(f"lists to batch, {size}×{length}", stock, ours, is_speedup=True)
     yield ratio("the same without the kernel", stock, numpy)
 
@@ -169,7 +169,7 @@ def _weights(texts: Texts) -> Iterator[Result]:
         weighted = MLMCollator(tokenizer(), unit=unit, token_weights=weights)
         works = [on_batches(weighted, weighted_rows, 64)]
         works.append(on_batches(MLMCollator(tokenizer(), unit=unit), plain_rows, 64))
-        seconds = side_by_side(*works, *map(_in_numpy, works), turns=10)
+        seconds = side_by_side(*works, *map(in_numpy, works), turns=10)
         detail = f"{seconds[2] / seconds[3]:.1f}× without the kernel"
         yield Result(f"time of weighted {name}, over unweighted", seconds[0] / seconds[1], detail)
 

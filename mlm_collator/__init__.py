@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .models.count_init import start_from_counts as start_from_counts
     from .models.muon import muon_optimizer as muon_optimizer
     from .models.new_vocabulary import replace_vocabulary as replace_vocabulary
+    from .models.unmask import unmask as unmask
     from .training.callback import MaskingCallback as MaskingCallback
     from .training.trainer import MLMTrainer as MLMTrainer
 
@@ -45,6 +46,7 @@ _HOMES = {
     "replace_vocabulary": "models.new_vocabulary",
     "start_from_counts": "models.count_init",
     "muon_optimizer": "models.muon",
+    "unmask": "models.unmask",
 }
 __all__ = list(_HOMES)
 

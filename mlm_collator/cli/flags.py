@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import io
+import json
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -36,6 +38,10 @@ def true_or_false(text: str) -> bool:
     return bool(("false", "true").index(text.lower()))
 
 
+def name_or_json(text: str) -> Any:
+    return text if text.isalnum() else json.loads(text)
+
+
 _IDS = {"type": int, "nargs": "*", "metavar": "ID"}
 # By an option's annotation.
 _PARSING: dict[str, dict[str, Any]] = {
@@ -51,6 +57,8 @@ _PARSING: dict[str, dict[str, Any]] = {
         "nargs": "+",
         "metavar": "PROGRESS:RATE",
     },
+    "str | Sequence[Mapping[str, Any]]": {"type": name_or_json, "metavar": "NAME|JSON"},
+    "Mapping[str, str | Sequence[int]]": {"type": name_or_json, "metavar": "JSON"},
     "Mapping[Any, float]": {"type": ids_and_weight, "nargs": "+", "metavar": "ID[,ID]:WEIGHT"},
 }
 
@@ -87,10 +95,14 @@ def print_any_text() -> None:
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
-    """End with a bad input's cause and no traceback, unless MLM_COLLATOR_DEBUG is set."""
+    """Show warnings and a bad input's cause with no source. MLM_COLLATOR_DEBUG adds a traceback."""
+    usual = warnings.formatwarning
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         yield
     except (ValueError, OSError, FloatingPointError) as error:
         if os.environ.get("MLM_COLLATOR_DEBUG"):
             raise
         sys.exit("error: " + " ".join(str(error).split()))
+    finally:
+        warnings.formatwarning = usual

@@ -1,4 +1,4 @@
-"""The `mlm-collator` command: `audit` (the default), `score`, `mutations`, `compare` and `task`.
+"""The `mlm-collator` command: `audit` (the default), and the subcommands that run a model.
 
 The libraries are imported late, so that --help and a mistyped path need not wait for them.
 """
@@ -114,6 +114,19 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     task.add_argument("--text_column", help="The column of the texts or tokens.")
     task.add_argument("--label_column", help="The column of the labels or tags.")
     task.add_argument("--encoding", default="utf-8", help="The files' encoding.")
+
+    unmask = add("unmask", _unmask)
+    unmask.add_argument("model", help=_MODEL)
+    unmask.add_argument("texts", nargs="+", help="Each with masks, or a prompt. - reads lines.")
+    unmask.add_argument("--tokenizer", help="Default: the model's.")
+    unmask.add_argument("--steps", type=int, help="Default: one for each mask.")
+    unmask.add_argument("--temperature", type=float, default=0, help="0 takes the likeliest token.")
+    unmask.add_argument("--seed", type=int, default=0, help="The seed of the draws.")
+    unmask.add_argument("--order", choices=["confidence", "random"], default="confidence")
+    unmask.add_argument("--max_new_tokens", type=int, default=32, help="The room after a prompt.")
+    unmask.add_argument(
+        "--pair", action="store_true", help="Answer each prompt as the second text of a pair."
+    )
     return parser, commands.choices
 
 
@@ -246,6 +259,20 @@ def _task(*, models: list[str], train: str, test: str | None, **options: Any) ->
     print(evaluate_task(named, train, test, **options))
 
 
+def _unmask(
+    *, model: str, texts: list[str], tokenizer: str | None, pair: bool, **options: Any
+) -> None:
+    """Fill in each text's masks, or continue it, and print a line for each."""
+    from ..models.loading import load_masked_lm, tokenizer_of
+    from ..models.unmask import unmask
+
+    if texts == ["-"]:
+        texts = [line.strip() for line in sys.stdin if line.strip()]
+    loaded, given = tokenizer_of(tokenizer or model), [(t, "") if pair else t for t in texts]
+    for result in unmask(load_masked_lm(model), loaded, given, **options):
+        print(" ".join((result[1] if pair else result).splitlines()))
+
+
 def _add_text_flags(parser: argparse.ArgumentParser, lines: int | None) -> None:
     parser.add_argument("file", type=Path, help="A text a line, or any file that train.py reads.")
     parser.add_argument(
@@ -291,4 +318,4 @@ def _texts(path: Path, reading: Reading) -> Iterator[str]:
 
             yield from saved_texts(found, reading)
         else:
-            yield from files.read(found, reading)
+            yield from files.File(found, reading)

@@ -9,17 +9,17 @@ from pathlib import Path
 
 from ..corpus.files import File
 from ..corpus.reading import SAMPLE, Reading, Record
+from ..corpus.text_column import find_column
 
 VARIANT_COLUMNS = ("variant", "variants", "mutant", "mutation", "mutations")
 
 
 def column(path: Path, records: list[Record], name: str) -> list[str]:
     """The cells under a name in any letter case, with "" for those that are empty."""
-    keys = {key for record in records for key in record}
-    found = {name} & keys or {key for key in keys if key.strip().casefold() == name.casefold()}
-    if len(found) != 1:
-        raise ValueError(f"{path} has {len(found)} columns named {name!r}, in {sorted(keys)}.")
-    cells = (record.get(min(found)) for record in records)
+    keys = sorted({key for record in records for key in record})
+    if (found := find_column(keys, name)) is None:
+        raise ValueError(f"Expected one column named {name!r} in {path}, which has {keys}.")
+    cells = (record.get(found) for record in records)
     return ["" if cell is None else str(cell) for cell in cells]
 
 

@@ -398,14 +398,20 @@ class Collator:
         tokenizer = arguments.pop("tokenizer", None)
         if tokenizer is None:
             tokenizer = settings.vocabulary or hub.load_tokenizer(place, settings)
-        collator = cls(tokenizer, **settings.arguments(arguments))
+        collator = cls(tokenizer, **cls._loaded_options(settings, tokenizer, arguments))
         return collator if settings.fixed_seed is None else collator.fixed(settings.fixed_seed)
+
+    @classmethod
+    def _loaded_options(
+        cls, settings: hub.Settings, tokenizer: Any, overrides: dict[str, Any]
+    ) -> dict[str, Any]:
+        return settings.arguments(overrides)
 
     def _delivered_rates(self) -> tuple[str, str] | None:
         """How they were measured, and their table."""
         from ..inspection.audit import audit
 
-        ordinary = np.flatnonzero(self.plan.maskable)
+        ordinary = np.setdiff1d(np.flatnonzero(self.plan.maskable), self.plan.marks)
         if not self.options.mlm or not len(ordinary):
             return None
         rows = np.random.default_rng(0).choice(ordinary, (_ROWS, _LENGTH)).tolist()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,24 @@ class DiffusionPlan(Plan):
         eligible, mask_id = self.eligible(batch).ravel(), self.replacements.mask_id
         return masking.diffuse(sequences, eligible, mask_id, salt=step.salt, numbers=numbers)
 
+    def eligible(self, batch: Batch) -> Array:
+        """A closing token too, where its label is its own id, so that a model learns to stop."""
+        allowed = super().eligible(batch)
+        if "labels" not in batch:
+            return allowed
+        ids, real = batch["input_ids"], batch["attention_mask"] != 0
+        tokens = numbered_sequences(batch, Step(0))[0].subset(np.flatnonzero(real))
+        closes = self._may_close.take(ids) & (batch["labels"] == ids) & real
+        closes.flat[tokens.values[tokens.starts[tokens.sizes > 0]]] = False  # those that open
+        return allowed | closes
+
+    @cached_property
+    def _may_close(self) -> Array:
+        vocabulary = self.vocabulary
+        never = vocabulary.mask_id, *self.options.no_mask_tokens
+        pad = () if vocabulary.pad_is_text else (vocabulary.pad_id,)
+        return vocabulary.is_delimiter & ~vocabulary.table((*never, *pad))
+
     def expected_rate(self, sizes: Array) -> float:
         return float(((sizes + 1) / 2)[sizes > 0].sum() / max(sizes.sum(), 1))
 
@@ -38,8 +57,9 @@ class DiffusionCollator(BatchFields, Collator):
     A sequence with n eligible tokens gets k targets, with k uniform on 1..n, and each weighs n/k.
     The weighted mean loss estimates the diffusion bound on the negative log-likelihood per token,
     without bias. `fast_model` and `MLMTrainer` compute it, and a plain model's loss is refused.
-    Each packed sequence gets its own level. It has the methods of `MLMCollator`, but for the stock
-    collator's `torch_mask_tokens`.
+    Each packed sequence gets its own level. A closing token is eligible where the example's
+    `labels` give it its own id. It has the methods of `MLMCollator`, but for the stock collator's
+    `torch_mask_tokens`.
 
     >>> collator = DiffusionCollator.from_ids(vocab_size=50, pad_token_id=0, mask_token_id=1)
     >>> batch = collator([[11, 12, 13, 14], [15]])

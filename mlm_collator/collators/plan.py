@@ -74,6 +74,11 @@ class Plan:
         """How much each flat position of a padded batch is favoured. None if all are alike."""
         return position_weights(batch, numbered_sequences(batch, Step(0))[0], self.weight_tables)
 
+    @property
+    def marks(self) -> list[int]:
+        """The ids that labels hold beside the text, such as sentinels."""
+        return []
+
     def expected_rate(self, sizes: Array) -> float:
         """The share of targets among the eligible tokens of sequences that have so many."""
         return self.options.mlm_probability

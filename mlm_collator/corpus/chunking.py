@@ -60,11 +60,13 @@ class RowFormat:
         tokenizer: PreTrainedTokenizerBase,
         kind: Kind,
         length: int,
+        respelled: dict[int, list[int]] | None = None,
         *,
         version: int = 3,  # of checkpoints. 1 kept no line break, and 2 put no spaces in proteins.
     ) -> None:
         self.tokenizer, self.kind, self.length = tokenizer, kind, length
-        self._encode, self._frame = Encoder(tokenizer, may_space=version > 2), Frame.of(tokenizer)
+        self._encode = Encoder(tokenizer, respelled, may_space=version > 2)
+        self._frame = Frame.of(tokenizer)
         self._room = self._frame.room(length)
         self._piece_size = Passages.for_rows(kind, length).size
         self._line_breaks = version > 1 and kind == "blocks" and self._encode.keeps_line_breaks

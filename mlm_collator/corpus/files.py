@@ -282,7 +282,3 @@ class File:
             f"{self.path} has a line above the limit of {MAX_LINE_LENGTH:,} characters. Break it "
             "into shorter lines."
         )
-
-
-def read(path: Path, reading: Reading) -> File:
-    return File(path, reading)

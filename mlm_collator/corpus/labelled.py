@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
+import datasets
+
 from . import files
 from .reading import SAMPLE, Reading, Record
-from .text_column import choose, folded
+from .text_column import choose, find_column
 
-# The first pattern that fits a column's name decides.
 _LABELS = ("label|tags", r"\w*(labels?|tags?)|intent|category|class|upos")
 _TOKENS = ("tokens", "words|text|sentence")
 
@@ -59,8 +59,10 @@ def read(path: Path, reading: Reading, label_column: str | None) -> list[Example
 
 def _records(path: Path, reading: Reading) -> Iterator[Record]:
     for found in files.find(path, reading):
-        for file in sorted(found.glob("*.arrow")) if found.is_dir() else [found]:
-            yield from files.read(file, reading).records()
+        is_saved = found.is_dir()
+        yield from (
+            datasets.load_from_disk(found) if is_saved else files.File(found, reading).records()
+        )
 
 
 def _is_filled(cell: Any) -> bool:
@@ -74,15 +76,12 @@ def _name(label: Any) -> str:
 def _column(
     path: Path, record: Record, given: str | None, usual: tuple[str, ...], what: str, option: str
 ) -> str:
-    for pattern in [re.escape(folded(given))] if given else usual:
-        if found := [name for name in record if re.fullmatch(pattern, folded(name))]:
-            break
-    if len(found) != 1:
+    if (found := find_column(record, given, usual)) is None:
         raise ValueError(
             f"Expected one column of {what} in {path}, which has {list(record)}. Call it "
             f"{usual[0].replace('|', ' or ')}, or name it with mlm-collator task --{option}."
         )
-    return found[0]
+    return found
 
 
 def first_of_each_label(examples: list[Example], count: int) -> list[Example]:

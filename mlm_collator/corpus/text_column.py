@@ -31,6 +31,19 @@ def has_column(names: Iterable[str], reading: Reading) -> bool:
     return folded(reading.column or "text") in map(folded, names)
 
 
+def find_column(names: Iterable[str], given: str | None, usual: Sequence[str] = ()) -> str | None:
+    """The one column that has the `given` name in any letter case, or else a `usual` pattern.
+
+    The first pattern that fits any name decides.
+    """
+    if given in (names := list(names)):
+        return given
+    for pattern in [re.escape(folded(given))] if given else usual:
+        if found := [name for name in names if re.fullmatch(pattern, folded(name))]:
+            return found[0] if len(found) == 1 else None
+    return None
+
+
 def values(value: Any, keys: Keys) -> Iterator[Any]:
     """What lies at `keys`, through any lists on the way. The key `*` stands for every key."""
     if isinstance(value, list) and (keys or _is_nested(value)):

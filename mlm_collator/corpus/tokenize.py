@@ -31,10 +31,19 @@ _PROBES = ["Hello,  wörld's 12th\n\tÉTÉ!", " leading", "كتاب 中文 ΟΔ�
 
 
 class Encoder:
-    """Encodes texts. It never asks the tokenizer to truncate, which would be saved with it."""
+    """Encodes texts. It never asks the tokenizer to truncate, which would be saved with it.
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, *, may_space: bool = True) -> None:
-        self._tokenizer = tokenizer
+    `respelled` maps ids that must not come from a text, such as sentinels, to those that do.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        respelled: dict[int, list[int]] | None = None,
+        *,
+        may_space: bool = True,
+    ) -> None:
+        self._tokenizer, self._respelled = tokenizer, respelled or {}
         # This call also ends any truncation or padding that an earlier one left in the backend.
         self.keeps_line_breaks = "\n" in tokenizer.decode(self._probe("a\nb"))
         self.folds_case = self._probe("C") == self._probe("c") != [tokenizer.unk_token_id]
@@ -44,7 +53,7 @@ class Encoder:
         self._by_word = settings is not None and words_are_independent(settings)
         # A digest of all that decides the ids, wherever the tokenizer was loaded from.
         saved = json.dumps(settings or self._saved_files(), sort_keys=True)
-        self.identity = digest(saved, self._spaces_letters)
+        self.identity = digest(saved, self._spaces_letters, self._respelled)
 
     def __call__(self, texts: list[str]) -> tuple[Array, Array]:
         """The ids of all texts, with no special tokens, and how many each text has."""
@@ -84,6 +93,8 @@ class Encoder:
         for at in range(0, len(texts), _BATCH):
             batch = texts[at : at + _BATCH]
             rows = self._by_backend(batch) if self._is_direct else self._by_call(batch)
+            if respelled := self._respelled:
+                rows = [[i for each in row for i in respelled.get(each, (each,))] for row in rows]
             ids.append(np.fromiter(chain.from_iterable(rows), np.int32))
             sizes += map(len, rows)
         return np.concatenate(ids), np.array(sizes, np.int64)

@@ -20,10 +20,11 @@ from ..columns import IGNORE_INDEX, MAX_ROW_LENGTH
 from ..fast.batch_layout import position_limit
 from ..fast.install import unwrapped
 from ..models.loading import load_masked_lm, own_tokenizer
+from ..models.predict import check_ids_fit, predicting
 from ..stats import Interval, mean_per_token, table
 from ..vocabulary import spelled
 from .metrics import Ledger, Measurement, Sums
-from .predict import check_ids_fit, predicting
+from .report import Report
 from .score import score
 
 if TYPE_CHECKING:
@@ -122,9 +123,9 @@ def _packed(row: Any) -> bool:
 
 def _measure(model: nn.Module, batches: Any) -> Measurement:
     ledger = Ledger()
-    with predicting(model) as predict:
+    with predicting(model) as predictor:
         for batch in batches:
-            ledger.add(Measurement.of_batch(batch, *predict(batch)))
+            ledger.add(Measurement.of_batch(batch, *predictor.scores(batch)))
     if not ledger.parts:
         raise ValueError("No example got a target, so there is nothing to compare.")
     return Measurement.joined(ledger.parts)
@@ -245,34 +246,14 @@ class Difference:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class ModelComparison(Mapping[str, Measurement]):
+class ModelComparison(Report[Measurement, Difference]):
     """Each model's `loss` and `accuracy` by its name. It prints as tables."""
 
-    measurements: dict[str, Measurement]
     seeds: int
     spell: Callable[[int], str] = str
 
-    def __getitem__(self, name: str) -> Measurement:
-        return self.measurements[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.measurements)
-
-    def __len__(self) -> int:
-        return len(self.measurements)
-
     def difference(self, first: str, second: str) -> Difference:
         return Difference((first, second), self[first], self[second], self.spell)
-
-    @cached_property
-    def differences(self) -> dict[str, Difference]:
-        """Each later model against the first."""
-        first, *others = self
-        return {name: self.difference(first, name) for name in others}
-
-    @property
-    def verdict(self) -> str:
-        return "\n".join(difference.verdict for difference in self.differences.values())
 
     def plot(self) -> Figure:
         return plot_differences(list(self.differences.values()))

@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import (
-    AutoModel,
     PretrainedConfig,
     PreTrainedModel,
     get_linear_schedule_with_warmup,
@@ -26,8 +25,8 @@ from transformers import (
 
 from ..fast.batch_layout import position_limit, to_device
 from ..fast.dry_run import forked_generators
-from ..fast.install import fast_model, unwrapped
-from ..models.loading import adapter_base, load_masked_lm, pieces_of, quiet_transformers
+from ..fast.install import fast_model
+from ..models.loading import pieces_of
 from ..ragged import Array
 
 BATCH_SIZE = 32
@@ -38,28 +37,6 @@ class Row(NamedTuple):
     ids: list[int]
     starts: list[int] | None  # of its words; None if the row has one label
     labels: Sequence[int]
-
-
-def load_encoder(name: str, **hub: Any) -> Any:
-    """From any checkpoint or adapter, whatever its head."""
-    if adapter_base(name, **hub):
-        return encoder_of(load_masked_lm(name).merge_and_unload())
-    with quiet_transformers():
-        model, report = AutoModel.from_pretrained(name, output_loading_info=True, **hub)
-    unused = ("pooler", "contact_head", "decoder")
-    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
-        raise ValueError(
-            f"{name} lacks {len(missing)} of its encoder's weights, such as {missing[0]}."
-        )
-    has_accelerator = torch.accelerator.is_available()
-    return encoder_of(model).to(
-        torch.accelerator.current_accelerator() if has_accelerator else "cpu"
-    )
-
-
-def encoder_of(model: nn.Module) -> Any:
-    inner: Any = unwrapped(model)
-    return inner.get_encoder() if inner.config.is_encoder_decoder else inner.base_model
 
 
 def encode(

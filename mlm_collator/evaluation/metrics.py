@@ -133,8 +133,8 @@ def _key(ids: Array) -> np.int64:
 class TreatmentSums:
     """For each treatment: the targets, their weight, and their weighted losses and right guesses.
 
-    Labels that are not `in_place` have no treatment. If they have `marks`, such as sentinels, the
-    others are the hidden text, and count as masked.
+    Labels that are not `in_place` have no treatment. If they have `marks`, which are the sentinels
+    and then the closing token, the others are the hidden text, and count as masked.
     """
 
     def __init__(
@@ -155,7 +155,7 @@ class TreatmentSums:
                 shown == (-1 if self._mask_id is None else self._mask_id),
             )
         else:
-            masked = ~(kept := torch.isin(wanted, self._marks))
+            masked = ~(kept := self._is_mark(labels, batch["input_ids"].cpu())[scored])
         treatments = torch.where(kept, Treatment.KEPT.value, Treatment.RANDOM.value)
         treatments.masked_fill_(masked, Treatment.MASKED.value)
         scores = [
@@ -165,6 +165,13 @@ class TreatmentSums:
             weights * (guesses.cpu() == wanted),
         ]
         self.sums.index_add_(0, treatments, torch.stack(scores, dim=1))
+
+    def _is_mark(self, labels: Tensor, inputs: Tensor) -> Tensor:
+        """ByT5's sentinels are bytes of text too. As a sentinel, an id is once in the inputs."""
+        marks = torch.isin(labels, self._marks)
+        rows, places = torch.isin(labels, self._marks[:-1]).nonzero(as_tuple=True)
+        marks[rows, places] = (inputs[rows] == labels[rows, places, None]).sum(1) == 1
+        return marks
 
     def metrics(self) -> dict[str, float]:
         metrics = _means("", *self.sums.sum(0).tolist())
@@ -178,7 +185,7 @@ class TreatmentSums:
 def sums_for(collator: Collator) -> TreatmentSums:
     if collator.keeps_positions:
         return TreatmentSums(collator.vocabulary.mask_id)
-    return TreatmentSums(None, in_place=False, marks=getattr(collator.plan, "marks", ()))
+    return TreatmentSums(None, in_place=False, marks=collator.plan.marks)
 
 
 class Evaluation:

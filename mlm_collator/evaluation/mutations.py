@@ -16,8 +16,8 @@ from tqdm.auto import tqdm
 from ..batches.packing import Frame
 from ..checks import integer
 from ..columns import IGNORE_INDEX
+from ..models.predict import check_ids_fit, predicting, row_length
 from ..ragged import Array
-from .predict import check_ids_fit, predicting, row_length
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -100,19 +100,19 @@ def score_mutations(
         body = [tokenizer.mask_token_id if at in masked else ids[at] for at in window]
         return [*frame.opening, *body, *frame.closing]
 
-    views, scores, device = list(wanted), np.zeros(len(variants)), next(model.parameters()).device
+    views, scores = list(wanted), np.zeros(len(variants))
     size = max(integer("batch_tokens", batch_tokens, 1) // len(row(0, ())), 1)
     bar = tqdm(desc="Scoring", total=len(views), unit=" passes", disable=not progress, delay=1)
-    with predicting(model) as predict, bar:
-        probe = torch.tensor([row(0, ())[:8]])  # which refuses a model that is no masked LM
-        predict({"input_ids": probe, "labels": probe.index_fill(1, torch.tensor(0), IGNORE_INDEX)})
+    with predicting(model) as predictor, bar:
         for batch in (views[at : at + size] for at in range(0, len(views), size)):
-            rows = torch.tensor([row(*view) for view in batch], device=device)
-            logits = model(input_ids=rows, attention_mask=torch.ones_like(rows))[0]
-            for view, values in zip(batch, logits.float().cpu().numpy(), strict=True):
+            rows = torch.tensor([row(*view) for view in batch])
+            labels = rows.masked_fill(rows != tokenizer.mask_token_id, IGNORE_INDEX)
+            inputs = {"input_ids": rows, "attention_mask": torch.ones_like(rows), "labels": labels}
+            logits = iter(predictor.logits(inputs).float().cpu().numpy())
+            for view in batch:
+                at_masks = {at: next(logits) for at in view[1]}
                 for number, at, new in wanted[view]:
-                    here = values[len(frame.opening) + at - view[0]]
-                    scores[number] += here[new] - here[ids[at]]
+                    scores[number] += at_masks[at][new] - at_masks[at][ids[at]]
             bar.update(len(batch))
     return MutationScores(variants, scores)
 

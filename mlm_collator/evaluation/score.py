@@ -16,9 +16,9 @@ from tqdm.auto import tqdm
 
 from ..checks import integer
 from ..columns import IGNORE_INDEX, NO_WORD
+from ..models.predict import check_ids_fit, predicting, row_length
 from ..ragged import Array
 from ..vocabulary import Snapshot, word_begins
-from .predict import check_ids_fit, predicting, row_length
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -123,10 +123,10 @@ def score(
     bar = tqdm(
         desc="Scoring", total=sum(map(len, wanted)), unit=" tokens", disable=not progress, delay=1
     )
-    with predicting(model) as predict, bar:
+    with predicting(model) as predictor, bar:
         for places in _batches(encoded, length, batch_tokens):
             rows = [encoded[text].row(at, length, tokenizer.mask_token_id) for text, at in places]
-            losses = predict(_stacked(rows))[0].tolist()
+            losses = predictor.scores(_stacked(rows))[0].tolist()
             for (number, at), loss in zip(places, losses, strict=True):
                 values[number][at] = -loss
             bar.update(len(places))

@@ -18,9 +18,9 @@ from ..checks import integer
 from ..corpus import labelled
 from ..corpus.labelled import Example
 from ..corpus.reading import Reading
-from ..models.loading import tokenizer_of
+from ..models.loading import encoder_of, load_encoder, tokenizer_of
 from ..ragged import Array
-from .fine_tune import BATCH_SIZE, Row, encode, encoder_of, fine_tune, load_encoder, predict
+from .fine_tune import BATCH_SIZE, Row, encode, fine_tune, predict
 from .task_report import TaskReport, TaskScore
 
 PathLike = str | os.PathLike[str]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from ..ragged import Array
 from ..stats import FEWEST_EXAMPLES, Interval, mean_over_seeds, table
+from .report import Report
 
 _RESAMPLES = 400
 
@@ -85,34 +85,21 @@ class TaskDifference:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class TaskReport(Mapping[str, TaskScore]):
+class TaskReport(Report[TaskScore, TaskDifference]):
     """Each model's `accuracy` and `macro_f1` by its name. It prints as a table."""
 
-    scores: dict[str, TaskScore]
     train_examples: int
     test_examples: int
     steps: int
 
-    def __getitem__(self, name: str) -> TaskScore:
-        return self.scores[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.scores)
-
-    def __len__(self) -> int:
-        return len(self.scores)
-
-    @property
-    def differences(self) -> dict[str, TaskDifference]:
-        """Each later model against the first."""
-        first, *others = self
-        return {name: TaskDifference((first, name), self[first], self[name]) for name in others}
+    def difference(self, first: str, second: str) -> TaskDifference:
+        return TaskDifference((first, second), self[first], self[second])
 
     @property
     def verdict(self) -> str:
         first = next(iter(self))
         alone = f"On the task, the accuracy of {first} is {self[first].accuracy:.1%}."
-        return "\n".join(each.verdict for each in self.differences.values()) or alone
+        return super().verdict or alone
 
     def __repr__(self) -> str:
         first = next(iter(self))

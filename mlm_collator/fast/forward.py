@@ -2,7 +2,8 @@
 
     ordinary       No labels or evaluation mode, and nothing to correct: the model's own `forward`.
     targets only   Only the loss is wanted. The encoder gets one flat row of real tokens, the head
-                   gets the targets, and the loss is computed here. `logits` is None.
+                   gets the targets, and the loss is computed here. `logits` is None. `unmask`
+                   takes this route too, and gets the head's logits in place of a loss.
     flat row       The outputs are wanted, and nobody reads them at the padding, or the rows are
                    packed. The encoder gets the flat row, and its outputs are padded again.
     dense mask     The rows are packed, and the encoder cannot take a flat row: the model's own
@@ -21,7 +22,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -56,6 +57,7 @@ class Request:
     layout: BatchLayout | None = None  # None takes the ordinary route
     loss: BatchLoss | None = None  # given if it may stand in for the logits
     loss_only: bool = False  # the caller reads no other output
+    target_logits: bool = False  # or rather, none but the logits at the targets
 
 
 ORDINARY = Request()
@@ -116,6 +118,8 @@ class FastForward:
         outputs = self.hooks.run(forward, call.inputs, call.route)
         if call.route.kept is None:
             return call.finish(outputs)
+        if call.request.target_logits:
+            return {"logits": cast(Tensor, logits_in(outputs))[0]}
         return call.finish_at_targets(call.scorer(outputs)())  # a compiler sees the scorer
 
 
@@ -128,10 +132,10 @@ class _Call:
         self.inputs, self.route = dict(inputs), None
         self._loss: BatchLoss | None = None  # unless the caller computes it, or the model's stands
         self._places: Tensor  # the targets, if the head gets only those
-        self._request = fast._request or self._request_of_user()
+        self.request = fast._request or self._request_of_user()
         self.inputs = fast._without_columns(self.inputs)
-        if self._request.layout is not None:
-            self.route = self._choose_route(self._request.layout)
+        if self.request.layout is not None:
+            self.route = self._choose_route(self.request.layout)
 
     @cached_property
     def _findings(self) -> Findings:
@@ -186,7 +190,7 @@ class _Call:
         return layout
 
     def _choose_route(self, layout: BatchLayout) -> Route | None:
-        fast, findings, request = self._fast, self._findings, self._request
+        fast, findings, request = self._fast, self._findings, self.request
         labelled = self._model.training and self.inputs.get("labels") is not None
         if not (request.loss_only or layout.packed or fast.keep_logits or labelled):
             return None
@@ -201,7 +205,7 @@ class _Call:
         at_targets = (
             TARGETS_ONLY in savings
             and covered
-            and request.loss is not None
+            and (request.loss is not None or request.target_logits)
             and layout.targets is not None
             and not user.sees_logits
         )
@@ -210,12 +214,15 @@ class _Call:
         may_unpad = covered and given_up and not user.sees_padding
         row = self._unpad_or_mask(layout, savings, may_unpad=may_unpad)
         if not at_targets:
+            if request.target_logits:
+                self.inputs.pop("labels", None)  # as nobody wants the loss
             return None if row is None else Route(row)
 
         device = self.inputs.pop("labels").device
         self._places = from_host(layout.scored(savings.shift), device)
         route = Route.to_targets(layout, row, savings.shift, device, bucketed=self._compiling)
-        route.stops_early = CHUNKS in savings and self._pays_to_chunk(self._places)
+        may_chunk = CHUNKS in savings and not request.target_logits
+        route.stops_early = may_chunk and self._pays_to_chunk(self._places)
         route.narrows = LAST_LAYER in savings and not user.encoder
         return route
 
@@ -263,7 +270,7 @@ class _Call:
     @torch.compiler.disable
     def scorer(self, outputs: Mapping[str, Any]) -> Callable[[], Scores]:
         """What computes the cross-entropy, when the head has run at the targets only."""
-        route, loss, logits = self.route, self._request.loss, logits_in(outputs)
+        route, loss, logits = self.route, self.request.loss, logits_in(outputs)
         assert route is not None
         assert loss is not None
         assert logits is not None
@@ -277,8 +284,8 @@ class _Call:
 
     @torch.compiler.disable
     def finish_at_targets(self, scores: Scores) -> TargetOutput:
-        assert self._request.loss is not None
-        return self._request.loss.of_scores(scores)
+        assert self.request.loss is not None
+        return self.request.loss.of_scores(scores)
 
 
 def _has_idle_padding(layout: BatchLayout, savings: Savings) -> bool:

@@ -1,4 +1,4 @@
-"""Runs a model for `MLMTrainer` and `score`: through its wrappers, with or without the savings."""
+"""Runs a model for our own callers: through its wrappers, with or without the savings."""
 
 from __future__ import annotations
 
@@ -74,6 +74,14 @@ class ModelRunner:
         if isinstance(outputs, TargetOutput):
             outputs.scores = batch_loss.scores
         return loss, outputs
+
+    def target_logits(
+        self, wrapper: nn.Module, inputs: Inputs, layout: BatchLayout
+    ) -> Tensor | None:
+        """(targets, vocabulary), or None if the logits do not line up with the labels."""
+        request = Request(layout, loss_only=True, target_logits=True)
+        outputs = self._call(wrapper, self.own_loss(inputs).accepted(inputs), request)
+        return logits_at_targets(outputs, inputs["labels"])
 
     def scores(self, outputs: Any, batch: Inputs) -> Scores | None:
         """Each target's cross-entropy and likeliest id, if the logits line up with the labels."""

@@ -13,11 +13,11 @@ import torch
 from ..batches.reading import as_rows, to_numpy
 from ..checks import integer
 from ..columns import IGNORE_INDEX
-from ..masking import GONE
+from ..masking import GONE, Masked
 from ..ragged import Array, Ragged
 from ..stats import Share
 from ..vocabulary import Vocabulary
-from .audit_report import Audit, Comparison
+from .audit_report import Audit, Comparison, Delivered
 
 _LISTED_WEIGHTS = 6
 
@@ -27,6 +27,7 @@ class _Outputs(NamedTuple):
     labels: Array
     rows: Ragged  # of positions
     seconds_per_batch: float
+    decisions: list[Masked]  # for each batch, if the collator takes its targets out of the rows
 
 
 @overload
@@ -76,7 +77,7 @@ def _audit(
     collator = without_schedule(collator)
     batch_size, repeats = integer("batch_size", batch_size, 1), integer("repeats", repeats, 1)
     batches = [rows[at : at + batch_size] for at in range(0, len(rows), batch_size)] * repeats
-    inputs, labels, positions, seconds = _collate(collator, batches)
+    inputs, labels, positions, seconds, decisions = _collate(collator, batches)
     examples = [row if isinstance(row, Mapping) else {"input_ids": row} for row in rows]
 
     vocabulary = _vocabulary(collator, tokenizer)
@@ -105,16 +106,18 @@ def _audit(
     elif expected_rate is None:
         stated = getattr(collator, "mlm_probability", getattr(collator, "masking_prob", 0.15))
         expected_rate = float(stated)
+    treated = np.stack([per_row(masked), per_row(random), per_row(target & ~changed)], axis=1)
     return Audit(
         name=getattr(collator, "__name__", type(collator).__name__),
         expected_rate=expected_rate,
         eligible=eligible,
-        treated=np.stack([per_row(masked), per_row(random), per_row(target & ~changed)], axis=1),
+        treated=treated,
         specials_chosen=int(np.isin(labels[target], special).sum()),
         specials_inserted=int(np.isin(inputs[random], special).sum()),
         run_lengths=_run_lengths(target, positions),
         seconds_per_batch=seconds,
         by_weight=_by_weight(collator, batches, target, positions),
+        by_denoiser=_by_denoiser(collator, decisions, treated.sum(1), eligible),
     )
 
 
@@ -158,8 +161,34 @@ def _by_weight(
     return rates
 
 
+def _by_denoiser(
+    collator: Any, decisions: list[Masked], targets: Array, eligible: Array
+) -> dict[str, Delivered]:
+    if not (decisions and collator.denoisers):
+        return {}
+    drawn, inserted, spans = np.concatenate([_by_row(each) for each in decisions], axis=1)
+    spans = spans + inserted - collator.plan.prefixes.sizes[drawn]
+    names, delivered = np.array([*map(str, collator.options.mixture)]), {}
+    for name in dict.fromkeys(names.tolist()):
+        rows = names[drawn] == name
+        rate = Share.of_ratio(targets[rows], eligible[rows])
+        delivered[name] = Delivered(
+            rows.mean(), rate, targets[rows].sum() / max(spans[rows].sum(), 1)
+        )
+    return delivered
+
+
+def _by_row(masked: Masked) -> list[Array]:
+    """For each row: its denoiser, the tokens that were inserted, and the spans that hide some."""
+    assert masked.denoisers is not None
+    count = len(masked.denoisers)
+    inserted = masked.targets[:0] if masked.inserted is None else masked.inserted.sequences
+    spans = masked.targets[masked.shown != GONE] // (len(masked.eligible) // count)
+    return [masked.denoisers, *(np.bincount(each, minlength=count) for each in (inserted, spans))]
+
+
 def _collate(collator: Any, batches: list[list[Any]]) -> _Outputs:
-    pairs, seconds = [], []
+    pairs, seconds, decisions = [], [], []
     for batch in batches:
         given: Any = copy.deepcopy(batch)  # some collators write into their examples
         start = time.perf_counter()
@@ -169,7 +198,8 @@ def _collate(collator: Any, batches: list[list[Any]]) -> _Outputs:
         output = collator(given)
         seconds.append(time.perf_counter() - start)
         if not getattr(collator, "keeps_positions", True):
-            output = _in_place(collator, batch)
+            *output, masked = _in_place(collator, batch)
+            decisions.append(masked)
         elif isinstance(output, Mapping):
             output = [output[name] for name in ("input_ids", "labels") if name in output]
         pair = [to_numpy(part) for part in output] if isinstance(output, list | tuple) else []
@@ -182,16 +212,17 @@ def _collate(collator: Any, batches: list[list[Any]]) -> _Outputs:
         pairs.append(pair)
     inputs, labels = (np.concatenate(parts, axis=None) for parts in zip(*pairs, strict=True))
     widths = np.array([len(row) for ids, _ in pairs for row in ids])
-    return _Outputs(inputs, labels, Ragged.of_sizes(widths), float(np.median(seconds)))
+    return _Outputs(inputs, labels, Ragged.of_sizes(widths), float(np.median(seconds)), decisions)
 
 
-def _in_place(collator: Any, examples: list[Any]) -> tuple[Array, Array]:
+def _in_place(collator: Any, examples: list[Any]) -> tuple[Array, Array, Masked]:
     """Inputs and labels that line up, for a collator that takes its targets out of the row."""
     if collator.overrides("__call__", "torch_call", "numpy_call", "mask"):
         raise TypeError(f"audit cannot line up the labels that {type(collator).__name__} makes.")
     batch = {k: to_numpy(v) for k, v in collator.pad(copy.deepcopy(examples)).items()}
-    labels = collator.decide(batch).labels(batch["input_ids"].shape, IGNORE_INDEX)
-    return np.where(labels == IGNORE_INDEX, batch["input_ids"], GONE), labels
+    ids, masked = batch["input_ids"], collator.decide(batch)
+    labels = masked.labels(ids.shape, IGNORE_INDEX)
+    return np.where(labels == IGNORE_INDEX, masked.shuffled(ids), GONE), labels, masked
 
 
 def _vocabulary(collator: Any, tokenizer: Any) -> Vocabulary | None:

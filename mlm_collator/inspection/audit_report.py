@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from statistics import NormalDist
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,18 @@ from ..stats import Share, table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+
+class Delivered(NamedTuple):
+    """What one denoiser did."""
+
+    share: float  # of the sequences
+    rate: Share
+    mean_span_length: float  # empty spans included
+
+    def __str__(self) -> str:
+        rate, length = self.rate.value, self.mean_span_length
+        return f"{self.share:.1%} of sequences: {rate:.1%} in spans of {length:.1f}"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -30,6 +42,7 @@ class Audit:
     run_lengths: dict[int, int]  # length of a run of neighbouring targets -> how many
     seconds_per_batch: float
     by_weight: dict[str, Share] = field(default_factory=dict)  # the rate at each weight
+    by_denoiser: dict[str, Delivered] = field(default_factory=dict)
 
     @property
     def targets(self) -> Array:
@@ -93,9 +106,10 @@ class Comparison(dict[str, Audit]):
     def __repr__(self) -> str:
         rows = [["", *map(str, self)]]
         rows += [[title, *(str(cell(a)) for a in self.values())] for title, cell in _ROWS.items()]
-        for weight in dict.fromkeys(key for audit in self.values() for key in audit.by_weight):
-            cells = (str(audit.by_weight.get(weight, "-")) for audit in self.values())
-            rows.append([f"rate at weight {weight}", *cells])
+        for title, name in (("rate at weight", "by_weight"), ("denoiser", "by_denoiser")):
+            parts = [getattr(audit, name) for audit in self.values()]
+            for key in dict.fromkeys(key for part in parts for key in part):
+                rows.append([f"{title} {key}", *(str(part.get(key, "-")) for part in parts)])
         lines = [table(rows)]
         lines += [f"! {name} {found}." for name, audit in self.items() for found in audit.findings]
         return "\n".join(lines)

@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from ..batches.reading import to_numpy
+from ..columns import Batch
 from ..masking import GONE, Masked, Treatment
+from ..ragged import Array
 from ..vocabulary import spelled
 from .audit import without_schedule
 
@@ -48,34 +50,42 @@ def explain(collator: Any, example: Any) -> Explanation:
             raise ValueError("This collator has no tokenizer. Pass the example as a list of ids.")
         example = collator.tokenizer(example)
     batch = {name: to_numpy(values) for name, values in collator.pad([example]).items()}
-    ids, masked = batch["input_ids"], without_schedule(collator).decide(batch)
+    masked, options = without_schedule(collator).decide(batch), collator.options
+    stages = _stages(collator, batch, masked)
+    if masked.inserted is not None:  # each gets a column of its own
+        _, positions, ids = (each[::-1].tolist() for each in masked.inserted)
+        for at, token in zip(positions, ids, strict=True):
+            for name, cells in stages.items():
+                blank = type(cells[0])()
+                cells.insert(at, spelled(collator.tokenizer, token) if name == "inputs" else blank)
+    if masked.denoisers is None or options.denoisers is None:
+        return Explanation(stages)
+    return Explanation(stages, str(options.mixture[masked.denoisers[0]]))
+
+
+def _stages(collator: Any, batch: Batch, masked: Masked) -> dict[str, list[Any]]:
+    def spell(ids: Array) -> list[str]:
+        return ["" if i == GONE else spelled(collator.tokenizer, i) for i in ids[0].tolist()]
+
+    ids, positions = batch["input_ids"], range(batch["input_ids"].size)
     treatments = dict(zip(masked.targets.tolist(), masked.treatments.tolist(), strict=True))
-    positions = range(ids.size)
-    tokens = [spelled(collator.tokenizer, token) for token in ids[0].tolist()]
-    label_pad = str(collator.plan.label_pad)
-    weights = collator.plan.weights(batch)
-    return Explanation(
-        {
-            "tokens": tokens,
-            "eligible": masked.eligible.tolist(),
-            **({} if weights is None else {"weight": [f"{each:.3g}" for each in weights]}),
-            "selected": [at in treatments for at in positions],
-            **{
-                name: [treatments.get(at) == treatment for at in positions]
-                for name, treatment in _TREATMENTS.items()
-            },
-            "inputs": [
-                "" if token == GONE else spelled(collator.tokenizer, token)
-                for token in masked.inputs(ids)[0].tolist()
-            ],
-            "labels": [tokens[at] if at in treatments else label_pad for at in positions],
-            **(
-                {}
-                if masked.loss_weights is None
-                else {"loss weight": _loss_weights(masked, ids.size)}
-            ),
-        }
-    )
+    stages: dict[str, list[Any]] = {} if masked.order is None else {"unshuffled": spell(ids)}
+    stages |= {
+        "tokens": (tokens := spell(masked.shuffled(ids))),
+        "eligible": masked.eligible.tolist(),
+    }
+    if (weights := collator.plan.weights(batch)) is not None:
+        stages["weight"] = [f"{each:.3g}" for each in weights]
+    stages["selected"] = [at in treatments for at in positions]
+    for name, treatment in _TREATMENTS.items():
+        stages[name] = [treatments.get(at) == treatment for at in positions]
+    stages["inputs"], label_pad = spell(masked.inputs(ids)), str(collator.plan.label_pad)
+    stages["labels"] = [tokens[at] if at in treatments else label_pad for at in positions]
+    if getattr(collator.options, "infills", False):
+        stages["labels"] = spell(np.where(batch["attention_mask"], ids, GONE))
+    if masked.loss_weights is not None:
+        stages["loss weight"] = _loss_weights(masked, ids.size)
+    return stages
 
 
 def _loss_weights(masked: Masked, size: int) -> list[str]:
@@ -86,9 +96,11 @@ def _loss_weights(masked: Masked, size: int) -> list[str]:
 @dataclass(frozen=True, repr=False)
 class Explanation:
     stages: dict[str, list[Any]]  # a flag or a token for each position
+    denoiser: str | None = None  # the one that the example drew
 
     def __repr__(self) -> str:
-        margin, blocks = max(map(len, self.stages)), []
+        margin = max(map(len, self.stages))
+        blocks = [f"denoiser {self.denoiser}"] if self.denoiser else []
         for positions in self._lines(shutil.get_terminal_size().columns - margin):
             lines = []
             for name in self.stages:
@@ -101,7 +113,7 @@ class Explanation:
         tokens = self.stages["tokens"]
         text = [token for token, ok in zip(tokens, self.stages["eligible"], strict=True) if ok]
         direction = "rtl" if 2 * sum(map(_is_right_to_left, text)) > len(text) else "ltr"
-        tables = []
+        tables = [f"<p>denoiser {html.escape(self.denoiser)}</p>"] if self.denoiser else []
         for positions in self._lines(_HTML_WIDTH):
             rows = "".join(
                 f'<tr style="background:none"><th style="text-align:start;padding:2px 8px">{name}'
@@ -123,7 +135,8 @@ class Explanation:
     def _html_cell(self, name: str, at: int) -> str:
         style = "text-align:center;padding:2px 6px;white-space:pre"
         treatment = next((each for each in _TREATMENTS if self.stages[each][at]), None)
-        if treatment and name in (treatment, "tokens", "inputs", "labels"):
+        labels = "labels" if self.stages["labels"][at] == self.stages["tokens"][at] else None
+        if treatment and name in (treatment, "tokens", "inputs", labels):
             style += f";background:{_COLOURS[treatment]};color:#000"
         elif not treatment and name not in ("tokens", "inputs"):
             style += ";opacity:.45"

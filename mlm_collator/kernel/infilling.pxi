@@ -4,7 +4,7 @@ from libc.math cimport rint
 
 
 def hide_spans(bounds, ids, eligible, double rate, double mean_length, uint64_t salt, numbers):
-    """The bounds and the values of `masking.hide_spans`."""
+    """The bounds and the values of what `masking.add_noise` hides, for one uniform denoiser."""
     if not (is_plain(bounds, cnp.NPY_INT64) and is_plain(ids, cnp.NPY_INT64)):
         return None
     cdef Py_ssize_t size = cnp.PyArray_SIZE(ids), sequences = cnp.PyArray_SIZE(bounds) - 1

@@ -26,6 +26,8 @@ class Purpose(IntEnum):
     SPAN_LENGTH = 5
     PARITY = 6
     LEVEL = 7
+    DENOISER = 8
+    SHUFFLE = 9
 
 
 # 0-d arrays, because NumPy converts a scalar operand again on every call.

@@ -18,6 +18,14 @@ from .weighting import select_weighted
 GONE = -1  # shown in place of a token that leaves the inputs
 
 
+class Insertions(NamedTuple):
+    """Tokens that the model sees beside the text's own, in the order in which it sees them."""
+
+    sequences: Array
+    positions: Array  # that it stands before
+    ids: Array
+
+
 class Masked(NamedTuple):
     """The outcome of masking flat `ids`, as edits to them."""
 
@@ -27,9 +35,17 @@ class Masked(NamedTuple):
     originals: Array  # (targets,) the id to predict
     shown: Array  # (targets,) the id that the model sees
     loss_weights: Array | None = None  # (targets,) if the targets do not count alike
+    # Only span corruption has these:
+    denoisers: Array | None = None  # (sequences,) the index of the one that it drew
+    order: Array | None = None  # (positions,) of the shuffled ids, in which all positions count
+    inserted: Insertions | None = None
+
+    def shuffled(self, ids: Array) -> Array:
+        return ids if self.order is None else ids.take(self.order).reshape(ids.shape)
 
     def inputs(self, ids: Array) -> Array:
-        inputs = ids.copy()
+        """With a value for each position, and so without what is `inserted`."""
+        inputs = self.shuffled(ids).copy()
         inputs.reshape(-1)[self.targets] = self.shown
         return inputs
 

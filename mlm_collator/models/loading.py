@@ -1,4 +1,4 @@
-"""Load a masked language model or a `peft` adapter, and resize it for added tokens."""
+"""Load a masked language model, an encoder or a `peft` adapter, and resize it for added tokens."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForMaskedLM, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer, PreTrainedTokenizerBase
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file, find_adapter_config_file, logging
 
 from ..fast.dry_run import dry_run, logits_for
+from ..fast.install import unwrapped
 from .resizing import resize, tables
 
 _WHERE = ("cache_dir", "token", "revision")
@@ -47,6 +48,27 @@ def load_masked_lm(name: str) -> Any:
             grow(model, tokenizer, own_tokenizer(base.name, revision=base.revision))
         with quiet_peft():
             model = import_peft().PeftModel.from_pretrained(model, name, torch_device="cpu")
+    return _on_accelerator(model)
+
+
+def load_encoder(name: str, **hub: Any) -> Any:
+    """From any checkpoint or adapter, whatever its head, and on the accelerator if there is one."""
+    if adapter_base(name, **hub):
+        return encoder_of(load_masked_lm(name).merge_and_unload())
+    with quiet_transformers():
+        model, report = AutoModel.from_pretrained(name, output_loading_info=True, **hub)
+    unused = ("pooler", "contact_head", "decoder")
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
+        raise ValueError(lack(name, missing))
+    return _on_accelerator(encoder_of(model))
+
+
+def encoder_of(model: Any) -> Any:
+    inner: Any = unwrapped(model)
+    return inner.get_encoder() if inner.config.is_encoder_decoder else inner.base_model
+
+
+def _on_accelerator(model: Any) -> Any:
     has_accelerator = torch.accelerator.is_available()
     return model.to(torch.accelerator.current_accelerator()) if has_accelerator else model
 

@@ -19,7 +19,7 @@ from transformers.integrations import get_available_reporting_integrations
 from .. import compat
 from ..checks import integer
 from ..cli.flags import add_masking_flags, true_or_false
-from ..collators.span_corruption import SpanOptions
+from ..collators.denoisers import SpanOptions
 from .flags import (
     OBJECTIVES,
     WEIGHT_FLAGS,
@@ -47,6 +47,7 @@ _SETTLED_BY = {
     "model_name_or_path": ("model_size", "config_overrides", *_NEW_TOKENIZER),
     "config_name": ("model_size",),
     "tokenizer_name": _NEW_TOKENIZER,
+    "denoisers": ("mlm_probability", "mean_span_length"),
 }
 # These have no bearing on the weights. The corpus is compared by its content, not by its path.
 _INCIDENTAL = {
@@ -153,7 +154,10 @@ def _check_masking(objective: str, masking: dict[str, Any], given: dict[str, Any
     strangers = masking.keys() - known
     strangers |= set() if "token_weights" in known else WEIGHT_FLAGS & given.keys()
     if strangers:
-        raise ValueError(f"--{min(strangers)} has no meaning for --objective {objective}. Drop it.")
+        name = min(strangers)
+        owners = [key for key, each in OBJECTIVES.items() if name in each.collator.option_names()]
+        other = f", or pass --objective {owners[0]}" if owners else ""
+        raise ValueError(f"--{name} has no meaning for --objective {objective}. Drop it{other}.")
     if "collator_name_or_path" not in given:  # refuse bad values now, not after tokenizing
         collator.options_type(**{k: v for k, v in masking.items() if k != "whole_word_mask"})
 
@@ -193,7 +197,7 @@ def _check(job: Job) -> None:
             is_learned = (source, name) == ("model_name_or_path", "vocab_size")
             if is_learned and job.adaptation.new_vocabulary:
                 continue
-            if getattr(job.model, source) and name in job.given:
+            if job.given.get(source) and name in job.given:
                 raise ValueError(f"--{name} has no effect beside --{source}. Drop one of them.")
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
         integer(f"--{name}", getattr(job.training, name), 1)
@@ -346,7 +350,7 @@ def _flags_in(path: Path) -> Iterator[str]:
     for name, value in values.items():
         if name in ("rate_schedule", "token_weights") and isinstance(value, dict):
             value = list(value.items())
-        if isinstance(value, list):
+        if isinstance(value, list) and name != "denoisers":
             yield f"--{name}"
             for item in value:
                 yield ":".join(map(str, item)) if isinstance(item, list | tuple) else str(item)

@@ -7,7 +7,17 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from support import CLS, MASK, SEP, gradients, outcome, tiny_model, toy_collator, toy_rows
+from support import (
+    CLS,
+    MASK,
+    SEP,
+    gradients,
+    load_tokenizer,
+    outcome,
+    tiny_model,
+    toy_collator,
+    toy_rows,
+)
 
 from mlm_collator import DiffusionCollator, audit, compare, explain, fast_model, pack_dataset
 from mlm_collator.guards import unguarded
@@ -32,6 +42,30 @@ def test_a_prompt_is_never_masked_and_does_not_count():
     batch = diffusion(seed=0)([row] * 200 + [{"input_ids": [CLS, SEP], "labels": [0, 0]}])
     assert outcome(batch)[0].any(0).tolist() == [False] * 6 + [True] * 3 + [False]
     assert batch["loss_weights"].sum(1).tolist() == pytest.approx([3] * 200 + [0])
+
+
+@pytest.mark.parametrize("special_column", [False, True])
+def test_a_closing_token_with_its_own_id_as_its_label_is_a_target(special_column):
+    tokenizer = load_tokenizer("roberta")
+    row = tokenizer("what is broken?", "the kettle", return_special_tokens_mask=special_column)
+    row["labels"] = [-100] * (len(row["input_ids"]) - 3) + row["input_ids"][-3:]
+    batch = DiffusionCollator(tokenizer, seed=0)([row] * 1000)
+    counts = (batch["labels"] != -100).sum(0).tolist()
+    assert counts == [0] * (len(counts) - 3) + [pytest.approx(667, abs=50)] * 3
+    assert batch["loss_weights"].sum(1).tolist() == pytest.approx([3] * 1000)
+
+
+def test_an_opening_token_padding_and_a_spared_id_stay_protected_whatever_their_labels():
+    ids = [[CLS, 10, SEP, SEP], [0, CLS, MASK, SEP]]
+    rows = [{"input_ids": row, "labels": row} for row in ids]
+    packed = list(pack_dataset(datasets.Dataset.from_list(rows[:1] * 2), 8))
+    for collator, examples, expected in (
+        (diffusion(), rows, [[0, 1, 1, 1], [0, 0, 0, 1]]),
+        (diffusion(no_mask_tokens=[SEP]), rows, [[0, 1, 0, 0], [0, 0, 0, 0]]),
+        (diffusion(), packed, [[0, 1, 1, 1] * 2]),
+    ):
+        chosen = sum(collator(examples)["labels"] >= 0 for _ in range(50))
+        assert (chosen > 0).tolist() == expected
 
 
 def test_each_packed_sequence_has_its_own_level():

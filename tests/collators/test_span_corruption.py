@@ -113,8 +113,6 @@ def test_what_would_give_a_wrong_id_is_refused(bert):
         t5([[50] * 3000])
     with pytest.raises(ValueError, match="sentinels, and there are 100"):
         t5.raw_length(4096)
-    with pytest.raises(ValueError, match="holds the sentinel 32096"):
-        t5([t5.tokenizer("a <extra_id_3> b")])
     with pytest.raises(ValueError, match="no sentinels"):
         SpanCorruptionCollator(bert)
     with pytest.raises(ValueError, match="needs a mask token"):

@@ -92,7 +92,7 @@ def test_a_file_cut_at_any_byte_gives_each_text_once(tmp_path, name, line_end):
         CONTENTS[name].replace("\n", line_end).encode("utf-8-sig")
     )
     for size in range(1, 40):
-        pieces = files.read(path, Reading()).split(size)
+        pieces = files.File(path, Reading()).split(size)
         assert len(pieces) > 1
         assert [text for piece in pieces for text in piece] == TEXTS, size
 
@@ -100,7 +100,7 @@ def test_a_file_cut_at_any_byte_gives_each_text_once(tmp_path, name, line_end):
 def test_what_cannot_be_read_from_its_middle_stays_whole(tmp_path):
     for name, encoding in (("a.csv", "utf-8"), ("array.json", "utf-8"), ("a.txt", "utf-16")):
         (path := tmp_path / name).write_text(CONTENTS[name], encoding)
-        assert list(map(list, files.read(path, Reading(encoding)).split(10))) == [TEXTS]
+        assert list(map(list, files.File(path, Reading(encoding)).split(10))) == [TEXTS]
 
 
 @pytest.mark.parametrize(

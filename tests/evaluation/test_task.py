@@ -106,6 +106,7 @@ def test_each_format_gives_the_same_task():
         )
     datasets.Dataset.from_list(ROWS).to_parquet("a.parquet")
     datasets.Dataset.from_list(ROWS).save_to_disk("saved")
+    datasets.load_from_disk("saved").map(lambda _: {"label": "cached"})  # which leaves a file there
     renamed = jsonl([{"text": row["text"], "animal": row["label"]} for row in ROWS], "b.jsonl")
     expected = read(jsonl(ROWS))
     assert read("a.CSV") == read("a.parquet") == read("saved") == expected

@@ -1,16 +1,22 @@
 """train.py --objective."""
 
+import json
+import re
 import shutil
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
-from jobs import TEXT, model_bytes, saved, train, workplace  # noqa: F401
-from support import HUB_NAMES, load_tokenizer
+from jobs import TEXT, arguments, model_bytes, saved, train, workplace  # noqa: F401
+from support import HUB_NAMES, load_tokenizer, write_lines
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from mlm_collator import DiffusionCollator, SpanCorruptionCollator
+from mlm_collator.pretrain import main
 
 DIFFUSION, SPANS = f"{TEXT} --objective=diffusion", f"{TEXT} --objective=span_corruption"
+UL2 = f"""{SPANS} --denoisers=ul2 --mode_prefixes={{"R":"fox","S":"owl"}}"""
+BART = f"{SPANS} --denoisers=bart --model_type=bart"
 
 
 def test_diffusion_beats_its_baseline_completes_text_and_trains_further(capsys):
@@ -36,10 +42,58 @@ def test_span_corruption_beats_its_baseline_and_the_model_generates(capsys):
     assert "objective: span_corruption" in Path("out/README.md").read_text()
 
 
-def test_infilling_trains_a_bart():
-    results = train(f"{SPANS} --infilling --model_type=bart --max_steps=40")
+def test_barts_noise_trains_a_bart():
+    results = train(f"{BART} --max_steps=40")
     assert results["eval_loss"] < results["baseline_loss"] - 0.5
     assert (saved("config")["d_model"], saved("config")["decoder_layers"]) == (128, 2)
+    assert "<extra_id_0>" not in AutoTokenizer.from_pretrained("out").get_vocab()
+
+
+def test_denoisers_of_ones_own_come_from_a_file_of_arguments():
+    denoisers = [{"rate": 0.5, "mode": "X"}, {"spans": "suffix"}]
+    own = {"denoisers": denoisers, "mode_prefixes": {"X": "fox"}}
+    Path("own.json").write_text(json.dumps(own))
+    main(["own.json", *arguments(SPANS)])
+    expected = SpanCorruptionCollator(AutoTokenizer.from_pretrained("out"), **own)
+    loaded = SpanCorruptionCollator.from_pretrained("out")
+    assert (loaded.denoisers, loaded.mode_prefixes) == (expected.denoisers, expected.mode_prefixes)
+
+
+@pytest.mark.parametrize("flags", ["--line_by_line", "--streaming"])
+def test_a_line_that_spells_a_sentinel_is_trained_on_as_text(flags, monkeypatch):
+    lines = [f"the kettle in room {number} is broken again" for number in range(200)]
+    lines[150] = "the manual says <extra_id_0> marks a gap"
+    write_lines(Path("k.txt"), lines)
+    seen, pad = [], SpanCorruptionCollator._padded
+    monkeypatch.setattr(
+        SpanCorruptionCollator, "_padded", lambda *given: seen.append(pad(*given)) or seen[-1]
+    )
+    flags += " --objective=span_corruption --max_steps=48 --validation_split_percentage=0"
+    train(f"--train_file=k.txt --max_seq_length=32 {flags}")
+    tokenizer = AutoTokenizer.from_pretrained("out")
+    text = " ".join(tokenizer.decode(row) for batch in seen for row in batch["input_ids"])
+    assert "says<extra_id_0>marks" in text.replace(" ", "")
+    sentinel = tokenizer.convert_tokens_to_ids("<extra_id_0>")
+    assert not any(sentinel in batch["input_ids"] for batch in seen)
+
+
+@pytest.mark.parametrize(
+    ("flags", "objective", "printed"),
+    [
+        (TEXT, "masked language modelling", "token_str"),
+        (DIFFUSION, "masked diffusion", "It is one of the"),
+        (UL2, "UL2's mixture", "[PAD]"),
+        (BART, "BART's denoising", "[PAD]"),
+        (f"{SPANS} --infilling", "text infilling", "[PAD]"),
+    ],
+)
+def test_the_card_names_the_objective_and_its_call_runs(flags, objective, printed, capsys):
+    train(flags)
+    card, _ = Path("out/README.md").read_text(), capsys.readouterr()
+    assert f"It was trained by {objective}" in card
+    exec(dedent(re.search(r"## Use\n.*?\n(    .*?)\n## ", card, re.S)[1]).replace("FOLDER", "out"))
+    assert printed in capsys.readouterr().out
+    assert ("mlm_probability" in card) == (flags != DIFFUSION and "denoisers" not in flags)
 
 
 def test_a_pretrained_t5_is_continued():
@@ -49,7 +103,7 @@ def test_a_pretrained_t5_is_continued():
     assert results["eval_loss"] < results["before_loss"]
 
 
-@pytest.mark.parametrize("flags", [DIFFUSION, SPANS])
+@pytest.mark.parametrize("flags", [DIFFUSION, SPANS, UL2])
 def test_a_resume_keeps_the_objective_and_is_exact(flags):
     train(f"{flags} --max_steps=4 --save_steps=2")
     shutil.copytree("out/checkpoint-2", "again/checkpoint-2")
@@ -64,6 +118,9 @@ def test_a_resume_keeps_the_objective_and_is_exact(flags):
         (f"{DIFFUSION} --rare_token_power=1", "no meaning"),
         (f"{TEXT} --infilling", "no meaning for --objective mlm"),
         (f"{SPANS} --model_type=bert", "unknown as an encoder-decoder"),
+        (f"{TEXT} --denoisers=ul2", "or pass --objective span_corruption"),
+        (f"{BART} --mlm_probability=0.15", "no effect beside --denoisers"),
+        (f"""{SPANS} --denoisers=ul2 --mode_prefixes={{"S":"§"}}""", "does not know"),
         (f"{SPANS} --packing", "Drop --packing"),
         (f"{SPANS} --max_seq_length=4096", "sentinels, and there are 100"),
     ],

@@ -44,8 +44,6 @@ def tidy(*, is_main: bool) -> Iterator[None]:
     with warnings.catch_warnings(), quiet_peft(), ExitStack() as undo:
         if not is_main:
             warnings.simplefilter("ignore", UserWarning)
-        undo.callback(setattr, warnings, "formatwarning", warnings.formatwarning)
-        warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
         for name in ("transformers.trainer", "transformers.trainer_utils"):
             logging.get_logger(name).addFilter(_matters)
             undo.callback(logging.get_logger(name).removeFilter, _matters)

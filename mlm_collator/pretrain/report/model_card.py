@@ -12,6 +12,7 @@ import transformers
 from huggingface_hub import ModelCardData
 
 from ... import __version__
+from ...collators.denoisers import SpanOptions
 from .. import callbacks
 from ..arguments import Job
 from ..checkpoints.files import CARD_SIGN
@@ -22,8 +23,10 @@ from ..setup import lora
 from ..setup.build import Setup
 from . import console
 from .scores import RunScores
+from .usage import objective_and_call
 
 _ALWAYS_TOLD = {"mlm_probability", "mask_replace_prob", "random_replace_prob", "strategy", "unit"}
+_WHERE = "In place of FOLDER, put this model's folder or its name on the Hub.\n\n"
 _NEEDS_RESIZING = (
     "This adapter has more tokens than its base, so it does not load by itself. Use the merged "
     "model in the folder above, or give this folder to `train.py` or `mlm-collator`."
@@ -50,10 +53,15 @@ def model_card(job: Job, setup: Setup, results: Results, *, of_adapter: bool = F
         pipeline_tag=None if needs_resizing else job.objective.pipeline,
         base_model=hub_name(base),
         datasets=[*filter(None, [hub_name(job.data.dataset_name)])] or None,
-        tags=["masked-lm", "mlm_collator"],
+        tags=["masked-lm", "mlm_collator", job.model.objective],
     )
     start = {"started from": public_name(base) if base else "new weights"}
+    name = None if of_adapter or not job.push else job.training.hub_model_id
+    name = name if "/" in (name or "") else None  # or the Hub would add the user's name to it
+    objective, call = objective_and_call(setup.collator, name or "FOLDER")
+    where = "" if name else _WHERE
     sections = {
+        "Use": _NEEDS_RESIZING if needs_resizing else where + _code(call),
         "Model": _listed({"model": console.describe_model(setup.model)} | start),
         "Data": _listed(_data(job, setup)),
         "Masking": _listed({"objective": job.model.objective} | _masking(setup, results.record)),
@@ -61,7 +69,7 @@ def model_card(job: Job, setup: Setup, results: Results, *, of_adapter: bool = F
         "Scores": "The model was not evaluated." if scores is None else _scores(job, scores),
     }
     parts = [f"---\n{metadata.to_yaml()}\n---", CARD_SIGN, f"# {job.objective.kind.capitalize()}"]
-    parts += [_NEEDS_RESIZING] * needs_resizing
+    parts += [f"It was trained by {objective}."]
     parts += [f"## {title}\n\n{text}" for title, text in sections.items()]
     return "\n\n".join(parts) + "\n"
 
@@ -87,6 +95,9 @@ def _masking(setup: Setup, record: Record) -> dict[str, Any]:
         value = getattr(options, option.name)
         if option.name in _ALWAYS_TOLD or value != option.default:
             told[option.name] = value if isinstance(value, str) else reprlib.repr(value)
+    if isinstance(options, SpanOptions) and options.denoisers:
+        del told["mlm_probability"]
+        told["denoisers"] = "; ".join(map(str, options.mixture))
     if weights := options.token_weights:
         told["token_weights"] = f"{len(weights):,}, in mlm_collator.json"
     given = record.settings  # which a resumed run inherits

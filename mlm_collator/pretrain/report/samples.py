@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from datasets import Dataset
 
-from ...models.unmask import unmasking
+from ...models.unmask import unmask
 from ...ragged import Array
 from ...vocabulary import Spellings
 
@@ -55,19 +55,19 @@ def _filled_in(model: Any, collator: Any, ids: list[int]) -> str | None:
 
 def _completed(model: Any, collator: Any, ids: list[int]) -> str | None:
     """A row's opening, and how its sequel is unmasked step by step."""
-    text, mask_id = _text_places(collator, ids), collator.vocabulary.mask_id
-    if not text:
+    text, mask = _text_places(collator, ids), collator.tokenizer.mask_token
+    shown = min(_PROMPT, len(text) // 2)
+    opening = _text(collator, [ids[at] for at in text[:shown]])
+    steps: list[list[str]] = []
+    if room := min(_COMPLETED, len(text) - shown):
+        settings: dict[str, Any] = {"temperature": 0.7, "order": "random", "max_new_tokens": room}
+        unmask(model, collator.tokenizer, opening, on_step=steps.append, **settings)
+    if not steps:
         return None
-    hidden, start = text[min(_PROMPT, len(text) // 2) :], torch.tensor(ids)
-    hidden, end = hidden[:_COMPLETED], hidden[:_COMPLETED][-1] + 1
-    start = torch.cat([start[:end], start[text[-1] + 1 :]]).index_fill(
-        0, torch.tensor(hidden), mask_id
-    )
-    steps = list(unmasking(model, start, mask_id, torch.from_numpy(collator.plan.maskable)))
-    lines = [_text(collator, ids[text[0] : hidden[0]])]
+    lines = [opening]
     for step in sorted({-(-len(steps) * third // 3) for third in (1, 2, 3)}):
-        sequel = _text(collator, steps[step - 1][hidden[0] : end])
-        lines.append(f"    step {step:>2}: {sequel.replace(collator.tokenizer.mask_token, ' ·')}")
+        sequel = steps[step - 1][0].removeprefix(opening).replace(mask, " ·")
+        lines.append(f"    step {step:>2}: {' '.join(sequel.split())}")
     return "\n".join(lines)
 
 

@@ -175,7 +175,8 @@ def frequency_baseline(guess: torch.Tensor, rows: Dataset, collator: Collator) -
 
     if not collator.keeps_positions:
         counts: Any = sum(wanted.bincount(minlength=len(guess)) for _, wanted in batches())
-        special = counts / counts.sum() * ~torch.from_numpy(collator.plan.maskable)
+        is_special = ~collator.plan.maskable | collator.vocabulary.table(collator.plan.marks)
+        special = counts / counts.sum() * torch.from_numpy(is_special)
         guess = (guess.exp() * (1 - special.sum()) + special).log()
     tally = sums_for(collator)
     for batch, wanted in batches():

@@ -8,10 +8,9 @@ from typing import Any
 from transformers import set_seed
 
 from ...corpus.reading import Reading
-from ...evaluation.fine_tune import load_encoder
 from ...evaluation.task import Task
 from ...evaluation.task_report import TaskReport
-from ...models.loading import own_tokenizer, tokenizer_of
+from ...models.loading import load_encoder, own_tokenizer, tokenizer_of
 from ..arguments import Job
 from .scores import margins
 

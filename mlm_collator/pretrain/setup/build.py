@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 from transformers.trainer_utils import has_length
 
 from ...collators.base import Collator
+from ...collators.denoisers import SpanOptions
 from ...collators.span_corruption import SpanCorruptionCollator
 from ...collators.weights import TokenWeights
 from ...columns import MASK_WEIGHTS
@@ -21,6 +22,7 @@ from ...models.count_init import log_frequencies
 from ...models.loading import adapter_base, own_tokenizer
 from ...models.new_vocabulary import check_tokenizers
 from ...vocabulary import same_vocabulary
+from ...vocabulary.sentinels import as_plain_text
 from ..arguments import Job
 from ..checkpoints.carried import Carried
 from . import adapt, recipe, terms
@@ -85,12 +87,13 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
     if config is not None and job.training.device.type == "cpu":  # others may need their kernels
         check_it_runs(model, [len(tokenizer) - 1] * min(length, 64))
 
+    respelled = {}
     if isinstance(collator, SpanCorruptionCollator):
-        if job.data.packing:
-            raise ValueError("Span corruption takes no packed rows. Drop --packing.")
-        collator.check_length(length)
+        _check_span_rows(job, collator, length, position_limit(model))
+        if sentinels := collator.span_plan.sentinels.tolist():
+            respelled = as_plain_text(tokenizer, sentinels)
 
-    corpus = data.rows(tokenizer, collator.vocabulary, length)
+    corpus = data.rows(tokenizer, collator.vocabulary, length, respelled)
     _check_one_batch_is_left(corpus.train, job)
     _check_evaluation(corpus, job)
     if corpus.longest > length:
@@ -117,8 +120,23 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
 
 
 def _needs_sentinels(job: Job) -> bool:
-    has_others = job.masking.get("infilling") or job.masking.get("sentinel_ids")
-    return job.model.objective == "span_corruption" and not has_others
+    if job.model.objective != "span_corruption":
+        return False
+    options = SpanOptions(**job.masking)
+    return not (options.infills or options.sentinel_ids)
+
+
+def _check_span_rows(
+    job: Job, collator: SpanCorruptionCollator, length: int, limit: int | None
+) -> None:
+    if job.data.packing:
+        raise ValueError("Span corruption takes no packed rows. Drop --packing.")
+    if limit is not None and length > (room := limit - collator.span_plan.longest_prefix):
+        raise ValueError(
+            f"With --mode_prefixes, rows may pass the model's {limit} positions. Set "
+            f"--max_seq_length to at most {room}."
+        )
+    collator.check_length(length)
 
 
 def _set_weights(

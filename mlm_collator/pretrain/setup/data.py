@@ -140,7 +140,11 @@ class Data:
         return any(source.is_tokenized for part in self.sources for source in part)
 
     def rows(
-        self, tokenizer: PreTrainedTokenizerBase, vocabulary: Vocabulary, length: int
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        vocabulary: Vocabulary,
+        length: int,
+        respelled: dict[int, list[int]] | None = None,
     ) -> Corpus:
         flags, args, evaluates = self.job.data, self.job.training, self.job.do_eval
         if self.version == 1 and flags.file_weights:
@@ -148,7 +152,7 @@ class Data:
         asks_for_none = self.job.given.get("validation_split_percentage") == 0
         if evaluates and asks_for_none and not self.sources.validation:
             raise ValueError("There is nothing to evaluate on. Add --validation_file.")
-        layout = RowFormat(tokenizer, flags.row_kind, length, version=self.version)
+        layout = RowFormat(tokenizer, flags.row_kind, length, respelled, version=self.version)
         if layout.folds_case and any("smiles" in each.notations for each in self.sources.train):
             warnings.warn(
                 "This tokenizer folds case, so benzene (c1ccccc1) and cyclohexane (C1CCCCC1) get "

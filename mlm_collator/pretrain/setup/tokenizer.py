@@ -12,9 +12,9 @@ from tqdm.auto import tqdm
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ...checks import integer
-from ...collators.span_corruption import SENTINEL, sentinels_of
 from ...corpus.scripts import is_turkic
 from ...corpus.sources import sample
+from ...vocabulary.sentinels import SENTINEL, SENTINEL_COUNT, sentinels_of
 from .. import distributed
 from ..arguments import Job
 from ..flags import LEARNED_TYPES
@@ -74,7 +74,7 @@ def wrap(tokenizer: Tokenizer, max_length: int) -> PreTrainedTokenizerBase:
 def add_sentinels(tokenizer: PreTrainedTokenizerBase) -> None:
     """Add T5's hundred sentinel tokens, unless the tokenizer has some."""
     if not sentinels_of(tokenizer):
-        names = map(SENTINEL.format, range(100))
+        names = map(SENTINEL.format, range(SENTINEL_COUNT))
         tokenizer.add_tokens(
             [AddedToken(name, special=True) for name in names], special_tokens=True
         )

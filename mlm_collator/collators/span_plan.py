@@ -1,0 +1,206 @@
+"""The plan of span corruption: the denoisers' noise, written in sentinels or masks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from .. import masking
+from ..columns import IGNORE_INDEX, MASK_WEIGHTS, Batch, packed_sequences
+from ..masking import GONE, Insertions, Masked, Treatment
+from ..ragged import Array, Ragged
+from ..vocabulary import Vocabulary, full_stops
+from ..vocabulary.sentinels import SENTINEL, sentinels_of
+from .denoisers import SpanOptions
+from .plan import Plan, maskable_ids, numbered_sequences
+from .randomness import Step
+
+
+@dataclass(frozen=True, eq=False)
+class SpanPlan(Plan):
+    options: SpanOptions
+    sentinels: Array  # empty for infilling
+    closing_id: int | None
+    prefixes: Ragged  # of ids, for each denoiser
+    is_full_stop: Array | None  # by id; None if no denoiser shuffles
+
+    @classmethod
+    def of_tokens(
+        cls, options: SpanOptions, vocabulary: Vocabulary, tokenizer: PreTrainedTokenizerBase | None
+    ) -> SpanPlan:
+        if vocabulary.pad_id is None:
+            raise ValueError("Span corruption needs a padding token. Set one.")
+        if options.infills and vocabulary.mask_id is None:
+            raise ValueError("Infilling needs a mask token, and the tokenizer has none. Add one.")
+        sentinels, closing = ((), None) if options.infills else _marks(options, tokenizer)
+        closings = () if closing is None else (closing,)
+        vocabulary.check("sentinel_ids or closing_token_id", sentinels + closings)
+        return cls(
+            options, vocabulary, None, maskable_ids(vocabulary, options.no_mask_tokens + closings),
+            IGNORE_INDEX, None, None, None, np.array(sentinels, np.int64), closing,
+            _prefixes(options, vocabulary, tokenizer, sentinels),
+            _full_stops(options, vocabulary, tokenizer),
+        )  # fmt: skip
+
+    @property
+    def marks(self) -> list[int]:
+        return [] if self.closing_id is None else [*self.sentinels.tolist(), self.closing_id]
+
+    @property
+    def longest_prefix(self) -> int:
+        return int(self.prefixes.sizes.max())
+
+    def expected_rate(self, sizes: Array) -> float:
+        rates, weights = zip(*((d.rate, d.weight) for d in self.options.mixture), strict=True)
+        return float(np.average(rates, weights=weights))
+
+    def decide(self, batch: Batch, step: Step) -> Masked:
+        """A span's first token is shown as its sentinel, and the others are `GONE`."""
+        if packed_sequences(batch) is not None or MASK_WEIGHTS in batch:
+            raise ValueError(
+                f"Span corruption takes neither packed rows nor {MASK_WEIGHTS}. Join the texts "
+                "into plain blocks."
+            )
+        (rows, numbers), eligible = numbered_sequences(batch, step), self.eligible(batch).ravel()
+        ids, movable, stops = rows.values, None, None
+        if self.is_full_stop is not None:
+            movable = masking.eligible(batch, ~self.vocabulary.is_delimiter).ravel()
+            stops = self.is_full_stop.take(ids)
+        drawn, order, hidden, empty = masking.add_noise(
+            rows, eligible, self.options.mixture,
+            salt=step.salt, numbers=numbers, movable=movable, full_stops=stops,
+        )  # fmt: skip
+        if order is not None:
+            ids, eligible = ids.take(order), eligible.take(order)
+
+        targets = hidden.values
+        opens = np.empty(len(targets) + 1, bool)
+        opens[1:-1], opens[hidden.bounds] = targets[1:] - targets[:-1] > 1, True
+        spans, shown = hidden.subset(opens[:-1].nonzero()[0]), np.full(len(targets), GONE)
+        infills = self.options.infills
+        shown[spans.values] = self.vocabulary.mask_id if infills else self._sentinels(spans, rows)
+        return Masked(
+            eligible, targets, np.full(len(targets), Treatment.MASKED, np.int8), ids.take(targets),
+            shown, denoisers=drawn, order=order,
+            inserted=self._insertions(batch, drawn, empty, room=hidden.sizes - spans.sizes),
+        )  # fmt: skip
+
+    def _sentinels(self, spans: Ragged, rows: Ragged) -> Array:
+        """One for each span. A row skips those that its text holds, or its labels would mislead."""
+        held = rows.subset(self._is_sentinel.take(rows.values).nonzero()[0])
+        if not len(held.values):
+            self.check_enough_sentinels(spans.sizes.max())
+            return self.sentinels[spans.ranks]
+        numbers, in_text = np.arange(len(rows)), np.zeros((len(rows), len(self.sentinels)), bool)
+        ascending = self.sentinels.argsort()
+        places = self.sentinels.searchsorted(rows.values[held.values], sorter=ascending)
+        in_text[held.spread(numbers), ascending[places]] = True
+        self.check_enough_sentinels((spans.sizes + in_text.sum(1))[spans.sizes > 0].max(initial=0))
+        return self.sentinels[in_text.argsort(1, kind="stable")[spans.spread(numbers), spans.ranks]]
+
+    def _insertions(
+        self, batch: Batch, drawn: Array, empty: Ragged, room: Array
+    ) -> Insertions | None:
+        """The prefixes, and a mask for each empty span while its row is no longer than it was."""
+        if not (len(self.prefixes.values) or len(empty.values)):
+            return None
+        ids, real = batch["input_ids"], batch["attention_mask"] != 0
+        rows, prefixes = np.arange(len(ids)), Ragged.of_sizes(self.prefixes.sizes[drawn])
+        first = real.argmax(1)
+        opens = self.vocabulary.is_delimiter[ids[rows, first]] & (real.sum(1) > 1)
+        after_opening = rows * ids.shape[1] + first + opens
+        fits = empty.ranks < empty.spread(room)
+        parts = (
+            (prefixes.spread(rows), empty.spread(rows)[fits]),
+            (prefixes.spread(after_opening), empty.values[fits]),
+            (
+                self.prefixes.values[prefixes.ranges(self.prefixes.starts[drawn])],
+                np.full(fits.sum(), self.vocabulary.mask_id or 0),
+            ),
+        )
+        sequences, positions, inserted = map(np.concatenate, parts)
+        order = sequences.argsort(kind="stable")
+        return Insertions(sequences[order], positions[order], inserted[order])
+
+    def longest(self, tokens: Array) -> tuple[Array, Array]:
+        """The longest inputs that so many eligible tokens can give, and the most spans in them."""
+        inputs, spans = [], []
+        for denoiser, prefix in zip(self.options.mixture, self.prefixes.sizes, strict=True):
+            due = denoiser.rate * tokens
+            for hidden in np.stack([np.floor(due + 1e-9), np.ceil(due - 1e-9)]).astype(np.int64):
+                spans.append(masking.span_counts(tokens, hidden, denoiser.tokens_per_span))
+                inputs.append(prefix + tokens - hidden + spans[-1])
+        return np.max(inputs, axis=0), np.max(spans, axis=0)
+
+    def check_enough_sentinels(self, spans: int) -> None:
+        if spans > len(self.sentinels) and not self.options.infills:
+            raise ValueError(
+                f"A row needs {spans:,} sentinels, and there are {len(self.sentinels):,}. Use "
+                "shorter rows, a lower rate or a larger mean_span_length."
+            )
+
+    @cached_property
+    def _is_sentinel(self) -> Array:
+        return self.vocabulary.table(self.sentinels)
+
+
+def _marks(
+    options: SpanOptions, tokenizer: PreTrainedTokenizerBase | None
+) -> tuple[tuple[int, ...], int]:
+    """The sentinels and the closing token: those that were given, or else the tokenizer's."""
+    sentinels, closing = options.sentinel_ids, options.closing_token_id
+    if tokenizer is not None:
+        sentinels = sentinels_of(tokenizer) if sentinels is None else sentinels
+        ends = (closing, tokenizer.eos_token_id, tokenizer.sep_token_id)
+        closing = next((each for each in ends if each is not None), None)
+    if not sentinels:
+        raise ValueError(
+            f"There are no sentinels, such as T5's {SENTINEL.format(0)}. Add them to the "
+            "tokenizer, name them in sentinel_ids, or set infilling=True for BART's format."
+        )
+    if closing is None or closing in sentinels:
+        raise ValueError("The labels need a closing token of their own. Set closing_token_id.")
+    return tuple(sentinels), closing
+
+
+def _prefixes(
+    options: SpanOptions,
+    vocabulary: Vocabulary,
+    tokenizer: PreTrainedTokenizerBase | None,
+    sentinels: Sequence[int],
+) -> Ragged:
+    by_mode: dict[str | None, Sequence[int]] = {}
+    for mode, prefix in dict(options.mode_prefixes or ()).items():
+        if not isinstance(prefix, str):
+            by_mode[mode] = prefix
+        elif tokenizer is None:
+            raise ValueError(f"With no tokenizer, give the prefix {prefix!r} as a list of ids.")
+        else:
+            by_mode[mode] = tokenizer(prefix, add_special_tokens=False)["input_ids"]
+        vocabulary.check("mode_prefixes", by_mode[mode])
+        if {vocabulary.unknown_id, *sentinels} & {*by_mode[mode]}:
+            raise ValueError(
+                f"The prefix {prefix!r} holds a sentinel or a token that the tokenizer does not "
+                "know. Choose another, or add it to the tokenizer."
+            )
+    prefixes = [np.array(by_mode.get(each.mode, ()), np.int64) for each in options.mixture]
+    return Ragged.of_sizes(np.array([*map(len, prefixes)]), np.concatenate(prefixes))
+
+
+def _full_stops(
+    options: SpanOptions, vocabulary: Vocabulary, tokenizer: PreTrainedTokenizerBase | None
+) -> Array | None:
+    if not any(each.shuffle_sentences for each in options.mixture):
+        return None
+    if options.full_stop_ids is not None:
+        vocabulary.check("full_stop_ids", options.full_stop_ids)
+        return vocabulary.table(options.full_stop_ids)
+    if tokenizer is None:
+        raise ValueError(
+            "With no tokenizer, shuffling needs the full_stop_ids that end a sentence."
+        )
+    return vocabulary.table(full_stops(tokenizer))

@@ -1,0 +1,47 @@
+"""The sentinels of T5 and its relatives, which stand for hidden spans."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import count, takewhile
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+SENTINEL = "<extra_id_{}>"
+SENTINEL_COUNT = 100  # T5's
+
+
+def sentinels_of(tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
+    """Those with which the tokenizer's model was pretrained, in their order of use.
+
+    ByT5 used its last bytes, and mT5 pieces of its own. Either's tokenizer may also have added
+    tokens called `<extra_id_N>`, which the model has never seen.
+    """
+    if any(kind.__name__ == "ByT5Tokenizer" for kind in type(tokenizer).__mro__):
+        return tuple(tokenizer.convert_tokens_to_ids([chr(255 - n) for n in range(SENTINEL_COUNT)]))
+    return numbered(tokenizer, f"▁{SENTINEL}") or numbered(tokenizer)
+
+
+def numbered(tokenizer: PreTrainedTokenizerBase, pattern: str = SENTINEL) -> tuple[int, ...]:
+    """The ids of the tokens that `pattern` spells with 0, 1, 2 and so on."""
+    ids = map(tokenizer.get_vocab().get, map(pattern.format, count()))
+    return tuple(takewhile(lambda each: each is not None, ids))
+
+
+def as_plain_text(
+    tokenizer: PreTrainedTokenizerBase, sentinels: Iterable[int]
+) -> dict[int, list[int]]:
+    """For each sentinel that a text can spell, the ids of its characters as ordinary text.
+
+    `split_special_tokens` would not give them, as T5's pieces include its sentinels.
+    """
+    spelled = {}
+    for sentinel in sorted({*sentinels, *numbered(tokenizer)}):
+        name = tokenizer.convert_ids_to_tokens(sentinel).removeprefix("▁")
+        if len(name) > 1:
+            opening = tokenizer(name[:-1], add_special_tokens=False)["input_ids"]
+            last = tokenizer.convert_tokens_to_ids(name[-1])
+            spelled[sentinel] = opening + [last] * (last is not None)
+    return spelled
