@@ -46,7 +46,7 @@ def measure(texts: Texts) -> Iterator[Result]:
 
 def _t5_row(denoisers: Sequence[Denoiser], ids: Array) -> tuple[Array, Array]:
     """The usual way: lengths for the spans and for the gaps, a mask from them, and sentinels."""
-    denoiser, first = denoisers[_RNG.integers(len(denoisers))], 32_099
+    denoiser, first = denoisers[int(_RNG.integers(len(denoisers)))], 32_099
     ids, closing = ids[:-1], ids[-1]
 
     def lengths(total: int, parts: int) -> Any:
@@ -126,7 +126,7 @@ def _sampling(texts: Texts) -> Iterator[Result]:
 
 @torch.no_grad()
 def _variance(texts: Texts, length: int = 64, draws: int = 1000) -> Result:
-    """Over the masks of one row, against Bernoulli masks at a rate t, uniform from 0.001, and weights 1/t."""
+    """Over the masks of one row. The peer masks at a rate t, from 0.001 to 1, and weighs by 1/t."""
     model = AutoModelForMaskedLM.from_pretrained(_TINY_BERT)
     model = fast_model(model).eval()
     model.training = True  # for logits at the targets only, and still no dropout

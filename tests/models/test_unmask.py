@@ -8,7 +8,16 @@ from functools import cache
 
 import pytest
 import torch
-from support import HUB_NAMES, MASK, SEP, load_tokenizer, tiny_model, training_arguments, weights
+from support import (
+    HUB_NAMES,
+    MASK,
+    SEP,
+    gpu_test,
+    load_tokenizer,
+    tiny_model,
+    training_arguments,
+    weights,
+)
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import (
     AutoModelForMaskedLM,
@@ -156,6 +165,16 @@ def test_only_the_masks_change_in_a_text(name, token, text, expected):
     assert unmask(saying(tokenizer, {token: 0.0}), tokenizer, text) == [expected]
 
 
+@gpu_test
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_gpu_gives_the_texts_of_the_cpu(temperature):
+    on_cpu, on_gpu = (
+        unmask(lively().to(device), letters(), [*TEXTS, "a b"], temperature=temperature)
+        for device in ("cpu", "cuda")
+    )
+    assert on_gpu == on_cpu
+
+
 def test_a_fast_model_and_an_adapter_give_the_same_texts():
     peft = pytest.importorskip("peft")
     expected = unmask(lively(), letters(), TEXTS)
@@ -165,15 +184,15 @@ def test_a_fast_model_and_an_adapter_give_the_same_texts():
 
 
 @pytest.mark.slow
-def test_a_diffusion_model_learns_where_its_answers_end(tmp_path):
+@pytest.mark.parametrize("filled", [True, False])
+def test_a_model_learns_where_to_stop_if_closing_tokens_fill_its_answers(filled, tmp_path):
     """The prompt names two letters, and the answer counts from one to the other."""
     spans = [LETTERS[at:end] for at in range(16) for end in range(at + 1, min(at + 8, 16) + 1)]
     pairs, room = [(f"{span[0]} {span[-1]}", " ".join(span)) for span in spans], 10
 
     def example(prompt, answer):
-        spare = room - len(letters().tokenize(answer))
-        ids = letters()(prompt, answer + "[SEP]" * spare)["input_ids"]
-        return {"input_ids": ids, "labels": [-100] * (len(ids) - room - 1) + ids[-room - 1 :]}
+        ids = letters()(prompt, answer + "[SEP]" * (room - len(answer.split())) * filled).input_ids
+        return {"input_ids": ids, "labels": [-100] * 4 + ids[4:]}
 
     model = tiny_model(hidden_size=64, intermediate_size=128, num_attention_heads=4)
     settings = {"max_steps": 900, "learning_rate": 2e-3, "warmup_steps": 30}
@@ -181,8 +200,8 @@ def test_a_diffusion_model_learns_where_its_answers_end(tmp_path):
     rows = [example(*pair) for pair in pairs] * 32
     MLMTrainer(model, arguments, DiffusionCollator(letters(), seed=0), rows).train()
     written = unmask(model, letters(), [(prompt, "") for prompt, _ in pairs], max_new_tokens=room)
-    assert len(pairs) == 100
-    assert len({*written} & {*pairs}) >= 95
+    right = len({*written} & {*pairs})  # of 100
+    assert right >= 95 if filled else right <= 25
 
 
 @pytest.mark.parametrize(

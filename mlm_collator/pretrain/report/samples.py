@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,8 @@ def _completed(model: Any, collator: Any, ids: list[int]) -> str | None:
     steps: list[list[str]] = []
     if room := min(_COMPLETED, len(text) - shown):
         settings: dict[str, Any] = {"temperature": 0.7, "order": "random", "max_new_tokens": room}
-        unmask(model, collator.tokenizer, opening, on_step=steps.append, **settings)
+        with suppress(ValueError):  # a model that cannot be sampled must still be saved
+            unmask(model, collator.tokenizer, opening, on_step=steps.append, **settings)
     if not steps:
         return None
     lines = [opening]
