@@ -179,11 +179,6 @@ def write_checkpoint(trainer: Any) -> None:
     super(OwnCheckpoints, trainer)._save_checkpoint(trainer.model_wrapped, None)
 
 
-def push_checkpoint(trainer: Trainer, folder: str) -> None:
-    """As `hub_strategy` says, which Trainer would do before the checkpoint is in its place."""
-    trainer._push_from_checkpoint(folder)
-
-
 def set_title(parser: ArgumentParser, title: str) -> None:
     """The heading of an `HfArgumentParser`'s flags, which it offers no way to group."""
     require(parser._optionals, "title")

@@ -9,7 +9,6 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.data_loader import prepare_data_loader
-from huggingface_hub import HfApi
 from support import ROOT, tiny_model, toy_collator, toy_rows, training_arguments
 from torch.utils.data import DataLoader
 from transformers import HfArgumentParser, Trainer, default_data_collator
@@ -69,16 +68,6 @@ def test_own_checkpoints_and_write_checkpoint(trainer, tmp_path):
     args = training_arguments(tmp_path, save_strategy="steps", save_steps=1, max_steps=3)
     Own(trainer.model, args, toy_collator(), toy_rows(8)).train()
     assert [path.parent.name for path in tmp_path.glob("*/optimizer.pt")] == ["checkpoint-2"]
-
-
-def test_push_checkpoint(trainer, tmp_path, monkeypatch):
-    uploads = []
-    monkeypatch.setattr(HfApi, "run_as_future", lambda *_, **kwargs: uploads.append(kwargs))
-    trainer.hub_model_id, trainer.push_in_progress, trainer.state.epoch = "user/model", None, 1
-    trainer.save_model(tmp_path / "checkpoint-1")
-    compat.push_checkpoint(trainer, str(tmp_path / "checkpoint-1"))
-    assert [upload["folder_path"] for upload in uploads] == [str(tmp_path)]
-    assert (tmp_path / "model.safetensors").exists()
 
 
 def test_saving_on_any_machine(tmp_path):

@@ -1,1 +1,1 @@
-"""The options, the frozen plan that they make, and the collators: thin faces over a plan."""
+"""The collators, their options, and the frozen plans that those make. Start at `base.py`."""

@@ -1,1 +1,1 @@
-"""What a model has learnt: the metrics of an evaluation, `score` and `compare`."""
+"""What a model has learnt: evaluation's metrics, `score`, `compare` and `evaluate_task`."""

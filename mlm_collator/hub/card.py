@@ -42,11 +42,11 @@ def updated(
     sections = [_usage(facts.class_name, repo_id, subfolder, include_code), _settings(settings)]
     if facts.rates is not None:
         method, table = facts.rates
-        sections += ["## Delivered rates", method, _code(table)]
+        sections += ["## Delivered rates", method, code_block(table)]
     return "\n\n".join([before + start, *sections, _END + after])
 
 
-def _code(text: str) -> str:
+def code_block(text: str) -> str:
     return indent(text, "    ")  # no text can break out of an indented block, as it can a fence
 
 
@@ -60,7 +60,7 @@ def _usage(name: str, repo_id: str, subfolder: str, include_code: bool) -> str:
     arguments = repr(repo_id) + (f", subfolder={subfolder!r}" if subfolder else "")
     load = f"from mlm_collator import {name}\n\ncollator = {name}.from_pretrained({arguments})"
     then = "Then pass the collator to a Trainer or a DataLoader. Loading runs no code from here."
-    return "\n\n".join(["## Use", where, _code(install), then, _code(load)])
+    return "\n\n".join(["## Use", where, code_block(install), then, code_block(load)])
 
 
 def _settings(settings: dict[str, Any]) -> str:

@@ -31,7 +31,7 @@ def select_tokens(tokens: Ragged, quota: Quota, recipe: Recipe, draws: Draws) ->
     """Choose the lowest-scoring of `tokens`, which holds their positions."""
     scores, counts = draws.integers(Purpose.ORDER, tokens), quota.counts
     if not recipe.exact:
-        heads = tokens.subset(_coins(scores, tokens, quota).nonzero()[0]).sizes
+        heads = tokens.subset(_bernoulli(scores, tokens, quota).nonzero()[0]).sizes
         counts = np.minimum(np.maximum(heads, quota.least), quota.most)
     chosen = Ragged.of_sizes(counts)
     firsts = tokens.values[lowest(scores, tokens, chosen)]
@@ -54,7 +54,7 @@ def select_units(units: Units, quota: Quota, recipe: Recipe, draws: Draws) -> Se
         wanted = around < sequences.spread(quota.counts)
         ahead = around - sequences.spread(sequences.reduce(np.minimum, around))
     else:
-        wanted, ahead = _coins(scores, sequences, quota), sequences.sums_before(units.sizes)
+        wanted, ahead = _bernoulli(scores, sequences, quota), sequences.sums_before(units.sizes)
 
     wanted |= ahead < sequences.spread(quota.least)
     if recipe.at_most is not None:
@@ -63,7 +63,7 @@ def select_units(units: Units, quota: Quota, recipe: Recipe, draws: Draws) -> Se
     return Selection(chosen, ahead[wanted], chosen.tokens_per_sequence())
 
 
-def _coins(scores: Array, sequences: Ragged, quota: Quota) -> Array:
+def _bernoulli(scores: Array, sequences: Ragged, quota: Quota) -> Array:
     return scores < sequences.spread(quota.rates * 2**32)
 
 

@@ -1,1 +1,1 @@
-"""Loading a model, initialising a new one, its optimizer, and sampling from it."""
+"""Loading, initialising and adapting a model, its optimizer, and predicting with it."""

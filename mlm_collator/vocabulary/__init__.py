@@ -1,4 +1,4 @@
-"""A tokenizer -> facts about its ids, and where its words begin."""
+"""A tokenizer -> facts about its ids, its sentinels, and where its words begin."""
 
 from .ids import Vocabulary, same_vocabulary, spelled, tokens_by_id
 from .snapshot import Snapshot

@@ -5,7 +5,6 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Mapping
 from dataclasses import fields, replace
-from textwrap import indent
 from typing import Any, NamedTuple
 
 import transformers
@@ -13,6 +12,7 @@ from huggingface_hub import ModelCardData
 
 from ... import __version__
 from ...collators.denoisers import SpanOptions
+from ...hub.card import code_block
 from .. import callbacks
 from ..arguments import Job
 from ..checkpoints.files import CARD_SIGN
@@ -61,7 +61,7 @@ def model_card(job: Job, setup: Setup, results: Results, *, of_adapter: bool = F
     objective, call = objective_and_call(setup.collator, name or "FOLDER")
     where = "" if name else _WHERE
     sections = {
-        "Use": _NEEDS_RESIZING if needs_resizing else where + _code(call),
+        "Use": _NEEDS_RESIZING if needs_resizing else where + code_block(call),
         "Model": _listed({"model": console.describe_model(setup.model)} | start),
         "Data": _listed(_data(job, setup)),
         "Masking": _listed({"objective": job.model.objective} | _masking(setup, results.record)),
@@ -136,12 +136,10 @@ def _scores(job: Job, scores: RunScores) -> str:
     by_name = {public_name(name): each for name, each in scores.by_source.items()}
     by_source = by_name if len(by_name) == len(scores.by_source) else {}
     table = replace(scores, by_source=by_source).table("this model")
-    return "\n\n".join(filter(None, [method, _code(table), scores.verdict()]))
+    return "\n\n".join(filter(None, [method, code_block(table), scores.verdict()]))
 
 
 def _listed(facts: Mapping[str, Any]) -> str:
-    return _code("\n".join(f"{key}: {value}" for key, value in facts.items() if value is not None))
-
-
-def _code(text: str) -> str:
-    return indent(text, "    ")  # no file's name can break out of an indented block
+    return code_block(
+        "\n".join(f"{key}: {value}" for key, value in facts.items() if value is not None)
+    )
