@@ -39,7 +39,10 @@ def true_or_false(text: str) -> bool:
 
 
 def name_or_json(text: str) -> Any:
-    return text if text.isalnum() else json.loads(text)
+    try:
+        return text if text.isalnum() else json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no valid JSON ({error})") from None
 
 
 _IDS = {"type": int, "nargs": "*", "metavar": "ID"}

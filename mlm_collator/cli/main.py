@@ -268,6 +268,7 @@ def _unmask(
 
     if texts == ["-"]:
         texts = [line.strip() for line in sys.stdin if line.strip()]
+    texts = [text.encode().decode("utf-8-sig") for text in texts]  # refuses what was no UTF-8
     loaded, given = tokenizer_of(tokenizer or model), [(t, "") if pair else t for t in texts]
     for result in unmask(load_masked_lm(model), loaded, given, **options):
         print(" ".join((result[1] if pair else result).splitlines()))

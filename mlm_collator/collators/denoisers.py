@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
 from typing import Any
@@ -69,10 +69,10 @@ class SpanOptions(SpanFields, Options):
         if self.full_stop_ids is not None:
             values["full_stop_ids"] = token_ids("full_stop_ids", self.full_stop_ids)
         if self.sentinel_ids is not None:
-            ids = values["sentinel_ids"] = tuple(
-                integer("A sentinel", i) for i in self.sentinel_ids
-            )
-            if len(set(ids)) < len(ids):
+            given = self.sentinel_ids
+            ids: Any = list(given) if isinstance(given, Iterable) else given  # in their order
+            distinct, values["sentinel_ids"] = token_ids("sentinel_ids", ids), tuple(map(int, ids))
+            if len(distinct) < len(ids):
                 raise ValueError("sentinel_ids holds an id twice. Each span needs one of its own.")
         if self.denoisers is not None:
             values["denoisers"] = _denoisers(self.denoisers)
@@ -153,6 +153,7 @@ def _prefixes(given: Any, denoisers: Sequence[Denoiser]) -> tuple[tuple[str, Any
     modes = sorted({each.mode for each in denoisers if each.mode})
     if unknown := [mode for mode in prefixes if mode not in modes]:
         raise ValueError(
-            f"mode_prefixes names {unknown[0]!r}, but the denoisers' modes are {modes}."
+            f"mode_prefixes names {unknown[0]!r}, but the denoisers' modes are {modes}. "
+            "Replace the prefixes, or clear those that were saved with {}."
         )
     return tuple(prefixes.items())

@@ -40,10 +40,7 @@ class DiffusionPlan(Plan):
 
     @cached_property
     def _may_close(self) -> Array:
-        vocabulary = self.vocabulary
-        never = vocabulary.mask_id, *self.options.no_mask_tokens
-        pad = () if vocabulary.pad_is_text else (vocabulary.pad_id,)
-        return vocabulary.is_delimiter & ~vocabulary.table((*never, *pad))
+        return self.vocabulary.is_closing & ~self.vocabulary.table(self.options.no_mask_tokens)
 
     def expected_rate(self, sizes: Array) -> float:
         return float(((sizes + 1) / 2)[sizes > 0].sum() / max(sizes.sum(), 1))

@@ -24,20 +24,17 @@ _STRIDE = 0x9E3779B9  # 2**32 over the golden ratio: its small multiples lie far
 class Plan:
     options: Options
     vocabulary: Vocabulary
-    spellings: Spellings | None
     maskable: Array  # id -> whether it may be a target
-    label_pad: int
-    recipe: Recipe | None  # None, like the replacements, if `options.mlm` is false
-    replacements: Replacements | None
-    weight_tables: WeightTables | None
+    label_pad: int = IGNORE_INDEX
+    spellings: Spellings | None = None
+    recipe: Recipe | None = None  # as are the replacements, if `options.mlm` is false
+    replacements: Replacements | None = None
+    weight_tables: WeightTables | None = None
 
     @classmethod
     def of(cls, options: Options, vocabulary: Vocabulary, spellings: Spellings | None) -> Plan:
-        maskable, recipe, replacements = (
-            maskable_ids(vocabulary, options.no_mask_tokens),
-            None,
-            None,
-        )
+        maskable, recipe = maskable_ids(vocabulary, options.no_mask_tokens), None
+        replacements = None
         label_pad = _label_pad(options.label_pad, vocabulary, maskable)
         if options.mlm:
             recipe, any_id = options.recipe(), options.strategy == "labml"
@@ -49,7 +46,7 @@ class Plan:
                 )
         weights = _weight_tables(vocabulary, options.token_weights)
         return cls(
-            options, vocabulary, spellings, maskable, label_pad, recipe, replacements, weights
+            options, vocabulary, maskable, label_pad, spellings, recipe, replacements, weights
         )
 
     def decide(self, batch: Batch, step: Step) -> Masked:

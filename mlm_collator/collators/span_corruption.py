@@ -66,7 +66,7 @@ class SpanCorruptionCollator(BatchFields, SpanFields, Collator):
     def check_length(self, length: int) -> None:
         """Refuse a length at which a row might have more spans than there are sentinels."""
         _, spans = self.span_plan.longest(np.arange(max(length - self._special_tokens(), 0) + 1))
-        self.span_plan.check_enough_sentinels(spans.max())
+        self.span_plan.check_sentinels(spans.max(), self.span_plan.free_sentinels)
 
     @property
     def span_plan(self) -> SpanPlan:

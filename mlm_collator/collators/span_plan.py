@@ -3,30 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from .. import masking
-from ..columns import IGNORE_INDEX, MASK_WEIGHTS, Batch, packed_sequences
+from ..columns import MASK_WEIGHTS, Batch, packed_sequences
 from ..masking import GONE, Insertions, Masked, Treatment
 from ..ragged import Array, Ragged
-from ..vocabulary import Vocabulary, full_stops
-from ..vocabulary.sentinels import SENTINEL, sentinels_of
+from ..vocabulary import Vocabulary
+from ..vocabulary.sentences import FullStops
+from ..vocabulary.sentinels import SENTINEL, also_text, sentinels_of
 from .denoisers import SpanOptions
 from .plan import Plan, maskable_ids, numbered_sequences
 from .randomness import Step
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class SpanPlan(Plan):
-    options: SpanOptions
+    options: SpanOptions = field(kw_only=False)
     sentinels: Array  # empty for infilling
+    free_sentinels: int  # how many of them are left for a row, whatever ordinary text it has
     closing_id: int | None
     prefixes: Ragged  # of ids, for each denoiser
-    is_full_stop: Array | None  # by id; None if no denoiser shuffles
+    full_stops: FullStops | None  # None if no denoiser shuffles
 
     @classmethod
     def of_tokens(
@@ -39,12 +41,18 @@ class SpanPlan(Plan):
         sentinels, closing = ((), None) if options.infills else _marks(options, tokenizer)
         closings = () if closing is None else (closing,)
         vocabulary.check("sentinel_ids or closing_token_id", sentinels + closings)
+        if vocabulary.pad_id in sentinels:
+            raise ValueError(f"sentinel_ids holds the padding id, {vocabulary.pad_id}. Drop it.")
         return cls(
-            options, vocabulary, None, maskable_ids(vocabulary, options.no_mask_tokens + closings),
-            IGNORE_INDEX, None, None, None, np.array(sentinels, np.int64), closing,
-            _prefixes(options, vocabulary, tokenizer, sentinels),
-            _full_stops(options, vocabulary, tokenizer),
-        )  # fmt: skip
+            options,
+            vocabulary,
+            maskable=maskable_ids(vocabulary, options.no_mask_tokens + closings),
+            sentinels=np.array(sentinels, np.int64),
+            free_sentinels=len({*sentinels} - {*also_text(tokenizer)}),
+            closing_id=closing,
+            prefixes=_prefixes(options, vocabulary, tokenizer, sentinels),
+            full_stops=_full_stops(options, vocabulary, tokenizer),
+        )
 
     @property
     def marks(self) -> list[int]:
@@ -67,9 +75,9 @@ class SpanPlan(Plan):
             )
         (rows, numbers), eligible = numbered_sequences(batch, step), self.eligible(batch).ravel()
         ids, movable, stops = rows.values, None, None
-        if self.is_full_stop is not None:
+        if self.full_stops is not None:
             movable = masking.eligible(batch, ~self.vocabulary.is_delimiter).ravel()
-            stops = self.is_full_stop.take(ids)
+            stops = self.full_stops.find(batch["input_ids"])
         drawn, order, hidden, empty = masking.add_noise(
             rows, eligible, self.options.mixture,
             salt=step.salt, numbers=numbers, movable=movable, full_stops=stops,
@@ -93,13 +101,15 @@ class SpanPlan(Plan):
         """One for each span. A row skips those that its text holds, or its labels would mislead."""
         held = rows.subset(self._is_sentinel.take(rows.values).nonzero()[0])
         if not len(held.values):
-            self.check_enough_sentinels(spans.sizes.max())
+            self.check_sentinels(spans.sizes.max(), len(self.sentinels))
             return self.sentinels[spans.ranks]
         numbers, in_text = np.arange(len(rows)), np.zeros((len(rows), len(self.sentinels)), bool)
         ascending = self.sentinels.argsort()
         places = self.sentinels.searchsorted(rows.values[held.values], sorter=ascending)
         in_text[held.spread(numbers), ascending[places]] = True
-        self.check_enough_sentinels((spans.sizes + in_text.sum(1))[spans.sizes > 0].max(initial=0))
+        free = len(self.sentinels) - in_text.sum(1)
+        tightest = (spans.sizes - free).argmax()
+        self.check_sentinels(spans.sizes[tightest], free[tightest])
         return self.sentinels[in_text.argsort(1, kind="stable")[spans.spread(numbers), spans.ranks]]
 
     def _insertions(
@@ -111,7 +121,10 @@ class SpanPlan(Plan):
         ids, real = batch["input_ids"], batch["attention_mask"] != 0
         rows, prefixes = np.arange(len(ids)), Ragged.of_sizes(self.prefixes.sizes[drawn])
         first = real.argmax(1)
-        opens = self.vocabulary.is_delimiter[ids[rows, first]] & (real.sum(1) > 1)
+        opens = (
+            self.vocabulary.is_delimiter[ids[rows, first]] & ~self._is_sentinel[ids[rows, first]]
+        )
+        opens &= real.sum(1) > 1
         after_opening = rows * ids.shape[1] + first + opens
         fits = empty.ranks < empty.spread(room)
         parts = (
@@ -136,11 +149,12 @@ class SpanPlan(Plan):
                 inputs.append(prefix + tokens - hidden + spans[-1])
         return np.max(inputs, axis=0), np.max(spans, axis=0)
 
-    def check_enough_sentinels(self, spans: int) -> None:
-        if spans > len(self.sentinels) and not self.options.infills:
+    def check_sentinels(self, spans: int, free: int) -> None:
+        if spans > free and not self.options.infills:
+            which = " that are not part of its text" if free < len(self.sentinels) else ""
             raise ValueError(
-                f"A row needs {spans:,} sentinels, and there are {len(self.sentinels):,}. Use "
-                "shorter rows, a lower rate or a larger mean_span_length."
+                f"A row needs {spans:,} sentinels, and there are {free:,}{which}. Use shorter "
+                "rows, a lower rate or a larger mean_span_length."
             )
 
     @cached_property
@@ -193,14 +207,14 @@ def _prefixes(
 
 def _full_stops(
     options: SpanOptions, vocabulary: Vocabulary, tokenizer: PreTrainedTokenizerBase | None
-) -> Array | None:
+) -> FullStops | None:
     if not any(each.shuffle_sentences for each in options.mixture):
         return None
     if options.full_stop_ids is not None:
         vocabulary.check("full_stop_ids", options.full_stop_ids)
-        return vocabulary.table(options.full_stop_ids)
+        return FullStops(*map(vocabulary.table, (options.full_stop_ids, (), ())))
     if tokenizer is None:
         raise ValueError(
             "With no tokenizer, shuffling needs the full_stop_ids that end a sentence."
         )
-    return vocabulary.table(full_stops(tokenizer))
+    return FullStops.of(tokenizer)

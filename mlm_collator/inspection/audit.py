@@ -12,7 +12,7 @@ import torch
 
 from ..batches.reading import as_rows, to_numpy
 from ..checks import integer
-from ..columns import IGNORE_INDEX
+from ..columns import IGNORE_INDEX, Batch
 from ..masking import GONE, Masked
 from ..ragged import Array, Ragged
 from ..stats import Share
@@ -101,6 +101,12 @@ def _audit(
         return positions.subset(np.flatnonzero(flags)).sizes
 
     eligible = np.minimum(allowed, per_row(~np.isin(originals, spared)))
+    padded = _padded(collator, batches, len(target))
+    closing = np.zeros_like(target)  # the special tokens that diffusion may choose
+    if padded:
+        own = np.concatenate([collator.plan.eligible(batch).ravel() for batch in padded])
+        closing = own & np.isin(originals, special)
+        eligible += per_row(closing)
     if expected_rate is None and hasattr(collator, "plan"):
         expected_rate = collator.plan.expected_rate(eligible)
     elif expected_rate is None:
@@ -112,11 +118,11 @@ def _audit(
         expected_rate=expected_rate,
         eligible=eligible,
         treated=treated,
-        specials_chosen=int(np.isin(labels[target], special).sum()),
+        specials_chosen=int(np.isin(labels[target & ~closing], special).sum()),
         specials_inserted=int(np.isin(inputs[random], special).sum()),
         run_lengths=_run_lengths(target, positions),
         seconds_per_batch=seconds,
-        by_weight=_by_weight(collator, batches, target, positions),
+        by_weight=_by_weight(collator, padded, target, positions),
         by_denoiser=_by_denoiser(collator, decisions, treated.sum(1), eligible),
     )
 
@@ -129,26 +135,24 @@ def without_schedule(collator: Any) -> Any:
     return collator
 
 
-def _by_weight(
-    collator: Any, batches: list[list[Any]], target: Array, rows: Ragged
-) -> dict[str, Share]:
+def _as_arrays(collator: Any, examples: list[Any]) -> Batch:
+    columns = collator.pad(copy.deepcopy(examples)).items()
+    return {name: to_numpy(values) for name, values in columns if hasattr(values, "shape")}
+
+
+def _padded(collator: Any, batches: list[list[Any]], positions: int) -> list[Batch]:
+    """What a collator of ours masks. Nothing for another, or a subclass that makes other rows."""
+    padded = [_as_arrays(collator, each) for each in batches] if hasattr(collator, "plan") else []
+    return padded if sum(batch["input_ids"].size for batch in padded) == positions else []
+
+
+def _by_weight(collator: Any, padded: list[Batch], target: Array, rows: Ragged) -> dict[str, Share]:
     """The rate at each weight that our collator gives, or in each quarter if there are many."""
-    if not hasattr(collator, "plan"):
+    weights = [collator.plan.weights(batch) for batch in padded]
+    if not weights or any(each is None for each in weights):
         return {}
-    plan, weights, eligible = collator.plan, [], []
-    for examples in batches:
-        batch = {
-            name: to_numpy(values)
-            for name, values in collator.pad(copy.deepcopy(examples)).items()
-            if hasattr(values, "shape")
-        }
-        if (found := plan.weights(batch)) is None:
-            return {}
-        weights.append(found)
-        eligible.append(plan.eligible(batch).ravel())
-    flat, allowed = np.concatenate(weights), np.concatenate(eligible)
-    if len(flat) != len(target):  # a subclass has made other rows of them
-        return {}
+    flat = np.concatenate(weights)
+    allowed = np.concatenate([collator.plan.eligible(batch).ravel() for batch in padded])
     tops = np.unique(flat[allowed])
     if len(tops) > _LISTED_WEIGHTS:
         tops = np.unique(np.quantile(flat[allowed], [0.25, 0.5, 0.75, 1], method="lower"))
@@ -219,7 +223,7 @@ def _in_place(collator: Any, examples: list[Any]) -> tuple[Array, Array, Masked]
     """Inputs and labels that line up, for a collator that takes its targets out of the row."""
     if collator.overrides("__call__", "torch_call", "numpy_call", "mask"):
         raise TypeError(f"audit cannot line up the labels that {type(collator).__name__} makes.")
-    batch = {k: to_numpy(v) for k, v in collator.pad(copy.deepcopy(examples)).items()}
+    batch = _as_arrays(collator, examples)
     ids, masked = batch["input_ids"], collator.decide(batch)
     labels = masked.labels(ids.shape, IGNORE_INDEX)
     return np.where(labels == IGNORE_INDEX, masked.shuffled(ids), GONE), labels, masked

@@ -64,6 +64,8 @@ class Predictor:
 @contextmanager
 def predicting(model: nn.Module) -> Iterator[Predictor]:
     """Put the model in evaluation mode with its savings on, and afterwards back as it was."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected a model, got {model!r:.60}. AutoModelForMaskedLM loads one.")
     modes = {module: module.training for module in model.modules()}
     try:
         model.eval()

@@ -7,9 +7,7 @@ next step's draws can depend on those that were kept.
 from __future__ import annotations
 
 import math
-import os
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import count, groupby, islice
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -25,12 +23,12 @@ from ..fast.dry_run import tolerance
 from ..fast.outputs import relative_error
 from ..ragged import Array
 from ..vocabulary import Vocabulary
+from .draft import Draft, Text
 from .predict import Predictor, check_ids_fit, predicting, row_length
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Text = str | tuple[str, str]
 ORDERS = ("confidence", "random")
 
 
@@ -57,7 +55,7 @@ def unmask(
         tokenizer: Its tokenizer.
         texts: One text, or many. For a model that was trained on pairs, each is a tuple such as
             `(prompt, "")`.
-        steps: How often the model is run. By default once for each of a text's masks.
+        steps: How many times the model is run. By default once for each of a text's masks.
         temperature: 0 takes the likeliest token, and 1 draws from the model's distribution.
         seed: The seed of the draws.
         order: Which tokens a step keeps: "confidence" for the likeliest, or "random".
@@ -84,13 +82,15 @@ def unmask(
     steps, seed = steps if steps is None else integer("steps", steps, 1), integer("seed", seed, 0)
     room, limit = integer("max_new_tokens", max_new_tokens, 0), row_length(model, tokenizer, None)
     batch_tokens = integer("batch_tokens", batch_tokens, 1)
+    if isinstance(texts, Mapping) or (isinstance(texts, tuple) and len(texts) == 2):
+        raise ValueError(f"Put the texts, or a pair, in a list. Got {texts!r:.60}.")
     given = [texts] if isinstance(texts, str) else texts
-    drafts = [_Draft(tokenizer, text, room, limit, seed) for text in given]
+    drafts = [Draft(tokenizer, text, room, limit, seed) for text in given]
     check_ids_fit(model, max([0, *(draft.ids.max(initial=0) for draft in drafts)]))
 
     with predicting(model) as predictor:
         sampler = _Sampler(tokenizer, predictor, float(temperature))
-        lengths = {len(draft.ids) for draft in drafts if len(draft.masks)}
+        lengths = {len(draft.ids) for draft in drafts if len(draft.unfilled)}
         pads = len(lengths) > 1 and sampler.ignores_padding(drafts)
         for step in count():
             if not (unfinished := [draft for draft in drafts if not draft.is_finished]):
@@ -102,105 +102,23 @@ def unmask(
     return [draft.text() for draft in drafts]
 
 
-class _Draft:
-    """A text on its way from masks to tokens."""
-
-    def __init__(self, tokenizer: Any, text: Any, room: int, limit: int, seed: int) -> None:
-        parts = [*text] if isinstance(text, tuple | list) and len(text) == 2 else [text]
-        if not all(isinstance(part, str) for part in parts):
-            raise ValueError(f"A text must be a string or a pair of strings, got {text!r:.60}.")
-        mask, self._tokenizer, self._parts = tokenizer.mask_token, tokenizer, parts
-        self._runs = re.compile(rf"(\s*)((?:\s*{re.escape(mask)})+)")
-        is_prompt = room > 0 and not any(mask in part for part in parts)
-        if is_prompt:
-            room = min(room, limit + 1 - len(self._encoded(parts[-1] + mask)["input_ids"]))
-            parts[-1] += mask * max(room, 1)
-
-        row = self._encoded(parts[-1])
-        self.ids = np.array(row["input_ids"], np.int64)
-        self.types = np.array(row.get("token_type_ids", np.zeros_like(self.ids)), np.int64)
-        self._places = self.masks = np.flatnonzero(self.ids == tokenizer.mask_token_id)
-        if len(self.ids) > limit and len(self.masks):
-            raise ValueError(
-                f"The text {text!r:.40} needs {len(self.ids):,} tokens, and the model takes "
-                f"{limit:,}. Shorten it."
-            )
-        if len(self.masks) != sum(part.count(mask) for part in parts):
-            raise ValueError(f"The tokenizer does not read each {mask} in {text!r:.40} as a mask.")
-
-        # A mask that the user wrote last in a text is filled too, so only those after it may close.
-        *_, last_run, rest = ["", *self._runs.split(parts[-1])]
-        closable = 0 if rest.strip() else max(last_run.count(mask) - (not is_prompt), 0)
-        self.closes_from = self.masks[-closable] if closable else len(self.ids)
-        self.end = len(self.ids)  # the first closing token that was drawn
-        self.random = np.random.default_rng([seed, *self.ids.tolist()])
-
-    def _encoded(self, last: str) -> Any:
-        parts = *self._parts[:-1], last
-        # In a batch of one, as a pair whose second text is empty would otherwise be no pair.
-        batch = self._tokenizer(*([part] for part in parts), verbose=False)
-        return {name: rows[0] for name, rows in batch.items()}
-
-    @property
-    def is_finished(self) -> bool:
-        return not (self.masks < self.end).any()
-
-    def due(self, step: int, steps: int | None) -> int:
-        """The tokens to keep at a step. They are spread evenly, with any remainder first."""
-        each, remainder = divmod(len(self._places), steps or len(self._places))
-        return each + (step < remainder)
-
-    def keep(self, places: Array, tokens: Array, closes: Array) -> None:
-        self.ids[places], self.masks = tokens, np.setdiff1d(self.masks, places)
-        self.end = places[closes].min(initial=self.end)
-
-    def text(self) -> Text:
-        """The user's own characters, with what the ids now spell in place of each run of masks."""
-        places, written = iter(self._places.tolist()), []
-        for part in self._parts:
-            text, *pieces = self._runs.split(part)
-            for gap, run, following in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True):
-                own = list(islice(places, run.count(self._tokenizer.mask_token)))
-                if filling := self._spelling(own[0], min(own[-1] + 1, self.end)):
-                    text = self._joined(text, gap, run, filling)
-                text += following
-            written.append(text)
-        return written[0] if len(written) == 1 else (written[0], written[1])
-
-    def _spelling(self, start: int, stop: int) -> str:
-        """With a space before it if it opens a word, which only its context shows."""
-        before, after = (
-            self._tokenizer.decode(self.ids[:end].tolist(), clean_up_tokenization_spaces=False)
-            for end in (start, stop)
-        )
-        return after[len(os.path.commonprefix([before.rstrip(), after])) :]  # noqa: RUF071
-
-    def _joined(self, text: str, gap: str, run: str, filling: str) -> str:
-        """With the spacing that the masks had, unless that would make other tokens of it."""
-        decoded = text + filling if text else filling.lstrip()
-        joined = filling.replace(" ", "") if run.split() == [run] else filling.lstrip()
-        candidates = text + gap + joined, text + gap + filling.lstrip(), decoded
-        tokenize = self._tokenizer.tokenize
-        return next(each for each in candidates if tokenize(each) == tokenize(decoded))
-
-
 class _Sampler:
     def __init__(self, tokenizer: Any, predictor: Predictor, temperature: float) -> None:
         vocabulary, device = Vocabulary.from_tokenizer(tokenizer), predictor.device
         self._predictor, self._temperature = predictor, temperature
         self._pad_id, self._size = vocabulary.pad_id or 0, vocabulary.size
-        self._is_closing = vocabulary.table([tokenizer.eos_token_id, tokenizer.sep_token_id])
+        self._is_closing = vocabulary.is_closing
         is_barred = vocabulary.table(vocabulary.special_ids + vocabulary.unused_ids)
         self._barred, self._closing = (
             torch.from_numpy(np.flatnonzero(each)).to(device)
             for each in (is_barred & ~self._is_closing, self._is_closing)
         )
 
-    def step(self, drafts: list[_Draft], due: list[int], order: str) -> None:
-        places = [draft.masks for draft in drafts]
+    def step(self, drafts: list[Draft], due: list[int], order: str) -> None:
+        places = [draft.unfilled for draft in drafts]
         if order == "random":  # known beforehand, so the other masks need no logits
             places = [
-                np.sort(draft.random.choice(draft.masks, count, replace=False))
+                np.sort(draft.random.choice(draft.unfilled, count, replace=False))
                 for draft, count in zip(drafts, due, strict=True)
             ]
         pairs = list(zip(drafts, places, strict=True))
@@ -231,7 +149,7 @@ class _Sampler:
             tokens = torch.where(scores.gather(1, drawn).isfinite(), drawn, tokens)  # by rounding
         return tokens[:, 0].numpy(force=True), scores.gather(1, tokens)[:, 0].numpy(force=True)
 
-    def _logits(self, drafts: list[_Draft], places: list[Array]) -> Tensor:
+    def _logits(self, drafts: list[Draft], places: list[Array]) -> Tensor:
         def padded(rows: Iterable[Array], filler: int) -> Tensor:
             return pad_sequence([*map(torch.from_numpy, rows)], True, filler)
 
@@ -244,17 +162,17 @@ class _Sampler:
             batch["token_type_ids"] = padded((draft.types for draft in drafts), 0)
         return self._predictor.logits(batch)
 
-    def ignores_padding(self, drafts: list[_Draft]) -> bool:
+    def ignores_padding(self, drafts: list[Draft]) -> bool:
         """Some models, such as FNet and ConvBERT, let the padding change a text's logits."""
-        masked = sorted((each for each in drafts if len(each.masks)), key=lambda d: len(d.ids))
+        masked = sorted((each for each in drafts if len(each.unfilled)), key=lambda d: len(d.ids))
         ends = [masked[0], masked[-1]]
-        places = [draft.masks[-1:] for draft in ends]
+        places = [draft.unfilled[-1:] for draft in ends]
         found: list[Tensor] = []
         limit = tolerance(self._predictor.model, lambda: found.append(self._logits(ends, places)))
         return relative_error(found[0][:1], self._logits(ends[:1], places[:1])) <= limit
 
 
-def _batches(drafts: list[_Draft], tokens: int, *, pads: bool) -> Iterator[list[_Draft]]:
+def _batches(drafts: list[Draft], tokens: int, *, pads: bool) -> Iterator[list[Draft]]:
     """The longest come first, so that a lack of memory shows at once."""
     by_length = sorted(drafts, key=lambda draft: -len(draft.ids))
     for _, members in groupby(by_length, lambda draft: pads or len(draft.ids)):

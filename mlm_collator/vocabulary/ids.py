@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -31,6 +31,9 @@ class Vocabulary:
     unknown_id: int | None = None
     unused_ids: tuple[int, ...] = ()
     pad_is_text: bool = False  # the padding id is also a real token, as when GPT-2 pads with EOS
+    ends: tuple[int | None, ...] | None = field(
+        default=None, compare=False
+    )  # EOS and SEP, if known
 
     @classmethod
     def from_ids(
@@ -65,6 +68,7 @@ class Vocabulary:
             unused_ids=tuple(i for i, t in enumerate(tokens) if not t or _PLACEHOLDER.fullmatch(t)),
             pad_is_text=pad_id is not None
             and pad_id in (tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.sep_token_id),
+            ends=(tokenizer.eos_token_id, tokenizer.sep_token_id),
         )
 
     def check(self, name: str, ids: ArrayLike) -> None:
@@ -96,6 +100,11 @@ class Vocabulary:
     def is_delimiter(self) -> Array:
         """id -> whether it is a special token that stands for no text, such as [SEP]."""
         return self.table(set(self.special_ids) - {self.unknown_id})
+
+    @cached_property
+    def is_closing(self) -> Array:
+        """id -> whether it closes a text. Of bare ids, any special one may but padding and mask."""
+        return self.table(self.ends or set(self.special_ids) - {self.pad_id, self.mask_id})
 
 
 def tokens_by_id(tokenizer: PreTrainedTokenizerBase) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import count, takewhile
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -19,9 +19,22 @@ def sentinels_of(tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
     ByT5 used its last bytes, and mT5 pieces of its own. Either's tokenizer may also have added
     tokens called `<extra_id_N>`, which the model has never seen.
     """
-    if any(kind.__name__ == "ByT5Tokenizer" for kind in type(tokenizer).__mro__):
-        return tuple(tokenizer.convert_tokens_to_ids([chr(255 - n) for n in range(SENTINEL_COUNT)]))
+    if _is_byt5(tokenizer):  # whose added tokens are a reserve, for rows that hold many bytes
+        return _bytes(tokenizer, range(255, 255 - SENTINEL_COUNT, -1)) + numbered(tokenizer)
     return numbered(tokenizer, f"▁{SENTINEL}") or numbered(tokenizer)
+
+
+def also_text(tokenizer: PreTrainedTokenizerBase | None) -> tuple[int, ...]:
+    """Ids that ordinary text holds though they may be sentinels: for ByT5, the bytes of UTF-8."""
+    return _bytes(tokenizer, range(0xF5)) if _is_byt5(tokenizer) else ()
+
+
+def _is_byt5(tokenizer: object) -> bool:
+    return any(kind.__name__ == "ByT5Tokenizer" for kind in type(tokenizer).__mro__)
+
+
+def _bytes(tokenizer: Any, values: range) -> tuple[int, ...]:
+    return tuple(tokenizer.convert_tokens_to_ids([*map(chr, values)]))
 
 
 def numbered(tokenizer: PreTrainedTokenizerBase, pattern: str = SENTINEL) -> tuple[int, ...]:

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from .ids import tokens_by_id
 from .words import Spellings
 
 if TYPE_CHECKING:
@@ -16,12 +15,11 @@ if TYPE_CHECKING:
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 _UNPRINTABLE = dict(enumerate(sorted(set(range(256)) - _PRINTABLE), start=0x100))
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
-_FULL_STOP = re.compile(r"""[.!?。！？؟۔।։።]["'”’)\]]*\s*$""")
 
 
 def spell(tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> Spellings | None:
     """Spell out `tokens`, which are in id order. None if they carry no sign of word boundaries."""
-    convention = _convention(tokenizer, tokens)
+    convention = convention_of(tokenizer, tokens)
     if convention is None:
         return None
     spelled, standalone = list(map(convention, tokens)), []
@@ -35,16 +33,7 @@ def spell(tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> Spellings | 
     return Spellings(spelled, standalone)
 
 
-def full_stops(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The ids that end a sentence, in any script. A closing quote may be part of the token."""
-    tokens = tokens_by_id(tokenizer)
-    spelled = map(_convention(tokenizer, tokens) or str.encode, tokens)
-    return [
-        at for at, each in enumerate(spelled) if _FULL_STOP.search(each.decode(errors="replace"))
-    ]
-
-
-def _convention(
+def convention_of(
     tokenizer: PreTrainedTokenizerBase, tokens: list[str]
 ) -> Callable[[str], bytes] | None:
     backend = getattr(tokenizer, "backend_tokenizer", None)

@@ -80,9 +80,9 @@ def test_sentences_take_every_order_alike_and_stay_within_their_part():
 @pytest.mark.parametrize(
     ("name", "sentences"),
     [
-        ("roberta", [" Is it on?", ' He said "no."', " It is off..."]),
+        ("roberta", [" Is 3.14 on a.com?", ' He said "no."', " It is off..."]),
         ("bert", [" is it on?", " no!", " it is off."]),
-        ("xlm-r", [" هل هو هنا؟", " 我在这里。", " यह घर है।"]),
+        ("xlm-r", [" هل هو 3.14 هنا؟", " 我在这里。", " यह घर है।"]),
     ],
 )
 def test_the_tokenizers_full_stops_end_the_sentences(name, sentences):
@@ -167,6 +167,14 @@ def test_a_prefix_opens_the_inputs_of_its_mode_as_the_tokenizer_would_write_it(n
     assert labels(prefixed(rows)) == labels(bare(rows))
 
 
+def test_a_sentinel_that_opens_a_text_comes_after_the_prefix():
+    t5, options = load_tokenizer("t5"), {"denoisers": [{"rate": 0, "mode": "S"}]}
+    collator = SpanCorruptionCollator(t5, mode_prefixes={"S": [7]}, **options)
+    assert inputs(collator([[32_099, 50, 1]])) == [[7, 32_099, 50, 1]]
+    with pytest.raises(ValueError, match="does not know"):
+        SpanCorruptionCollator(t5, mode_prefixes={"S": "<S>"}, **options)
+
+
 def test_the_raw_length_and_the_fixed_widths_hold_for_the_worst_denoiser():
     collator = toy_spans(denoisers="ul2", mode_prefixes={"R": [7, 8, 9]}, seed=0)
     raw = collator.raw_length(128)
@@ -223,6 +231,8 @@ def test_explain_shows_the_shuffling_the_insertions_and_the_real_labels():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
+        ({"sentinel_ids": 5}, "list of token ids"),
+        ({"sentinel_ids": [0, 5]}, "padding id"),
         ({"denoisers": "t5"}, '"bart", "ul2" or a list'),
         ({"denoisers": []}, '"bart", "ul2" or a list'),
         ({"denoisers": [(0.15, 3)]}, "a dict with any of rate, mean_span_length"),

@@ -53,6 +53,14 @@ def test_a_closing_token_with_its_own_id_as_its_label_is_a_target(special_column
     counts = (batch["labels"] != -100).sum(0).tolist()
     assert counts == [0] * (len(counts) - 3) + [pytest.approx(667, abs=50)] * 3
     assert batch["loss_weights"].sum(1).tolist() == pytest.approx([3] * 1000)
+    report = audit(DiffusionCollator(tokenizer, seed=0), [row] * 1000)
+    assert (report.rate.value, report.findings) == (pytest.approx(2 / 3, abs=0.03), [])
+
+
+def test_no_other_special_token_is_a_target_whatever_its_label(bert):
+    ids = bert("a [CLS] [UNK] [PAD] b")["input_ids"]
+    labels = DiffusionCollator(bert, seed=0)([{"input_ids": ids, "labels": ids}] * 99)["labels"]
+    assert bert.convert_ids_to_tokens(labels.unique()[1:].tolist()) == ["[SEP]", "a", "b"]
 
 
 def test_an_opening_token_padding_and_a_spared_id_stay_protected_whatever_their_labels():

@@ -46,7 +46,7 @@ def test_a_row_skips_the_sentinels_that_its_text_holds():
     batch = toy_spans(mlm_probability=1)([[199, 5, 197, SEP], [5, 6, 7, SEP]])
     assert batch["input_ids"].tolist() == [[198, SEP], [199, SEP]]
     assert batch["labels"].tolist() == [[198, 199, 5, 197, SEP], [199, 5, 6, 7, SEP]]
-    with pytest.raises(ValueError, match="needs 101 sentinels"):
+    with pytest.raises(ValueError, match="1 sentinels, and there are 0 that are not part of"):
         toy_spans(mlm_probability=1)([[*range(100, 200)]])
 
     t5 = SpanCorruptionCollator(load_tokenizer("t5"), mlm_probability=1)
@@ -71,6 +71,15 @@ def test_bytes_that_byt5_has_as_sentinels_are_hidden_and_scored_as_text():
     sums, count = sums_for(collator), batch["labels"].numel()
     sums.add(torch.zeros(count), torch.zeros(count), batch)
     assert sums.metrics()["masked_targets"] == 20 * 123
+
+
+def test_a_length_that_byt5_was_allowed_holds_for_a_row_of_every_byte():
+    collator = SpanCorruptionCollator(ByT5Tokenizer(), denoisers=[{"rate": 0.5}], seed=0)
+    collator.check_length(800)
+    with pytest.raises(ValueError, match="there are 136 that are not part of its text"):
+        collator.check_length(850)
+    inputs = collator([[3 + byte % 0xF5 for byte in range(799)] + [1]])["input_ids"]
+    assert len(inputs[inputs >= 3 + 0xF5].unique()) == 133
 
 
 @pytest.mark.parametrize("kind", ["blocks", "lines"])

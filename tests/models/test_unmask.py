@@ -139,6 +139,7 @@ def test_only_the_room_at_a_texts_end_may_close():
     assert unmask(model, letters(), texts) == expected
     endless = saying(letters(), {"x": 0.0})
     assert unmask(endless, letters(), ["", ("a", "")], max_new_tokens=2) == ["x x", ("a", "x x")]
+    assert unmask(endless, letters(), [("[MASK]", "")], max_new_tokens=1) == [("x", "x")]
     assert unmask(endless, letters(), "a", max_new_tokens=0) == ["a"]
     assert unmask(endless, letters(), "a " * 125) == ["a " * 125 + "x x x"]  # to the 130 positions
 
@@ -152,6 +153,9 @@ def test_only_the_room_at_a_texts_end_may_close():
             "Ünï 🫖  ([MASK]), I'd  say [MASK][MASK]!",
             "Ünï 🫖  (tea), I'd  say tea tea!",
         ),
+        ("bert", "tea", "a [MASK]\n[MASK]\n\n\t[MASK] b", "a tea\ntea\n\n\ttea b"),
+        ("roberta", "Ġtea", "def f():\n    <mask> x", "def f():\n    tea x"),
+        ("roberta", "s", "Title\n\n<mask>", "Title\n\ns"),
         ("bert", "##s", "The Kettle [MASK] are", "The Kettles are"),
         ("bert", "的", "我[MASK]家", "我的家"),
         ("roberta", "Ġtea", "<mask> and\n\nmore <mask><mask>.", "tea and\n\nmore tea tea."),
@@ -207,6 +211,9 @@ def test_a_model_learns_where_to_stop_if_closing_tokens_fill_its_answers(filled,
 @pytest.mark.parametrize(
     ("texts", "options", "cause"),
     [
+        (("a", ""), {}, "in a list"),
+        ({"text": ["a"]}, {}, "in a list"),
+        ("a <mask>", {}, r"mask is \[MASK\], but a text has <mask>"),
         ([None], {}, "a string or a pair"),
         ([("a", "b", "c")], {}, "a string or a pair"),
         ("a " * 128 + "[MASK]", {}, "needs 131 tokens, and the model takes 130"),

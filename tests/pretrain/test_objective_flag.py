@@ -15,7 +15,7 @@ from mlm_collator import DiffusionCollator, SpanCorruptionCollator
 from mlm_collator.pretrain import main
 
 DIFFUSION, SPANS = f"{TEXT} --objective=diffusion", f"{TEXT} --objective=span_corruption"
-UL2 = f"""{SPANS} --denoisers=ul2 --mode_prefixes={{"R":"fox","S":"owl"}}"""
+UL2 = f"""{SPANS} --denoisers=ul2 --mode_prefixes={{"R":"fox","S":"[S2S]"}}"""
 BART = f"{SPANS} --denoisers=bart --model_type=bart"
 
 
@@ -120,7 +120,7 @@ def test_a_resume_keeps_the_objective_and_is_exact(flags):
         (f"{SPANS} --model_type=bert", "unknown as an encoder-decoder"),
         (f"{TEXT} --denoisers=ul2", "or pass --objective span_corruption"),
         (f"{BART} --mlm_probability=0.15", "no effect beside --denoisers"),
-        (f"""{SPANS} --denoisers=ul2 --mode_prefixes={{"S":"§"}}""", "does not know"),
+        (f"{SPANS} --denoisers=[rate]", "no valid JSON"),
         (f"{SPANS} --packing", "Drop --packing"),
         (f"{SPANS} --max_seq_length=4096", "sentinels, and there are 100"),
     ],

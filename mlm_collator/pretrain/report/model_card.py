@@ -89,7 +89,7 @@ def _data(job: Job, setup: Setup) -> dict[str, Any]:
 
 
 def _masking(setup: Setup, record: Record) -> dict[str, Any]:
-    told = {}
+    told: dict[str, Any] = {}
     options, own = setup.collator.options, setup.collator.option_names()
     for option in (each for each in fields(options) if each.name in own):
         value = getattr(options, option.name)
@@ -98,6 +98,7 @@ def _masking(setup: Setup, record: Record) -> dict[str, Any]:
     if isinstance(options, SpanOptions) and options.denoisers:
         del told["mlm_probability"]
         told["denoisers"] = "; ".join(map(str, options.mixture))
+        told["mode_prefixes"] = repr(dict(options.mode_prefixes)) if options.mode_prefixes else None
     if weights := options.token_weights:
         told["token_weights"] = f"{len(weights):,}, in mlm_collator.json"
     given = record.settings  # which a resumed run inherits

@@ -28,7 +28,7 @@ from ..checkpoints.carried import Carried
 from . import adapt, recipe, terms
 from .data import Data
 from .model import Loaded, check_it_runs, checkpoint_model, new_config, new_model, pretrained_model
-from .tokenizer import add_sentinels, load_tokenizer, new_tokenizer
+from .tokenizer import add_span_tokens, load_tokenizer, new_tokenizer
 from .vocabulary import learned_like
 
 
@@ -65,8 +65,9 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
         if data.is_tokenized:
             raise ValueError("The data is tokenized already. Name its tokenizer: --tokenizer_name.")
         tokenizer = new_tokenizer(data, length)
-    if not (config is None and old is None) and published is None and _needs_sentinels(job):
-        add_sentinels(tokenizer)
+    may_grow = published is None and not (config is None and old is None)
+    if may_grow and job.model.objective == "span_corruption":
+        add_span_tokens(tokenizer, SpanOptions(**job.masking))
     collator = _collator(job, tokenizer, published)
     original = copy.deepcopy(tokenizer) if new_terms else tokenizer
     added = terms.add_tokens(tokenizer, new_terms) if new_terms else 0
@@ -117,13 +118,6 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
     if pretrained and not (checkpoint or job.prepare_only):
         start = adapt.fit_new_parts(loaded, old, collator, corpus, data)
     return Setup(model, collator, corpus, guess, added, carried, start)
-
-
-def _needs_sentinels(job: Job) -> bool:
-    if job.model.objective != "span_corruption":
-        return False
-    options = SpanOptions(**job.masking)
-    return not (options.infills or options.sentinel_ids)
 
 
 def _check_span_rows(

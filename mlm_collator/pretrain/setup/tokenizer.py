@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ...checks import integer
+from ...collators.denoisers import SpanOptions
 from ...corpus.scripts import is_turkic
 from ...corpus.sources import sample
 from ...vocabulary.sentinels import SENTINEL, SENTINEL_COUNT, sentinels_of
@@ -71,13 +72,14 @@ def wrap(tokenizer: Tokenizer, max_length: int) -> PreTrainedTokenizerBase:
     )
 
 
-def add_sentinels(tokenizer: PreTrainedTokenizerBase) -> None:
-    """Add T5's hundred sentinel tokens, unless the tokenizer has some."""
-    if not sentinels_of(tokenizer):
-        names = map(SENTINEL.format, range(SENTINEL_COUNT))
-        tokenizer.add_tokens(
-            [AddedToken(name, special=True) for name in names], special_tokens=True
-        )
+def add_span_tokens(tokenizer: PreTrainedTokenizerBase, options: SpanOptions) -> None:
+    """Add T5's sentinels if they are needed, and each prefix that the tokenizer cannot spell."""
+    has_sentinels = options.infills or options.sentinel_ids or sentinels_of(tokenizer)
+    names = [] if has_sentinels else [*map(SENTINEL.format, range(SENTINEL_COUNT))]
+    for prefix in dict(options.mode_prefixes or ()).values():
+        if isinstance(prefix, str) and tokenizer.unk_token_id in tokenizer.encode(prefix):
+            names.append(prefix)
+    tokenizer.add_tokens([AddedToken(name, special=True) for name in names], special_tokens=True)
 
 
 def make_portable(folder: Path) -> None:
