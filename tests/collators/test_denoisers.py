@@ -129,6 +129,11 @@ def test_no_row_grows_or_depends_on_its_batch_and_each_count_is_exact(rows, deno
         assert any(math.floor(due) <= hidden.total() <= math.ceil(due) for due in dues)
 
 
+def test_empty_spans_cannot_lengthen_a_row_whose_spans_are_all_cut_in_pieces():
+    collator = infilling([POISSON[0] | {"mean_span_length": 1}], no_mask_tokens=[9])
+    assert {*map(len, inputs(collator([[5, 9] * 20] * 50)))} == {40}
+
+
 @pytest.mark.parametrize("denoisers", ["bart", "ul2"])
 def test_padding_on_the_left_changes_no_noise(denoisers):
     prefixes = {"S": [7, 8]} if denoisers == "ul2" else None
