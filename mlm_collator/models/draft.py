@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..ragged import Array
 Text = str | tuple[str, str]
 
 _USUAL_MASKS = re.compile(r"\[mask\]|<mask>", re.I)
-_CONTEXT = 16  # the tokens or characters before a run of masks that can bear on its spelling
+_CONTEXT = 16  # the tokens before a run of masks that can bear on its spelling
 
 
 class Draft:
@@ -83,7 +84,7 @@ class Draft:
                 own = list(islice(places, run.count(self._mask)))
                 if own[0] < self._end:
                     stop = min(own[-1] + 1, self._end)
-                    text += self._filling(own[0], stop, text[-_CONTEXT:], gap, run)
+                    text += self._filling(own[0], stop, text, gap, run)
                 text += following
             written.append(text)
         return written[0] if len(written) == 1 else (written[0], written[1])
@@ -104,6 +105,9 @@ class Draft:
         if not before[-1:].strip() or context[-1:].isspace():  # no word stands just before it
             return spaced
         compact = spaced if " " in run else gap + decoded.replace(" ", "")
-        tokens = self._tokenizer.tokenize(before + decoded)
-        choices = compact, spaced, decoded
-        return next(each for each in choices if self._tokenizer.tokenize(before + each) == tokens)
+        word, tokenize = before.rsplit(maxsplit=1)[-1], self._tokenizer.tokenize
+        for filling in (compact, spaced):
+            with suppress(Exception):  # which a tokenizer with no unknown token raises
+                if tokenize(word + filling) == tokenize(word + decoded):
+                    return filling
+        return decoded

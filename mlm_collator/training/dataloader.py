@@ -38,12 +38,21 @@ class _Collate:
         ]
 
 
+class Filler(dict[str, Any]):
+    """A row that only fills up a batch, and must not be scored."""
+
+
 @dataclass(frozen=True)
 class EvaluationCollate(_Collate):
     def __call__(self, rows: Any) -> Mapping[str, Any]:
         own = self.collator.randomness
         step = (own if isinstance(own, Fixed) else Fixed(seed=0)).step()
-        return self.collator.at(step)(self._filtered(rows))
+        batch = self.collator.at(step)(self._filtered(rows))
+        fillers = [type(row) is Filler for row in rows] if type(rows) is list else []
+        # Even with every token protected, a row may have labels, such as its closing token.
+        if any(fillers) and len(fillers) == len(batch["labels"]):
+            batch["labels"][torch.tensor(fillers)] = self.collator.plan.label_pad
+        return batch
 
 
 @dataclass(frozen=True)

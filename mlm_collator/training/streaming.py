@@ -19,7 +19,7 @@ from transformers import TrainerState, TrainingArguments
 from transformers.trainer_utils import has_length
 
 from ..columns import IGNORE_INDEX
-from .dataloader import Numbered, TrainingCollate
+from .dataloader import Filler, Numbered, TrainingCollate
 from .stream_position import StreamPosition, StreamReader
 
 Batch = Mapping[str, Any]
@@ -200,4 +200,4 @@ class EvenStream(SharedStream):
             count += 1
             yield {"special_tokens_mask": none, **row}
         for _ in range(-count % self.rows):
-            yield {**row, "special_tokens_mask": ~none}
+            yield Filler(row, special_tokens_mask=~none)

@@ -21,12 +21,13 @@ from transformers import (
     T5Config,
 )
 
+from mlm_collator.collators.denoisers import SpanOptions
 from mlm_collator.models import head
 from mlm_collator.models.loading import stored_weights
 from mlm_collator.pretrain.arguments import parse
 from mlm_collator.pretrain.setup.build import set_up
 from mlm_collator.pretrain.setup.model import checkpoint_model
-from mlm_collator.pretrain.setup.tokenizer import add_sentinels
+from mlm_collator.pretrain.setup.tokenizer import add_span_tokens
 
 ADAPT = f"{TEXT} --model_name_or_path=base --validation_split_percentage=20"
 STILL = f"{ADAPT} --learning_rate=0 --max_steps=1"
@@ -80,7 +81,7 @@ def microsofts_deberta():
 
 def t5_with_its_own_head():
     toy_tokenizer().save_pretrained("base")
-    add_sentinels(tokenizer := AutoTokenizer.from_pretrained("base"))
+    add_span_tokens(tokenizer := AutoTokenizer.from_pretrained("base"), SpanOptions())
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     ids = {"vocab_size": len(tokenizer), "decoder_start_token_id": 0}
     config = T5Config(**sizes, **ids, tie_word_embeddings=False)

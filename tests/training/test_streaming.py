@@ -5,9 +5,12 @@ import json
 import datasets
 import pytest
 from runs import make_trainer
-from support import toy_rows, weights
+from support import toy_collator, toy_rows, toy_spans, weights
 
+from mlm_collator import DiffusionCollator
+from mlm_collator.guards import unguarded
 from mlm_collator.training import stream_position, streaming
+from mlm_collator.training.dataloader import EvaluationCollate
 
 ROWS = toy_rows(400, 4, 8)
 
@@ -33,6 +36,21 @@ def resumed_like(whole, stream, folder, step, **settings):
     resumed.train(str(folder / f"checkpoint-{step}"))
     assert resumed.seen == [row for row in whole.seen if row[0] >= step]
     assert weights(resumed.model).equal(weights(whole.model))
+
+
+@pytest.mark.parametrize(
+    "collator",
+    [
+        toy_collator(label_pad="pad"),
+        toy_collator(cls=DiffusionCollator),
+        toy_spans(),
+        toy_spans(infilling=True),
+    ],
+)
+def test_the_rows_that_fill_up_an_evaluation_have_no_target(collator):
+    rows = [row | {"labels": row["input_ids"]} for row in ROWS[:3]]
+    batch = EvaluationCollate(collator, None)(list(streaming.EvenStream(rows, 5)))
+    assert (unguarded(batch)["labels"] != -100).any(1).tolist() == [True] * 3 + [False] * 2
 
 
 @pytest.mark.slow
