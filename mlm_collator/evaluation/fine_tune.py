@@ -23,6 +23,7 @@ from transformers import (
     get_linear_schedule_with_warmup,
 )
 
+from ..batches.packing import Frame
 from ..fast.batch_layout import position_limit, to_device
 from ..fast.dry_run import forked_generators
 from ..fast.install import fast_model
@@ -51,10 +52,8 @@ def encode(
         rows = tokenizer(list(texts), truncation=True, max_length=limit)["input_ids"]
         return [Row(ids, None, own) for ids, own in zip(rows, labels, strict=True)]
 
-    framed = tokenizer("a", return_special_tokens_mask=True)
-    frame, special = framed["input_ids"], framed["special_tokens_mask"]
-    opening, closing = frame[: special.index(0)], frame[len(frame) - special[::-1].index(0) :]
-    room = limit - len(opening) - len(closing)
+    opening, closing = frame = Frame.of(tokenizer)
+    room = frame.room(limit)
     spell = cache(lambda word: pieces_of(word, tokenizer)[:room] or [tokenizer.unk_token_id])
     rows = []
     for words, tags in zip(texts, labels, strict=True):
