@@ -14,6 +14,7 @@ from ..checks import integer
 from ..fast.batch_layout import BatchLayout, batch_to, position_limit
 from ..fast.dry_run import Inputs
 from ..fast.install import temporarily_installed, unwrapped
+from ..fast.loss_detection import OwnLoss
 from ..fast.runner import ModelRunner
 from ..guards import unguarded
 
@@ -28,7 +29,9 @@ class Predictor:
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.device = model, next(model.parameters()).device
-        self._runner = ModelRunner(model, fast=True)
+        self._runner, inner = ModelRunner(model, fast=True), unwrapped(model)
+        signature = OwnLoss.of_signature(inner, type(inner).forward)
+        self._takes_mask = signature.takes("attention_mask")  # FNet in transformers 4 does not
 
     def logits(self, batch: Inputs) -> Tensor:
         """(targets, vocabulary)"""
@@ -47,6 +50,8 @@ class Predictor:
 
     def _sent(self, batch: Inputs) -> tuple[Inputs, BatchLayout]:
         batch = unguarded(batch)
+        if not self._takes_mask:
+            batch.pop("attention_mask", None)
         layout, inputs = BatchLayout.of(batch), batch_to(batch, self.device)
         # A decoder would be given the labels, of which all but the targets are missing.
         has_decoder = getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)

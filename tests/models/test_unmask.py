@@ -195,8 +195,8 @@ def test_a_model_learns_where_to_stop_if_closing_tokens_fill_its_answers(filled,
     pairs, room = [(f"{span[0]} {span[-1]}", " ".join(span)) for span in spans], 10
 
     def example(prompt, answer):
-        ids = letters()(prompt, answer + "[SEP]" * (room - len(answer.split())) * filled).input_ids
-        return {"input_ids": ids, "labels": [-100] * 4 + ids[4:]}
+        row = letters()(prompt, answer + "[SEP]" * (room - len(answer.split())) * filled)
+        return {**row, "labels": [-100] * 4 + row["input_ids"][4:]}
 
     model = tiny_model(hidden_size=64, intermediate_size=128, num_attention_heads=4)
     settings = {"max_steps": 900, "learning_rate": 2e-3, "warmup_steps": 30}
