@@ -13,7 +13,7 @@ from ..masking import SPAN_KINDS, Denoiser
 from .options import Options, RateField, option
 
 PRESETS = {
-    # Lewis et al. (2019), section 5.1.
+    # Lewis et al. (2019).
     "bart": (Denoiser(0.3, 3, "poisson", shuffle_sentences=True),),
     # Tay et al. (2022), table 1: regular, sequential and extreme denoising.
     "ul2": (
