@@ -33,8 +33,8 @@ class Plan:
 
     @classmethod
     def of(cls, options: Options, vocabulary: Vocabulary, spellings: Spellings | None) -> Plan:
-        maskable, recipe = maskable_ids(vocabulary, options.no_mask_tokens), None
-        replacements = None
+        maskable = maskable_ids(vocabulary, options.no_mask_tokens)
+        recipe = replacements = None
         label_pad = _label_pad(options.label_pad, vocabulary, maskable)
         if options.mlm:
             recipe, any_id = options.recipe(), options.strategy == "labml"

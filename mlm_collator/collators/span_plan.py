@@ -74,7 +74,7 @@ class SpanPlan(Plan):
                 "into plain blocks."
             )
         (rows, numbers), eligible = numbered_sequences(batch, step), self.eligible(batch).ravel()
-        ids, movable, stops = rows.values, None, None
+        movable = stops = None
         if self.full_stops is not None:
             movable = masking.eligible(batch, ~self.vocabulary.is_delimiter).ravel()
             stops = self.full_stops.find(batch["input_ids"])
@@ -82,20 +82,25 @@ class SpanPlan(Plan):
             rows, eligible, self.options.mixture,
             salt=step.salt, numbers=numbers, movable=movable, full_stops=stops,
         )  # fmt: skip
+        targets = sources = hidden.values
         if order is not None:
-            ids, eligible = ids.take(order), eligible.take(order)
+            eligible, sources = eligible.take(order), order.take(targets)
 
-        targets = hidden.values
         opens = np.empty(len(targets) + 1, bool)
         opens[1:-1], opens[hidden.bounds] = targets[1:] - targets[:-1] > 1, True
         spans, shown = hidden.subset(opens[:-1].nonzero()[0]), np.full(len(targets), GONE)
         infills = self.options.infills
         shown[spans.values] = self.vocabulary.mask_id if infills else self._sentinels(spans, rows)
         return Masked(
-            eligible, targets, np.full(len(targets), Treatment.MASKED, np.int8), ids.take(targets),
-            shown, denoisers=drawn, order=order,
+            eligible,
+            targets,
+            np.full(len(targets), Treatment.MASKED, np.int8),
+            rows.values.take(sources),
+            shown,
+            denoisers=drawn,
+            order=order,
             inserted=self._insertions(batch, drawn, empty, room=hidden.sizes - spans.sizes),
-        )  # fmt: skip
+        )
 
     def _sentinels(self, spans: Ragged, rows: Ragged) -> Array:
         """One for each span. A row skips those that its text holds, or its labels would mislead."""

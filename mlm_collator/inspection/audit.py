@@ -101,12 +101,9 @@ def _audit(
         return positions.subset(np.flatnonzero(flags)).sizes
 
     eligible = np.minimum(allowed, per_row(~np.isin(originals, spared)))
-    padded = _padded(collator, batches, len(target))
-    closing = np.zeros_like(target)  # the special tokens that diffusion may choose
-    if padded:
-        own = np.concatenate([collator.plan.eligible(batch).ravel() for batch in padded])
-        closing = own & np.isin(originals, special)
-        eligible += per_row(closing)
+    own, weights = _own_view(collator, batches, len(target))
+    closing = own & np.isin(originals, special)  # which diffusion may choose
+    eligible += per_row(closing)
     if expected_rate is None and hasattr(collator, "plan"):
         expected_rate = collator.plan.expected_rate(eligible)
     elif expected_rate is None:
@@ -122,7 +119,7 @@ def _audit(
         specials_inserted=int(np.isin(inputs[random], special).sum()),
         run_lengths=_run_lengths(target, positions),
         seconds_per_batch=seconds,
-        by_weight=_by_weight(collator, padded, target, positions),
+        by_weight={} if weights is None else _by_weight(weights, own, target, positions),
         by_denoiser=_by_denoiser(collator, decisions, treated.sum(1), eligible),
     )
 
@@ -135,24 +132,27 @@ def without_schedule(collator: Any) -> Any:
     return collator
 
 
-def _as_arrays(collator: Any, examples: list[Any]) -> Batch:
+def padded_arrays(collator: Any, examples: list[Any]) -> Batch:
+    """The batch that a collator of ours masks."""
     columns = collator.pad(copy.deepcopy(examples)).items()
     return {name: to_numpy(values) for name, values in columns if hasattr(values, "shape")}
 
 
-def _padded(collator: Any, batches: list[list[Any]], positions: int) -> list[Batch]:
-    """What a collator of ours masks. Nothing for another, or a subclass that makes other rows."""
-    padded = [_as_arrays(collator, each) for each in batches] if hasattr(collator, "plan") else []
-    return padded if sum(batch["input_ids"].size for batch in padded) == positions else []
+def _own_view(collator: Any, batches: list[list[Any]], size: int) -> tuple[Array, Array | None]:
+    """For each of the `size` positions: whether our collator may choose it, and any weight.
 
-
-def _by_weight(collator: Any, padded: list[Batch], target: Array, rows: Ragged) -> dict[str, Share]:
-    """The rate at each weight that our collator gives, or in each quarter if there are many."""
+    None is eligible for another collator, or for a subclass that makes other rows.
+    """
+    padded = [padded_arrays(collator, each) for each in batches if hasattr(collator, "plan")]
+    if not padded or sum(batch["input_ids"].size for batch in padded) != size:
+        return np.zeros(size, bool), None
+    eligible = np.concatenate([collator.plan.eligible(batch).ravel() for batch in padded])
     weights = [collator.plan.weights(batch) for batch in padded]
-    if not weights or any(each is None for each in weights):
-        return {}
-    flat = np.concatenate(weights)
-    allowed = np.concatenate([collator.plan.eligible(batch).ravel() for batch in padded])
+    return eligible, None if any(each is None for each in weights) else np.concatenate(weights)
+
+
+def _by_weight(flat: Array, allowed: Array, target: Array, rows: Ragged) -> dict[str, Share]:
+    """The rate at each of the `flat` weights, or in each quarter if there are many."""
     tops = np.unique(flat[allowed])
     if len(tops) > _LISTED_WEIGHTS:
         tops = np.unique(np.quantile(flat[allowed], [0.25, 0.5, 0.75, 1], method="lower"))
@@ -223,7 +223,7 @@ def _in_place(collator: Any, examples: list[Any]) -> tuple[Array, Array, Masked]
     """Inputs and labels that line up, for a collator that takes its targets out of the row."""
     if collator.overrides("__call__", "torch_call", "numpy_call", "mask"):
         raise TypeError(f"audit cannot line up the labels that {type(collator).__name__} makes.")
-    batch = _as_arrays(collator, examples)
+    batch = padded_arrays(collator, examples)
     ids, masked = batch["input_ids"], collator.decide(batch)
     labels = masked.labels(ids.shape, IGNORE_INDEX)
     return np.where(labels == IGNORE_INDEX, masked.shuffled(ids), GONE), labels, masked

@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ..batches.reading import to_numpy
 from ..columns import Batch
 from ..masking import GONE, Masked, Treatment
 from ..ragged import Array
 from ..vocabulary import spelled
-from .audit import without_schedule
+from .audit import padded_arrays, without_schedule
 
 _TREATMENTS = {"mask": Treatment.MASKED, "random": Treatment.RANDOM, "keep": Treatment.KEPT}
 _COLOURS = {"mask": "#ffd591", "random": "#f7b2c4", "keep": "#b5e3c0"}
@@ -49,7 +48,7 @@ def explain(collator: Any, example: Any) -> Explanation:
         if collator.tokenizer is None:
             raise ValueError("This collator has no tokenizer. Pass the example as a list of ids.")
         example = collator.tokenizer(example)
-    batch = {name: to_numpy(values) for name, values in collator.pad([example]).items()}
+    batch = padded_arrays(collator, [example])
     masked, options = without_schedule(collator).decide(batch), collator.options
     stages = _stages(collator, batch, masked)
     if masked.inserted is not None:  # each gets a column of its own

@@ -19,11 +19,10 @@ from ..ragged import Array, Ragged
 from . import counts
 from .draws import Draws, Purpose
 from .pipeline import GONE, Insertions
-from .recipe import Recipe
+from .recipe import ALL_MASKED
 from .selection import lowest, sorting_order
 
 SPAN_KINDS = ("uniform", "poisson", "suffix")
-_EXACT = Recipe(rate=0.0, mask_share=1.0, random_share=0.0, exact=True)
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,7 @@ def add_noise(
         order = _shuffled(sequences, movable & sequences.spread(shuffles), full_stops, draws)
         eligible = eligible.take(order)
     tokens = Ragged.of_sizes(sizes, eligible.nonzero()[0])
-    hidden = counts.quota(sizes, rates, _EXACT, draws).counts
+    hidden = counts.quota(sizes, rates, ALL_MASKED, draws).counts
     spans = Ragged.of_sizes(span_counts(sizes, hidden, lengths))
     return Noise(drawn, order, *_place_spans(tokens, hidden, spans, kinds, draws))
 

@@ -8,9 +8,7 @@ from ..ragged import Array, Ragged
 from .corruption import Replacements
 from .draws import Draws, Purpose
 from .pipeline import Masked, decide
-from .recipe import Recipe
-
-_ALL_MASKED = Recipe(rate=0.0, mask_share=1.0, random_share=0.0, exact=True)
+from .recipe import ALL_MASKED
 
 
 def diffuse(
@@ -25,7 +23,7 @@ def diffuse(
     sizes = tokens.sizes
     counts = np.minimum((draws.fractions(Purpose.LEVEL) * sizes).astype(np.int64) + 1, sizes)
     masked = decide(
-        sequences, eligible, _ALL_MASKED, Replacements(mask_id, np.array([mask_id])),
+        sequences, eligible, ALL_MASKED, Replacements(mask_id, np.array([mask_id])),
         salt=salt, numbers=numbers, rates=counts / np.maximum(sizes, 1),
     )  # fmt: skip
     return masked._replace(loss_weights=np.repeat(sizes / np.maximum(counts, 1), counts))

@@ -23,3 +23,7 @@ class Recipe:
     at_least: int = 0  # targets per sequence
     at_most: int | None = None
     spans: SpanLengths | None = None
+
+
+# For objectives that give each sequence a rate of its own, and hide every target.
+ALL_MASKED = Recipe(rate=0.0, mask_share=1.0, random_share=0.0, exact=True)

@@ -23,8 +23,8 @@ from ..fast.dry_run import tolerance
 from ..fast.outputs import relative_error
 from ..ragged import Array
 from ..vocabulary import Vocabulary
-from .draft import Draft, Text
 from .predict import Predictor, check_ids_fit, predicting, row_length
+from .unmask_text import Draft, Text
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -90,10 +90,11 @@ def unmask(
 
     with predicting(model) as predictor:
         sampler = _Sampler(tokenizer, predictor, float(temperature))
-        lengths = {len(draft.ids) for draft in drafts if len(draft.unfilled)}
-        pads = len(lengths) > 1 and sampler.ignores_padding(drafts)
+        masked = sorted((d for d in drafts if len(d.unfilled)), key=lambda d: -len(d.ids))
+        is_ragged = len({len(draft.ids) for draft in masked}) > 1
+        pads = is_ragged and sampler.ignores_padding(masked[-1], masked[0])
         for step in count():
-            if not (unfinished := [draft for draft in drafts if not draft.is_finished]):
+            if not (unfinished := [draft for draft in masked if not draft.is_finished]):
                 break
             for batch in _batches(unfinished, batch_tokens, pads=pads):
                 sampler.step(batch, [draft.due(step, steps) for draft in batch], order)
@@ -162,10 +163,9 @@ class _Sampler:
             batch["token_type_ids"] = padded((draft.types for draft in drafts), 0)
         return self._predictor.logits(batch)
 
-    def ignores_padding(self, drafts: list[Draft]) -> bool:
+    def ignores_padding(self, shortest: Draft, longest: Draft) -> bool:
         """Some models, such as FNet and ConvBERT, let the padding change a text's logits."""
-        masked = sorted((each for each in drafts if len(each.unfilled)), key=lambda d: len(d.ids))
-        ends = [masked[0], masked[-1]]
+        ends = [shortest, longest]
         places = [draft.unfilled[-1:] for draft in ends]
         found: list[Tensor] = []
         limit = tolerance(self._predictor.model, lambda: found.append(self._logits(ends, places)))
@@ -173,8 +173,7 @@ class _Sampler:
 
 
 def _batches(drafts: list[Draft], tokens: int, *, pads: bool) -> Iterator[list[Draft]]:
-    """The longest come first, so that a lack of memory shows at once."""
-    by_length = sorted(drafts, key=lambda draft: -len(draft.ids))
-    for _, members in groupby(by_length, lambda draft: pads or len(draft.ids)):
+    """`drafts` has the longest first, so that a lack of memory shows at once."""
+    for _, members in groupby(drafts, lambda draft: pads or len(draft.ids)):
         for first in members:  # each batch takes its other rows from the same iterator
             yield [first, *islice(members, max(tokens // len(first.ids) - 1, 0))]  # noqa: B031

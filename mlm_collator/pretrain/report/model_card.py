@@ -56,10 +56,10 @@ def model_card(job: Job, setup: Setup, results: Results, *, of_adapter: bool = F
         tags=["masked-lm", "mlm_collator", job.model.objective],
     )
     start = {"started from": public_name(base) if base else "new weights"}
-    name = None if of_adapter or not job.push else job.training.hub_model_id
-    name = name if "/" in (name or "") else None  # or the Hub would add the user's name to it
-    objective, call = objective_and_call(setup.collator, name or "FOLDER")
-    where = "" if name else _WHERE
+    repository = job.training.hub_model_id or ""  # to a bare name, the Hub adds the user's
+    is_named = job.push and not of_adapter and "/" in repository
+    objective, call = objective_and_call(setup.collator, repository if is_named else "FOLDER")
+    where = "" if is_named else _WHERE
     sections = {
         "Use": _NEEDS_RESIZING if needs_resizing else where + code_block(call),
         "Model": _listed({"model": console.describe_model(setup.model)} | start),
