@@ -10,14 +10,14 @@ from contextlib import suppress
 from importlib import import_module
 from multiprocessing import get_context
 
-import psutil
-
 Part = tuple[str, ...]  # a function as module.name, and its arguments after the device
 Checks = Mapping[str, Callable[[], str]]  # what it returns. Each gives a line, or raises.
 
 
 def run_together(parts: list[Part], device: str, deadline: float) -> list[str]:
     """Returns a line for each part that failed."""
+    import psutil  # here, as --fetch runs on a bare Python
+
     if time.monotonic() > deadline:
         return [f"No time was left for {' '.join(part)}." for part in parts]
     processes = [get_context("spawn").Process(target=_call, args=(device, *each)) for each in parts]
