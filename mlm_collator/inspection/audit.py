@@ -101,8 +101,11 @@ def _audit(
         return positions.subset(np.flatnonzero(flags)).sizes
 
     eligible = np.minimum(allowed, per_row(~np.isin(originals, spared)))
-    own, weights = _own_view(collator, batches, len(target))
-    closing = own & np.isin(originals, special)  # which diffusion may choose
+    if decisions:  # whose positions, like those of the outputs, are the shuffled ones
+        candidates, weights = np.concatenate([each.eligible for each in decisions]), None
+    else:
+        candidates, weights = _candidates(collator, batches, len(target))
+    closing = candidates & np.isin(originals, special)  # which diffusion may choose
     eligible += per_row(closing)
     if expected_rate is None and hasattr(collator, "plan"):
         expected_rate = collator.plan.expected_rate(eligible)
@@ -119,7 +122,7 @@ def _audit(
         specials_inserted=int(np.isin(inputs[random], special).sum()),
         run_lengths=_run_lengths(target, positions),
         seconds_per_batch=seconds,
-        by_weight={} if weights is None else _by_weight(weights, own, target, positions),
+        by_weight={} if weights is None else _by_weight(weights, candidates, target, positions),
         by_denoiser=_by_denoiser(collator, decisions, treated.sum(1), eligible),
     )
 
@@ -138,10 +141,10 @@ def padded_arrays(collator: Any, examples: list[Any]) -> Batch:
     return {name: to_numpy(values) for name, values in columns if hasattr(values, "shape")}
 
 
-def _own_view(collator: Any, batches: list[list[Any]], size: int) -> tuple[Array, Array | None]:
+def _candidates(collator: Any, batches: list[list[Any]], size: int) -> tuple[Array, Array | None]:
     """For each of the `size` positions: whether our collator may choose it, and any weight.
 
-    None is eligible for another collator, or for a subclass that makes other rows.
+    Another collator has no candidates, and nor has a subclass that makes other rows.
     """
     padded = [padded_arrays(collator, each) for each in batches if hasattr(collator, "plan")]
     if not padded or sum(batch["input_ids"].size for batch in padded) != size:
@@ -151,15 +154,15 @@ def _own_view(collator: Any, batches: list[list[Any]], size: int) -> tuple[Array
     return eligible, None if any(each is None for each in weights) else np.concatenate(weights)
 
 
-def _by_weight(flat: Array, allowed: Array, target: Array, rows: Ragged) -> dict[str, Share]:
-    """The rate at each of the `flat` weights, or in each quarter if there are many."""
-    tops = np.unique(flat[allowed])
+def _by_weight(weights: Array, allowed: Array, target: Array, rows: Ragged) -> dict[str, Share]:
+    """The rate at each weight, or in each quarter if there are many."""
+    tops = np.unique(weights[allowed])
     if len(tops) > _LISTED_WEIGHTS:
-        tops = np.unique(np.quantile(flat[allowed], [0.25, 0.5, 0.75, 1], method="lower"))
-    bands, rates = tops.searchsorted(flat), {}
+        tops = np.unique(np.quantile(weights[allowed], [0.25, 0.5, 0.75, 1], method="lower"))
+    bands, rates = tops.searchsorted(weights), {}
     for band, top in enumerate(tops):
         members = allowed & (bands == band)
-        low = flat[members].min()
+        low = weights[members].min()
         counts = (rows.subset(np.flatnonzero(each)).sizes for each in (members & target, members))
         rates[f"{low:.3g}" + f" to {top:.3g}" * bool(low < top)] = Share.of_ratio(*counts)
     return rates

@@ -220,6 +220,15 @@ def test_audit_tells_what_each_denoiser_delivers():
     assert (bart.share, bart.rate.value, bart.mean_span_length) == (1, 0.3, 3)
 
 
+def test_audit_does_not_count_unknown_tokens_that_the_shuffling_moved():
+    tokenizer = load_tokenizer("bert")
+    text = "the tea is hot. a ☃ falls. we drink it ☃ ☃ now. it is all very good today."
+    ids = tokenizer(text)["input_ids"]
+    assert (len(ids), ids.count(tokenizer.unk_token_id)) == (25, 3)
+    report = audit(SpanCorruptionCollator(tokenizer, denoisers="bart", seed=0), [ids] * 200)
+    assert (set(report.eligible), report.rate.value, report.findings) == ({20}, 0.3, [])
+
+
 def test_explain_shows_the_shuffling_the_insertions_and_the_real_labels():
     collator, inserted = infilling("bart").fixed(), 0
     for row in toy_rows(30, 60, 60, vocab_size=12):
