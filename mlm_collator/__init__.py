@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from .training.callback import MaskingCallback as MaskingCallback
     from .training.trainer import MLMTrainer as MLMTrainer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Names load at first use, so that a spawned worker never imports Trainer, datasets or matplotlib.
 _HOMES = {

@@ -1,4 +1,4 @@
-"""Runs that format 2 stored carry on as they began. Fix the code, never the stored files."""
+"""Runs that formats 2 and 3 stored carry on as they began. Fix the code, never the files."""
 
 import json
 import shutil
@@ -13,18 +13,19 @@ from support import ROOT, contents
 from mlm_collator.pretrain import main
 
 STORED = ROOT / "tests" / "released" / "version_2"
+VERSION_3 = STORED.with_name("version_3")
 RESUME = "--resume_from_checkpoint"
 
 pytestmark = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
 
 
-def stored_run(name):
+def stored_run(name, release=STORED):
     """Lay out the run as a kill after step 4 left it, and return what the unbroken run did."""
     for file in ("a.txt", "b.txt"):
-        shutil.copy(STORED / file, file)
-    shutil.copytree(STORED / "model", "model")
-    shutil.copytree(STORED / name / "checkpoint-4", "out/checkpoint-4")
-    return json.loads((STORED / name / "run.json").read_text())
+        shutil.copy(release / file, file)
+    shutil.copytree(release / "model", "model")
+    shutil.copytree(release / name / "checkpoint-4", "out/checkpoint-4")
+    return json.loads((release / name / "run.json").read_text())
 
 
 def train(run, flags):
@@ -32,10 +33,16 @@ def train(run, flags):
     main(f"{stored} --cache_dir=cache --output_dir=out {flags}".split())
 
 
-@pytest.mark.parametrize("name", ["muon", "stream", "lora", "classic"])
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [
+        *((STORED, name) for name in ("muon", "stream", "lora", "classic")),
+        *((VERSION_3, name) for name in ("muon", "stream", "adapted")),
+    ],
+)
 @pytest.mark.parametrize("how", ["", "auto", "auto --overwrite_output_dir"])
-def test_a_checkpoint_resumes_on_its_rows_and_its_split(name, how, batches):  # noqa: F811
-    run = stored_run(name)
+def test_a_checkpoint_resumes_on_its_rows_and_its_split(release, name, how, batches):  # noqa: F811
+    run = stored_run(name, release)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*(checkpoint|saved state|held against)")
         train(run, f"{RESUME} {how}")
@@ -75,3 +82,14 @@ def test_a_finished_run_is_still_finished(capsys):
     with pytest.raises(SystemExit, match="the corpus differs"):
         train(run, f"--output_dir=model {RESUME} auto")
     assert contents(Path("model")) == contents(STORED / "model")
+
+
+def test_an_adapted_model_of_format_3_is_still_finished_and_scores_what_it_scored(capsys):
+    run = stored_run("adapted", VERSION_3)
+    shutil.copytree(VERSION_3 / "adapted_model", "adapted_model")
+    train(run, f"--output_dir=adapted_model {RESUME} auto")
+    assert "finished already" in capsys.readouterr().out
+    assert contents(Path("adapted_model")) == contents(VERSION_3 / "adapted_model")
+    train(run, "--model_name_or_path=adapted_model --do_eval --output_dir=scores")
+    scores = json.loads(Path("scores/eval_results.json").read_text())
+    assert scores["eval_loss"] == pytest.approx(run["scores"]["eval_loss"], abs=1e-4)

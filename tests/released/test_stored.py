@@ -10,7 +10,7 @@ from support import same_batch, toy_collator, unpadded
 
 from mlm_collator import DiffusionCollator, MLMCollator, SpanCorruptionCollator
 
-STORED, VERSION_2 = (Path(__file__).parent / f"version_{number}" for number in (1, 2))
+STORED, VERSION_2, VERSION_3 = (Path(__file__).parent / f"version_{n}" for n in (1, 2, 3))
 needs_transformers_5 = pytest.mark.skipif(
     transformers.__version__ < "5", reason="the tokenizer was saved by transformers 5"
 )
@@ -32,17 +32,20 @@ def test_a_saved_collator_gives_the_masks_that_it_gave_and_again_once_saved_anew
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"),
+    ("release", "name", "kind"),
     [
-        ("mlm", MLMCollator),
-        ("weighted", MLMCollator),
-        pytest.param("tokenizer", MLMCollator, marks=needs_transformers_5),
-        ("diffusion", DiffusionCollator),
-        ("span_corruption", SpanCorruptionCollator),
+        (VERSION_2, "mlm", MLMCollator),
+        (VERSION_2, "weighted", MLMCollator),
+        pytest.param(VERSION_2, "tokenizer", MLMCollator, marks=needs_transformers_5),
+        (VERSION_2, "diffusion", DiffusionCollator),
+        (VERSION_2, "span_corruption", SpanCorruptionCollator),
+        (VERSION_3, "ul2", SpanCorruptionCollator),
+        (VERSION_3, "bart", SpanCorruptionCollator),
+        (VERSION_3, "mixture", SpanCorruptionCollator),
     ],
 )
-def test_each_kind_of_collator_of_format_2_gives_the_batches_that_it_gave(name, kind, tmp_path):
-    folder = VERSION_2 / "collators" / name
+def test_each_kind_of_collator_gives_the_batches_that_it_gave(release, name, kind, tmp_path):
+    folder = release / "collators" / name
     stored = json.loads((folder / "batches.json").read_text())
     kind.from_pretrained(folder).save_pretrained(tmp_path)
     for collator in map(kind.from_pretrained, (folder, tmp_path)):
