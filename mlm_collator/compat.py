@@ -10,8 +10,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
-from types import FrameType
+from types import FrameType, MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -91,6 +90,11 @@ def registered_loss(model: nn.Module) -> object:
     return LOSS_MAPPING.get(getattr(model, "loss_type", None))
 
 
+def never_saved(model: nn.Module) -> set[str]:
+    """The tensors that `save_pretrained` leaves out on purpose, such as a table of sines."""
+    return set(getattr(model, "_keys_to_ignore_on_save", None) or ())
+
+
 def attention_function(layer: nn.Module, name: str) -> Callable[..., Any]:
     """What a layer would call. The eager one is not registered: each model's file has its own."""
     if name != "eager":
@@ -159,6 +163,41 @@ def split_column_filter(collate: Any) -> tuple[Any, list[str] | None]:
     return collate, None
 
 
+class WholeWeights:
+    """Ahead of Trainer among a class's bases, this has the class check each save and reload.
+
+    Trainer only logs the tensors that a reload left out, and tells no callback of them.
+    """
+
+    state: Any
+    _state_to_save: Callable[[dict[str, Tensor] | None], dict[str, Tensor] | None]
+    _finish_reloading: Callable[[str, list[str]], None]  # the checkpoint, and the names not in it
+
+    def __init_subclass__(cls) -> None:
+        trainer = cls.__mro__[cls.__mro__.index(WholeWeights) + 1]
+        require(trainer, "_save", "_load_from_checkpoint", "_load_best_model")
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        trainer: Any = super()
+        trainer._save(output_dir, state_dict=self._state_to_save(state_dict))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        trainer: Any = super()
+        with self._reloading(resume_from_checkpoint):
+            trainer._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        trainer: Any = super()
+        with self._reloading(self.state.best_model_checkpoint):
+            trainer._load_best_model()
+
+    def _reloading(self, checkpoint: str) -> AbstractContextManager[None]:
+        def finish(result: Any) -> None:
+            self._finish_reloading(checkpoint, result.missing_keys)
+
+        return overriding(self, _issue_warnings_after_load=finish)
+
+
 class OwnCheckpoints:
     """Ahead of Trainer among a class's bases, this hands each save to `save_checkpoint`.
 
@@ -225,6 +264,36 @@ def skip_batches(loader: Any, count: int) -> None:
     loader.skip_batches = count
 
 
+# What `Accelerator.prepare` puts on a model. Under mixed precision it wraps `forward` in autocast.
+PREPARATION = ("forward", "_original_forward", "_is_accelerate_prepared")
+
+
+@contextmanager
+def beneath_autocast(model: nn.Module) -> Iterator[None]:
+    """Take Accelerate's autocast off `forward`, and afterwards put it on what `forward` is then."""
+    from accelerate.utils import convert_outputs_to_fp32
+
+    attributes, autocast = vars(model), _outermost_autocast(model)
+    if autocast is not None:
+        attributes["forward"] = attributes["_original_forward"]
+    yield
+    if "_original_forward" in attributes:  # what `unwrap_model` goes back to
+        attributes["_original_forward"] = model.forward
+    if autocast is not None:
+        forward = convert_outputs_to_fp32(autocast(type(model).forward))
+        attributes["forward"] = MethodType(forward, model)
+
+
+def _outermost_autocast(model: nn.Module) -> torch.autocast | None:
+    """Accelerate's, unless other code has wrapped it since. Only a closure holds its settings."""
+    from accelerate.utils.operations import ConvertOutputsToFp32
+
+    converter = getattr(vars(model).get("forward"), "__wrapped__", None)
+    if not isinstance(converter, ConvertOutputsToFp32) or "_original_forward" not in vars(model):
+        return None
+    return inspect.getclosurevars(converter.model_forward).nonlocals.get("autocast_instance")
+
+
 def forget_preparation(accelerator: Accelerator, model: nn.Module) -> None:
     """Accelerate prepares a model once, even if that was to evaluate and so added no DDP."""
     if model in accelerator._models:
@@ -253,6 +322,11 @@ def global_hooks() -> tuple[Hooks, ...]:
     return *forward, owner._global_backward_pre_hooks, owner._global_backward_hooks
 
 
+def is_flattened_by_fsdp(weight: Tensor) -> bool:
+    """FSDP 1 leaves its weights plain parameters, of which it may keep gathered copies."""
+    return getattr(weight, "_fsdp_flattened", False)
+
+
 def uncompiled(function: Callable[..., Any]) -> Any:
     """`torch.compiler.disable`, less its import of the compiler, which takes a worker seconds."""
     return torch._disable_dynamo(function)
@@ -266,6 +340,12 @@ def scatter_module() -> str:
 def in_func_transform() -> bool:
     """Whether `torch.func.grad` or `vmap` is running, whose tensors NumPy cannot read."""
     return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+
+
+def is_exporting() -> bool:
+    """Whether an exporter is tracing this call. Torch 2.6 tells only of `jit.trace`."""
+    has_flag = hasattr(torch.compiler, "is_exporting")
+    return torch.jit.is_tracing() or (has_flag and torch.compiler.is_exporting())
 
 
 def flash_attention(
@@ -299,13 +379,6 @@ def set_dataset(loader: DataLoader[Any], dataset: object) -> None:
     vars(loader)["dataset"] = dataset
 
 
-def on_replication(model: nn.Module, adjust: Callable[[nn.Module], None]) -> None:
-    """`DataParallel` copies a module's attributes to its replicas, and offers no hook."""
-    require(model, "_replicate_for_data_parallel")
-    vars(model)["_replicate_for_data_parallel"] = partial(_replicate, model, adjust)
-
-
-def _replicate(model: nn.Module, adjust: Callable[[nn.Module], None]) -> nn.Module:
-    replica = type(model)._replicate_for_data_parallel(model)
-    adjust(replica)
-    return replica
+def is_replica(model: nn.Module) -> bool:
+    """Whether it is one of `DataParallel`'s copies, which share all attributes but the weights."""
+    return getattr(model, "_is_replica", False)

@@ -118,11 +118,11 @@ def test_forget_preparation():
     assert len(accelerator._models) == 2
 
 
-def test_on_replication():
+def test_is_replica():
     assert "_replicate_for_data_parallel()" in inspect.getsource(torch.nn.parallel.replicate)
-    model, replicas = torch.nn.Linear(1, 1), []
-    compat.on_replication(model, replicas.append)
-    assert [model._replicate_for_data_parallel()] == replicas != [model]
+    model = torch.nn.Linear(1, 1)
+    assert compat.is_replica(model._replicate_for_data_parallel())
+    assert not compat.is_replica(model)
 
 
 def test_no_other_file_names_what_a_library_keeps_private():
@@ -152,7 +152,7 @@ def test_a_name_that_is_gone_is_never_set_in_silence(trainer, loader):
         "skip_batches": lambda: compat.skip_batches(Renamed(), 1),
         "device": lambda: compat.stay_on_host(Renamed()),
         "dataset": lambda: compat.set_dataset(Renamed(), []),
-        "_replicate_for_data_parallel": lambda: compat.on_replication(Renamed(), print),
+        "_save": lambda: type("Own", (compat.WholeWeights, Renamed), {}),
         "prepare": lambda: compat.overriding(Renamed(), prepare=None).__enter__(),
     }.items():
         with pytest.raises(RuntimeError, match=rf"relies on \w+\.{name},"):

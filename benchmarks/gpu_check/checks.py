@@ -15,7 +15,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from transformers import AutoConfig, AutoModelForMaskedLM, TrainerCallback
+from transformers import AutoConfig, AutoModelForMaskedLM, PreTrainedModel, TrainerCallback
 
 from mlm_collator import MLMCollator, fast_model, pack_dataset
 from mlm_collator.fast import cross_entropy, forward, unpadding
@@ -25,6 +25,7 @@ from mlm_collator.fast.verify_attention import LayerCall, check_kernel
 
 from ..inputs import random_paragraphs, tokenizer
 from ..runs import Subject, new_trainer
+from .local_kernel import use_local_kernel
 from .parts import Checks
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -45,6 +46,8 @@ def routes(device: str) -> Checks:
         checks[f"loss in chunks, {dtype}"] = partial(
             _agreement, device, dtype, PaddedAttention, "bert", "padded", chunked=True
         )
+    if hasattr(PreTrainedModel, "kernels_mode"):  # earlier releases load no kernel by default
+        checks["a Hub kernel with no backward pass"] = partial(_hub_kernel, device)
     return checks | ({"a step of MLMTrainer": _no_wait} if device == "cuda" else {})
 
 
@@ -111,6 +114,19 @@ def _agreement(
     line += " (the plain model's: {:.1e} and {:.1e})".format(*own_errors)
     assert max(errors) <= 3 * max(own_errors) + 1e-4, line
     return line
+
+
+def _hub_kernel(device: str) -> str:
+    plain, collator = _model("bert").to(device), MLMCollator(tokenizer("numbers", 1000)).fixed()
+    batch = collator(random_paragraphs(16, 128, 1000)[:]).to(device)
+    fast: Any = fast_model(copy.deepcopy(plain))
+    with TemporaryDirectory() as folder:
+        use_local_kernel(fast, Path(folder))
+        assert fast.eval().train()(**batch).logits is None, "The savings are off."
+        found, exact = (_step(model, batch, device, "float32") for model in (fast, plain))
+    error = max(map(relative_error, found, exact))
+    assert error < 5e-3, f"The loss or the gradients are off by {error:.1e}."
+    return "the savings are on, and every weight has its gradient"
 
 
 def _model(family: str) -> Any:

@@ -25,6 +25,7 @@ from transformers import (
 
 from ..batches.packing import Frame
 from ..fast.batch_layout import position_limit, to_device
+from ..fast.changes import has_hub_kernels
 from ..fast.dry_run import forked_generators
 from ..fast.install import fast_model
 from ..models.loading import pieces_of
@@ -89,7 +90,7 @@ def fine_tune(
     """Train a copy with AdamW. The rate rises for a tenth of the steps, and then falls to 0."""
     with forked_generators(encoder.device), torch.enable_grad():
         torch.manual_seed(seed)
-        model = Classifier(copy.deepcopy(encoder).float().requires_grad_(), classes).train()
+        model = Classifier(trainable_copy(encoder), classes).train()
         fast_model(model, keep_logits=True)
         optimizer = torch.optim.AdamW(model.parameters(), learning_rate, fused=True)
         schedule = get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
@@ -128,3 +129,10 @@ def _logits(model: Classifier, rows: list[Row]) -> Tensor:
         return (logits * real[..., None]).sum(1) / real.sum(1, keepdim=True)
     places = [n * ids.shape[1] + at for n, row in enumerate(rows) for at in row.starts or ()]
     return logits.flatten(0, 1)[places]
+
+
+def trainable_copy(encoder: Any) -> Any:
+    twin = copy.deepcopy(encoder).float().requires_grad_()
+    if has_hub_kernels(twin):  # those for inference may have no backward pass
+        twin.reset_kernels()
+    return twin

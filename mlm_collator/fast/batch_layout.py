@@ -82,7 +82,8 @@ def batch_to(inputs: Inputs, device: torch.device) -> dict[str, Any]:
 def to_device(values: Tensor, device: torch.device) -> Tensor:
     """Copy a tensor. To CUDA it goes from pinned memory, so the host can run ahead of the GPU."""
     if values.is_cpu and device.type in PINNING:
-        return values.pin_memory().to(device, non_blocking=True)
+        # `pin_memory` refuses a tensor whose elements overlap, as those of an expanded one do.
+        return values.contiguous().pin_memory().to(device, non_blocking=True)
     return values.to(device)
 
 

@@ -6,6 +6,8 @@ anything at any step, which no check would show, so a saving that it could notic
 
 from __future__ import annotations
 
+import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,13 +18,27 @@ from torch import nn
 from transformers import GenerationConfig
 
 from .. import compat
+from .subclass import own_forward
 
 _OURS = "mlm_collator."
-# Layers from these libraries treat each position alike, or else fail the checks.
+# Code from these libraries is not the user's, except for torch's layers that are not listed below.
 _LIBRARIES = (
     _OURS, "torch.", "transformers.", "accelerate.", "peft.", "deepspeed.", "bitsandbytes.",
     "kernels.", "liger_kernel.",
 )  # fmt: skip
+# These treat each position by itself, or only hold other layers. Another of torch's layers, such as
+# a convolution, may mix the positions of a flat row, and may do so only in training.
+_POSITIONWISE_FORWARDS = {
+    kind.forward
+    for kind in (
+        nn.Module, nn.Sequential, nn.Identity, nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm,
+        nn.Dropout, nn.AlphaDropout, nn.ELU, nn.GELU, nn.Hardswish, nn.Hardtanh, nn.LeakyReLU,
+        nn.Mish, nn.ReLU, nn.SELU, nn.SiLU, nn.Sigmoid, nn.Softplus, nn.Tanh,
+        nn.CrossEntropyLoss,  # as DistilBERT holds one. The checks read its settings.
+    )
+}  # fmt: skip
+# Torch's modules from here shard, recompute or compile other layers, or compute a weight.
+_TORCH_WRAPPERS = ("torch.distributed.", "torch.nn.utils.", "torch._dynamo.")
 # Hooks from these modules gather weights, or only note what passes. Others, such as NEFTune's noise
 # and quantization's observers, depend on the shape of what they see.
 _HARMLESS_HOOKS = (
@@ -106,17 +122,19 @@ def user_functions(model: nn.Module, forward: Callable[..., object]) -> UserCode
 
     def any_in(modules: Iterable[nn.Module]) -> bool:
         return any(
-            any_users([type(each).forward, *_overrides(each), *_attribute_functions(each)])
+            _is_unlisted_torch_layer(each)
+            or any_users([type(each).forward, *_overrides(each), *_attribute_functions(each)])
             for each in modules
         )
 
-    outermost = vars(model).get("forward", forward)
-    forwards = (outermost, forward, type(model).forward)
+    outermost = vars(model).get("forward", type(model).forward)
+    own = (forward, getattr(own_forward(model), "__func__", None))
+    forwards = (outermost, type(model).forward, *own)
     others = [
         each for each in (*_model_functions(model), *_overrides(model)) if each not in forwards
     ]
     return UserCode(
-        around=outermost is not forward and any_users([outermost]),
+        around=outermost not in own and any_users([outermost]),
         forward=any_users([forward]),
         head=any_in(in_head) or any_users(others),
         encoder=any_in(in_encoder),
@@ -161,12 +179,41 @@ def _encoder_and_head(model: nn.Module) -> tuple[set[nn.Module], set[nn.Module]]
     return in_encoder, {each for each in parts if each is encoder or each not in in_encoder}
 
 
-def _attribute_functions(module: nn.Module) -> Iterator[object]:
-    return filter(callable, vars(module).values())
+def _is_unlisted_torch_layer(module: nn.Module) -> bool:
+    forward = type(module).forward
+    origin = _origin(forward)
+    is_torch_layer = origin.startswith("torch.") and not origin.startswith(_TORCH_WRAPPERS)
+    return is_torch_layer and forward not in _POSITIONWISE_FORWARDS
+
+
+def _attribute_functions(module: nn.Module) -> list[object]:
+    return [each for each in vars(module).values() if callable(each) and not _is_hub_kernel(each)]
+
+
+def has_hub_kernels(model: nn.Module) -> bool:
+    return any(_is_hub_kernel(vars(module).get("forward")) for module in model.modules())
+
+
+def _is_hub_kernel(function: object) -> bool:
+    """Such a kernel computes what its layer does, and comes and goes with the model's mode."""
+    loaded_kernels = getattr(sys.modules.get("kernels"), "get_loaded_kernels", list)
+    packages = tuple(f"{kernel.module.__name__}." for kernel in loaded_kernels())
+    return _origin(function).startswith(packages)
 
 
 def _model_functions(model: nn.Module) -> list[object]:
-    return [*_attribute_functions(model), *filter(None, [compat.registered_loss(model)])]
+    """Those that the model holds, or looks up by name."""
+    losses = filter(None, [compat.registered_loss(model)])
+    return [*_attribute_functions(model), *losses, *_global_functions(model)]
+
+
+def _global_functions(model: nn.Module) -> list[object]:
+    """What a transformers `forward` takes from its file, where a user may replace the loss."""
+    forward = inspect.unwrap(own_forward(model))
+    if not _origin(forward).startswith("transformers."):
+        return []
+    values = (forward.__globals__.get(name) for name in forward.__code__.co_names)
+    return [value for value in values if callable(value)]
 
 
 def _overrides(module: nn.Module) -> Iterator[object]:

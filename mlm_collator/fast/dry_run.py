@@ -11,10 +11,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from .. import compat
 from .changes import without_user_hooks
 
 Inputs = Mapping[str, Any]
 Forward = Callable[..., object]
+
+_DORMANT = 1e-3  # well below a usual start, which has a deviation of 0.02
+_NOISE = 0.1
 
 
 class Mismatch(Exception):
@@ -45,12 +49,57 @@ def dry_run(model: nn.Module, device: torch.device) -> Iterator[None]:
         # Up to torch 2.10, an autocast within would leave weights with no gradient in its cache.
         stack.callback(torch.clear_autocast_cache)
         stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.autocast(device.type, enabled=False))
+        if not _needs_autocast(model):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
         for module in model.modules():
             stack.callback(_restorer(module))
-        model.eval()
+        stack.enter_context(evaluation_mode(model))
         model.training = True  # for a term that the loss has only in training
         yield
+
+
+def _needs_autocast(model: nn.Module) -> bool:
+    """Flash attention refuses float32, and transformers casts for it only under autocast."""
+    attention = getattr(getattr(model, "config", None), compat.ATTENTION_NAME, None) or ""
+    return "flash" in attention and next(model.parameters()).dtype == torch.float32
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """Turn off dropout and the like, and afterwards give each module the mode that it had.
+
+    `model.eval()` would also swap in the Hub kernels for inference, which may lack a backward pass.
+    """
+    modes = {module: module.training for module in model.modules()}
+    for module in modes:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+@contextmanager
+def without_dormant_weights(model: nn.Module) -> Iterator[None]:
+    """Fill the weights that are near zero with noise, and afterwards put them back.
+
+    A layer that starts at zero adds nothing yet, so no check would see what it will do.
+    """
+    generator = torch.Generator().manual_seed(0)
+    with ExitStack() as stack:
+        for weight in filter(_is_dormant, model.parameters()):
+            values = weight.data  # a change through this leaves the graphs of earlier calls valid
+            stack.callback(values.copy_, values.clone())
+            values.copy_(_NOISE * torch.randn(values.shape, generator=generator))
+        yield
+
+
+def _is_dormant(weight: torch.Tensor) -> bool:
+    is_whole = type(weight) is nn.Parameter and not compat.is_flattened_by_fsdp(weight)
+    if not is_whole or weight.is_meta or weight.is_inference() or not weight.numel():
+        return False
+    return weight.is_floating_point() and bool(weight.detach().abs().max() < _DORMANT)
 
 
 def forked_generators(device: torch.device) -> AbstractContextManager[None]:
@@ -66,9 +115,8 @@ def _restorer(module: nn.Module) -> Callable[[], None]:
     Some modules adapt to their first input: BigBird swaps its attention for good when that is
     short.
     """
-    training = module.training
     if type(module).__module__.startswith("torch."):  # such as FSDP's, whose state must move on
-        return lambda: setattr(module, "training", training)
+        return lambda: None
     owners = [module, *filter(None, [vars(module).get("config")])]
     attributes = [(vars(each), dict(vars(each))) for each in owners if hasattr(each, "__dict__")]
     children = dict(module.named_children())

@@ -14,7 +14,7 @@ from torch import nn
 from ..columns import LOSS_WEIGHTS, PACKED
 from . import changes
 from .batch_layout import BatchLayout, batch_to
-from .dry_run import Forward, Inputs, dry_run
+from .dry_run import Forward, Inputs, dry_run, without_dormant_weights
 from .hooks import SavingHooks
 from .loss_detection import COUNT, OwnLoss, detect_loss
 from .packed_mask import DenseMask
@@ -99,10 +99,9 @@ class Findings:
             return inputs
         like = self._sample_inputs(inputs)
         key = self._circumstances(like)
-        if (
-            key not in self._results.dense_masks
-        ):  # on every rank, whether or not its rows are packed
-            with dry_run(self._model, self.device):
+        # Every rank checks, whether or not its own rows are packed.
+        if key not in self._results.dense_masks:
+            with dry_run(self._model, self.device), without_dormant_weights(self._model):
                 dense = DenseMask.tried_on(self._model, self._run, batch_to(like, self.device))
             self._results.dense_masks[key] = dense
         dense = self._results.dense_masks[key]

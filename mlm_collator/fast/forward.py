@@ -21,7 +21,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from types import MethodType
 from typing import Any, cast
 
 import numpy as np
@@ -41,6 +40,8 @@ from .loss import BatchLoss, scored_labels
 from .loss_detection import COUNT
 from .outputs import TargetOutput, logits_in, with_loss
 from .packed_mask import block_diagonal
+from .replica import replica_forward
+from .subclass import own_forward
 from .unpadding import UnpaddedRow, Unpadding
 from .verify import CHUNKS, LAST_LAYER, TARGETS_ONLY, Savings
 
@@ -48,6 +49,7 @@ from .verify import CHUNKS, LAST_LAYER, TARGETS_ONLY, Savings
 # that it skips saves 72 * width**2 FLOPs. So at 25 TFLOP/s it pays from this much padding times
 # width**2: 57 positions in BERT-base, and 2,048 in a model of width 128.
 _LEAST_WORK = 2**25
+GRAPH_FOR_EACH_SHAPE = ("mps",)  # these devices compile and keep one, as `torch.compile` does
 
 
 @dataclass(frozen=True)
@@ -66,17 +68,20 @@ ORDINARY = Request()
 class FastForward:
     """The model holds this, and so do its copies."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, replacement: Forward | None) -> None:
+        """`replacement` is a `forward` that was set on the model itself, as by a device map."""
         self.automatic = False  # whether the user's own calls are fast, or only `serving` ones
         self.keep_logits = False
         self._request: Request | None = None
-        self._wrapped: Forward | None = vars(model).get("forward")  # such as Accelerate's autocast
-        self._parameters = list(inspect.signature(model.forward).parameters)
+        self._replacement = replacement
+        self._parameters = list(inspect.signature(self.ordinary(model)).parameters)
         has_head = isinstance(model, PreTrainedModel) and model.base_model is not model
         self.hooks = SavingHooks() if has_head else None
 
     def ordinary(self, model: nn.Module) -> Forward:
-        return self._wrapped or MethodType(type(model).forward, model)
+        # Pickle stores a bound method by its name, so a replacement may come back as our own.
+        is_ours = getattr(self._replacement, "__func__", None) is type(model).forward
+        return own_forward(model) if self._replacement is None or is_ours else self._replacement
 
     @contextmanager
     def serving(self, request: Request) -> Iterator[None]:
@@ -88,12 +93,16 @@ class FastForward:
             self._request = None
 
     def __call__(self, model: nn.Module, *args: Any, **kwargs: Any) -> object:
+        if compat.is_replica(model):
+            return replica_forward(model, *args, **kwargs)
         inputs = by_name(self._parameters, args, kwargs)
         if self._request is None and not self._has_work(model, inputs):
             return self.ordinary(model)(*args, **self._without_columns(kwargs))
         return self._call(model, inputs, torch.compiler.is_compiling())
 
     def _has_work(self, model: nn.Module, inputs: Inputs) -> bool:
+        if compat.is_exporting():  # a route depends on the values of a batch, and a graph cannot
+            return False
         if inputs.get("position_ids") is not None and (self.automatic or PACKED in inputs):
             return True  # the rows may be packed
         if not self.automatic:
@@ -140,6 +149,11 @@ class _Call:
     @cached_property
     def _findings(self) -> Findings:
         return Findings(self._model, self._fast.ordinary(self._model))
+
+    @property
+    def _bucketed(self) -> bool:
+        """Whether to round the sizes up, so that few shapes occur."""
+        return self._compiling or self.inputs["input_ids"].device.type in GRAPH_FOR_EACH_SHAPE
 
     def _request_of_user(self) -> Request:
         """What the mode and the inputs ask for. This also prepares the inputs and their loss."""
@@ -220,7 +234,7 @@ class _Call:
 
         device = self.inputs.pop("labels").device
         self._places = from_host(layout.scored(savings.shift), device)
-        route = Route.to_targets(layout, row, savings.shift, device, bucketed=self._compiling)
+        route = Route.to_targets(layout, row, savings.shift, device, bucketed=self._bucketed)
         may_chunk = CHUNKS in savings and not request.target_logits
         route.stops_early = may_chunk and self._pays_to_chunk(self._places)
         route.narrows = LAST_LAYER in savings and not user.encoder
@@ -244,7 +258,7 @@ class _Call:
             hooks.route_attention(self._model)
             wanted = layout.packed or (idle and self._pays_to_unpad(layout, unpadding))
             if wanted and layout.real.any():
-                return UnpaddedRow(layout, unpadding, device, bucketed=self._compiling)
+                return UnpaddedRow(layout, unpadding, device, bucketed=self._bucketed)
             full = layout.sequences is not None and layout.real.all()
             if full and self.inputs.get("position_ids") is None and not any(user):
                 self.inputs["attention_mask"] = None

@@ -87,17 +87,20 @@ class SavingHooks:
         if blocks:
             self._hook(blocks[-1], None, _narrow)
         if type(output_layer) is nn.Linear:
-            self._hook(output_layer, _take_hidden, _give_bias)
+            # `quantize_dynamic` copies a layer's hooks, and then gives them no keyword arguments.
+            self._hook(output_layer, _take_hidden, _give_bias, with_kwargs=False)
         vars(encoder)[_PARAMETERS] = list(inspect.signature(encoder.forward).parameters)
 
-    def _hook(self, module: nn.Module, before: Hook | None, after: Hook) -> None:
+    def _hook(
+        self, module: nn.Module, before: Hook | None, after: Hook, *, with_kwargs: bool = True
+    ) -> None:
         self._hooked.append(module)
         vars(module)[_ROUTE] = None
         if _has_hook(module, after):
             return
-        self._handles.append(module.register_forward_hook(after, with_kwargs=True))
+        self._handles.append(module.register_forward_hook(after, with_kwargs=with_kwargs))
         if before is not None:
-            self._handles.append(module.register_forward_pre_hook(before, with_kwargs=True))
+            self._handles.append(module.register_forward_pre_hook(before, with_kwargs=with_kwargs))
 
     def route_attention(self, model: Any) -> None:
         if self._routed is None:
@@ -165,17 +168,17 @@ def _leave_encoder(encoder: nn.Module, args: object, kwargs: object, outputs: An
     return type(outputs)(**{**outputs, next(iter(outputs)): kept})
 
 
-def _take_hidden(layer: nn.Module, args: tuple[Tensor], kwargs: dict[str, Any]) -> Any:
-    route = getattr(layer, _ROUTE)
+def _take_hidden(layer: nn.Module, args: tuple[Tensor]) -> Any:
+    route = getattr(layer, _ROUTE, None)  # a quantized copy of the layer has only the hooks
     if route is None or not route.stops_early:
         return None
     route.hidden = args[0]
-    return (args[0][..., :0, :],), kwargs
+    return (args[0][..., :0, :],)
 
 
-def _give_bias(layer: nn.Linear, args: object, kwargs: object, nothing: Tensor) -> Tensor | None:
+def _give_bias(layer: nn.Linear, args: object, nothing: Tensor) -> Tensor | None:
     """Return the bias in place of the logits. The model may add another, as ESM does."""
-    route = getattr(layer, _ROUTE)
+    route = getattr(layer, _ROUTE, None)
     if route is None or not route.stops_early:
         return None
     route.dtype = nothing.dtype

@@ -1,27 +1,20 @@
-"""`fast_model`, and how it takes the place of a model's `forward`."""
+"""`fast_model`, and how a model is made fast and changed back."""
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any, TypeVar
+from contextlib import contextmanager
+from typing import TypeVar
 
-import torch
 from accelerate.utils import extract_model_from_parallel
 from torch import nn
 
 from .. import compat
-from ..columns import COLLATOR_COLUMNS, LOSS_WEIGHTS, PACKED
 from .forward import FastForward
-from .loss import BatchLoss
-from .loss_detection import COUNT, OwnLoss
-from .outputs import with_loss
+from .loss_detection import OwnLoss
+from .subclass import FAST_FORWARD, FastModule, fast_class
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_ATTRIBUTE = "_fast_forward"
 
 
 def fast_model(model: Model, *, keep_logits: bool = False) -> Model:
@@ -42,6 +35,7 @@ def fast_model(model: Model, *, keep_logits: bool = False) -> Model:
     Returns:
         The same object, with the same weights under the same names.
 
+    >>> import torch
     >>> from transformers import BertConfig, BertForMaskedLM
     >>> config = BertConfig(vocab_size=50, hidden_size=12, num_hidden_layers=1)
     >>> model = fast_model(BertForMaskedLM(config))
@@ -69,85 +63,56 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def installed(model: nn.Module) -> FastForward | None:
-    return vars(model).get(_ATTRIBUTE)
+    return vars(model).get(FAST_FORWARD) if isinstance(model, FastModule) else None
 
 
 def install(model: nn.Module) -> FastForward:
     """An unwrapped model's fast forward pass, made if need be. It waits for a `Request`."""
-    if _ATTRIBUTE not in vars(model):
-        fast, forward = FastForward(model), _Forward(inspect.signature(model.forward))
-        vars(model).update({_ATTRIBUTE: fast, "forward": _Method(forward, model)})
-        compat.on_replication(model, _make_ordinary)
-    return vars(model)[_ATTRIBUTE]
+    if (fast := installed(model)) is not None:
+        return fast
+    with compat.beneath_autocast(model):
+        replacement = vars(model).pop("forward", None)  # which would hide that of the new class
+        if not isinstance(model, FastModule):
+            model.__class__ = fast_class(type(model))
+        fast = vars(model)[FAST_FORWARD] = FastForward(model, replacement)
+    return fast
 
 
-@contextmanager
-def temporarily_installed(model: nn.Module) -> Iterator[None]:
-    """Afterwards a model that was not fast has no hook or attribute of ours."""
-    with ExitStack() as stack:
-        if installed(model) is None:
-            before = dict(vars(model))
-            fast = install(model)
-            for name in vars(model).keys() - before.keys():
-                stack.callback(vars(model).pop, name)
-            if "forward" in before:
-                stack.callback(vars(model).update, forward=before["forward"])
-            if fast.hooks is not None:
-                stack.callback(fast.hooks.detach)
-        yield
+class TemporaryInstall:
+    """Makes a model fast for a while, any number of times, and leaves nothing of ours on it.
 
+    Accelerate prepares a model only once, and its autocast then wraps our `forward`. So that comes
+    off with the rest, and goes back on the next time.
+    """
 
-class _Forward:
-    """Its signature adds the collators' columns to the model's own, so that Trainer keeps them."""
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._preparation: dict[str, object] = {}  # what Accelerate added the last time
 
-    def __init__(self, original: inspect.Signature) -> None:
-        own = [each.replace(annotation=each.empty) for each in original.parameters.values()]
-        self._own, self.__name__ = {each.name: each for each in own}, "forward"
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        model, attributes = self._model, vars(self._model)
+        if installed(model) is not None:
+            yield
+            return
+        own_class = type(model)
+        own = {name: attributes[name] for name in compat.PREPARATION if name in attributes}
+        fast = install(model)
+        attributes.update(self._preparation)
+        try:
+            yield
+        finally:
+            if not fast.automatic:  # or else the user has called `fast_model` meanwhile
+                self._uninstall(fast, own_class)
+                attributes.update(own)
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        collator = getattr(compat.calling_trainer(), "data_collator", None)
-        is_stock = type(collator).__module__.startswith("transformers.")  # and could not pad them
-        kinds = inspect.Parameter
-        added = [
-            name for name in ([PACKED] if is_stock else COLLATOR_COLUMNS) if name not in self._own
-        ]
-        parameters = [
-            kinds("self", kinds.POSITIONAL_ONLY),
-            *self._own.values(),
-            *(kinds(name, kinds.KEYWORD_ONLY, default=None) for name in added),
-        ]
-        return inspect.Signature(sorted(parameters, key=lambda p: p.kind))
-
-    def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> object:
-        return getattr(model, _ATTRIBUTE)(model, *args, **kwargs)
-
-
-class _Method(partial[object]):
-    """A bound method that can be pickled. Accelerate rebinds `__func__` to add autocast."""
-
-    @property
-    def __func__(self) -> object:
-        return self.func
-
-
-def _make_ordinary(replica: nn.Module) -> None:
-    """`DataParallel`'s replicas run in threads, and would share one model and its hooks."""
-    ordinary = partial(type(replica).forward, replica)
-    own = OwnLoss.of_signature(replica, ordinary)
-
-    def forward(*args: Any, **kwargs: Any) -> object:
-        packed = torch.as_tensor(kwargs.pop(PACKED, False)).any()
-        if packed or (LOSS_WEIGHTS in kwargs and not own.takes_weights):
-            raise ValueError(
-                f"Under DataParallel, fast_model cannot take packed rows or {LOSS_WEIGHTS}. Start "
-                "a process for each GPU with accelerate launch, or use MLMTrainer."
-            )
-        if kwargs.get(COUNT) is None or kwargs.get("labels") is None:
-            return ordinary(*args, **own.accepted(kwargs))
-        batch_loss = BatchLoss(own, kwargs)
-        outputs = ordinary(*args, **batch_loss.inputs())
-        loss = batch_loss.of(outputs)
-        return outputs if loss is None else with_loss(outputs, loss)
-
-    vars(replica)["forward"] = forward
+    def _uninstall(self, fast: FastForward, own_class: type[nn.Module]) -> None:
+        attributes = vars(self._model)
+        present = [name for name in compat.PREPARATION if name in attributes]
+        self._preparation = {name: attributes.pop(name) for name in present}
+        del attributes[FAST_FORWARD]
+        if fast.hooks is not None:
+            fast.hooks.detach()
+        # FSDP 2 derives a class of its own from ours, whose `forward` now only passes calls on.
+        if FastModule in type(self._model).__bases__:
+            self._model.__class__ = own_class

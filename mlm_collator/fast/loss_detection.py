@@ -89,7 +89,8 @@ def read_loss(unread: OwnLoss, forward: Forward, sample: Inputs) -> OwnLoss:
             continue
         mean, precise = F.cross_entropy(logits.float(), wanted), loss.element_size() >= 4
         slack = 1e-5 if precise else 2 * torch.finfo(loss.dtype).eps
-        plain = math.isclose(float(loss.mean()), float(mean), rel_tol=slack)
+        is_equal = math.isclose(float(loss.mean()), float(mean), rel_tol=slack)
+        plain = is_equal and not watcher.saw_class_weights  # which a sample need not meet
         if watcher.saw(logits, wanted) or (plain and precise and not watcher.scored):
             sparse = getattr(logits_in(outputs), "ndim", 3) == 2
             return replace(unread, shift=shift, plain=plain, sparse=sparse)
@@ -103,6 +104,7 @@ class _Watcher(TorchFunctionMode):
         super().__init__()
         self.scored: list[tuple[Tensor, Tensor]] = []  # (targets, classes) and (targets,)
         self.saw_ids_as_truth_values = False
+        self.saw_class_weights = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -110,6 +112,7 @@ class _Watcher(TorchFunctionMode):
         if func in (F.cross_entropy, F.nll_loss) and args[0].ndim == args[1].ndim + 1 > 1:
             kept = args[1] != IGNORE_INDEX
             self.scored.append((args[0].movedim(1, -1)[kept], args[1][kept]))
+            self.saw_class_weights |= kwargs.get("weight") is not None
         elif func is F.binary_cross_entropy_with_logits:
             self.saw_ids_as_truth_values |= bool((args[1] > 1).any())
         return func(*args, **kwargs or {})

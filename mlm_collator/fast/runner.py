@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from .cross_entropy import Scores, score_logits
 from .dry_run import Inputs
 from .findings import Findings
 from .forward import ORDINARY, Request
-from .install import install, installed, unwrapped
+from .install import TemporaryInstall, installed, unwrapped
 from .loss import BatchLoss
 from .loss_detection import OwnLoss
 from .outputs import TargetOutput, logits_at_targets
@@ -26,8 +26,19 @@ class ModelRunner:
     def __init__(self, model: nn.Module, *, fast: bool) -> None:
         self.model, self._inner, self._fast = model, unwrapped(model), fast
         self._wrappers = set(model.modules()) - set(self._inner.modules())  # such as peft's
-        if fast:
-            install(self._inner)
+        self._install = TemporaryInstall(self._inner)
+
+    def with_savings(self) -> AbstractContextManager[None]:
+        """Calls take the savings within this. It must last through their backward passes."""
+        return self._install.active() if self._fast else nullcontext()
+
+    @property
+    def recomputes_layers(self) -> bool:
+        """Whether the backward pass may call layers again, as under gradient checkpointing."""
+        return any(
+            getattr(module, "gradient_checkpointing", False) or hasattr(module, "checkpoint_fn")
+            for module in self._inner.modules()
+        )
 
     def own_loss(self, batch: Inputs) -> OwnLoss:
         own = self._findings().own_loss(batch)
@@ -95,12 +106,16 @@ class ModelRunner:
 
     def _call(self, wrapper: nn.Module, inputs: Inputs, request: Request) -> Any:
         assert request.layout is not None
-        if not self._fast or self._is_intercepted():
+        is_fast = self._fast and installed(self._inner) is not None
+        if not is_fast or self._is_intercepted():
             inputs, request = self.with_dense_mask(inputs, request.layout), ORDINARY
         return self._call_with(wrapper, request, **inputs)
 
     def _is_intercepted(self) -> bool:
-        """Whether code of the user's runs between this call and the model's `forward`."""
+        """Whether the inputs or outputs may change between this call and the model's `forward`."""
+        adapter = getattr(self.model, "active_peft_config", None)
+        if getattr(adapter, "is_prompt_learning", False):  # it puts positions before each row
+            return True
         return bool(changes.with_user_hooks(self._wrappers)) or self._findings().user_code.around
 
     def _call_with(self, wrapper: nn.Module, request: Request, /, **inputs: Any) -> Any:

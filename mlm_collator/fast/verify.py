@@ -14,7 +14,7 @@ from ..columns import PACKED
 from . import attention_dispatch
 from .attention import FlashAttention, PaddedAttention
 from .batch_layout import BatchLayout, from_host
-from .dry_run import Forward, Inputs, Mismatch, dry_run, failure_of
+from .dry_run import Forward, Inputs, Mismatch, dry_run, failure_of, without_dormant_weights
 from .hooks import Route, SavingHooks
 from .loss_detection import OwnLoss, read_loss
 from .outputs import logits_in, relative_error, tensors_in
@@ -63,7 +63,7 @@ class Verifier:
 
     def run(self) -> Savings:
         routed = [] if self._hooks is None else attention_dispatch.route(self._model.base_model)
-        with dry_run(self._model, self._device):
+        with dry_run(self._model, self._device), without_dormant_weights(self._model):
             self._try(NO_PADDING, self._unpadding)
             if "labels" in self._like and self._try(TARGETS_ONLY, self._targets_only):
                 self._try(CHUNKS, self._chunks)

@@ -19,6 +19,9 @@ from ..fast.dry_run import dry_run, logits_for
 from ..fast.install import unwrapped
 from .resizing import resize, tables
 
+# On a GPU, transformers 5 would download kernels by default, and fail on a machine that is offline.
+WITHOUT_HUB_KERNELS = {"use_kernels": False}
+
 _WHERE = ("cache_dir", "token", "revision")
 # Parts of a head that a checkpoint may hold under another name than transformers looks for.
 _ALSO_KNOWN_AS = (
@@ -56,7 +59,9 @@ def load_encoder(name: str, **hub: Any) -> Any:
     if adapter_base(name, **hub):
         return encoder_of(load_masked_lm(name).merge_and_unload())
     with quiet_transformers():
-        model, report = AutoModel.from_pretrained(name, output_loading_info=True, **hub)
+        model, report = AutoModel.from_pretrained(
+            name, output_loading_info=True, **WITHOUT_HUB_KERNELS, **hub
+        )
     unused = ("pooler", "contact_head", "decoder")
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
         raise ValueError(lack(name, missing))
@@ -92,7 +97,9 @@ def load_pretrained(
 ) -> tuple[Any, list[str]]:
     """Load a model that is no adapter. Also returns the names of the weights that are random."""
     with quiet_transformers():
-        model, report = kind.from_pretrained(name, output_loading_info=True, **settings)
+        model, report = kind.from_pretrained(
+            name, output_loading_info=True, **WITHOUT_HUB_KERNELS, **settings
+        )
     # Weights that are mapped from their file lie unaligned, which changes how a CPU rounds.
     for weight in model.parameters():
         weight.data = weight.data.clone()

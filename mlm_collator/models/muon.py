@@ -149,7 +149,12 @@ class MuonAdamW(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not all("algorithm" in group for group in state_dict["param_groups"]):
             raise ValueError("This state is another optimizer's. Load it into one of its kind.")
-        super().load_state_dict(state_dict)
+        # Whether AdamW is fused depends on this device, and not on the one that saved the state.
+        groups = [
+            saved | {"fused": own["fused"]} if "fused" in own else saved
+            for saved, own in zip(state_dict["param_groups"], self.param_groups, strict=True)
+        ]
+        super().load_state_dict(state_dict | {"param_groups": groups})
 
 
 def _stacks(matrices: list[Tensor]) -> list[list[Tensor]]:

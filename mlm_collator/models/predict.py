@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ..checks import integer
 from ..fast.batch_layout import BatchLayout, batch_to, position_limit
-from ..fast.dry_run import Inputs
-from ..fast.install import temporarily_installed, unwrapped
+from ..fast.dry_run import Inputs, evaluation_mode
+from ..fast.install import unwrapped
 from ..fast.loss_detection import OwnLoss
 from ..fast.runner import ModelRunner
 from ..guards import unguarded
@@ -27,9 +27,10 @@ _LONGEST = 512  # for a model and a tokenizer that state no limit
 class Predictor:
     """Takes batches on the CPU, whose targets are the positions with a label."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model, self.device = model, next(model.parameters()).device
-        self._runner, inner = ModelRunner(model, fast=True), unwrapped(model)
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner, self.model = runner, runner.model
+        self.device = next(self.model.parameters()).device
+        inner = unwrapped(self.model)
         signature = OwnLoss.of_signature(inner, type(inner).forward)
         self._takes_mask = signature.takes("attention_mask")  # FNet in transformers 4 does not
 
@@ -71,14 +72,9 @@ def predicting(model: nn.Module) -> Iterator[Predictor]:
     """Put the model in evaluation mode with its savings on, and afterwards back as it was."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a model, got {model!r:.60}. AutoModelForMaskedLM loads one.")
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        with torch.no_grad(), temporarily_installed(unwrapped(model)):
-            yield Predictor(model)
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    runner = ModelRunner(model, fast=True)
+    with evaluation_mode(model), torch.no_grad(), runner.with_savings():
+        yield Predictor(runner)
 
 
 def check_ids_fit(model: nn.Module, highest: int, name: str = "The model") -> None:

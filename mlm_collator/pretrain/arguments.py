@@ -184,6 +184,13 @@ def _check(job: Job) -> None:
             "Weights in float16 turn to NaN in training. Drop --dtype, and pass --fp16 to compute "
             "in float16."
         )
+    launcher_precision = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    scales_loss = job.training.fp16 or launcher_precision == "fp16"
+    if job.do_train and job.model.dtype == "bfloat16" and scales_loss:
+        raise ValueError(
+            "fp16, which is the default on a GPU before Ampere, cannot train weights in bfloat16. "
+            "Drop --dtype."
+        )
     if job.adaptation.task_file and not job.do_train:
         raise ValueError("--task_file judges a training run. For a model, use mlm-collator task.")
     if job.adaptation.lora_rank and not pretrained:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..fast.dry_run import logits_for
+from ..fast.dry_run import evaluation_mode, logits_for
 from .checkpoints.record import STATE
 
 # Steps. Under fp16 the loss scale halves at each overflow, from 2**16, which takes fewer than this.
@@ -28,9 +28,9 @@ def is_finite(tensors: Iterable[Tensor | None]) -> Tensor:
 @torch.no_grad()
 def has_finite_outputs(model: nn.Module, ids: Tensor) -> bool:
     """Whether the weights are finite, and so is what they compute for `ids`."""
-    finite_weights, was_training = bool(is_finite(model.parameters())), model.training
-    finite_logits = bool(logits_for(model.eval(), ids).isfinite().all())
-    model.train(was_training)
+    finite_weights = bool(is_finite(model.parameters()))
+    with evaluation_mode(model):
+        finite_logits = bool(logits_for(model, ids).isfinite().all())
     return finite_weights and finite_logits
 
 

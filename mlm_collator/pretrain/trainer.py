@@ -29,6 +29,7 @@ from .setup.recipe import scheduler_settings
 from .setup.tokenizer import make_portable
 
 _PROBE = 64  # tokens on which a model is tried before it is saved
+IGNORES_FOUND_INF = ("mps",)  # its fused AdamW takes the step all the same, before torch 2.13
 
 
 def unweighted(collator: Any) -> Any:
@@ -170,7 +171,8 @@ class Watchdog(TrainerCallback):
         if self.streak.scaled:  # the scaler skips the step itself
             return
         optimizer = getattr(self.trainer.optimizer, "optimizer", None)  # inside Accelerate's
-        if getattr(optimizer, compat.SKIPS_ON_DEVICE, False):
+        can_skip = getattr(optimizer, compat.SKIPS_ON_DEVICE, False)
+        if can_skip and args.device.type not in IGNORES_FOUND_INF:
             setattr(optimizer, compat.FOUND_INF, broken)
         elif broken:
             model.zero_grad(set_to_none=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -25,12 +25,13 @@ from ..compat import overriding
 from ..evaluation.metrics import Evaluation, Measurement, TreatmentSums, sums_for
 from ..fast.batch_layout import BatchLayout, batch_to, to_device
 from ..fast.dry_run import Inputs
+from ..fast.install import unwrapped
 from ..fast.loss import scored_labels, target_weights
 from ..fast.loss_detection import OwnLoss
 from ..fast.outputs import loss_in
 from ..fast.runner import ModelRunner
 from ..guards import unguarded
-from . import dataloader, streaming
+from . import checkpoint_weights, dataloader, streaming
 from .callback import EpochCallback, MaskingCallback
 from .fsdp import sharding_by_layer
 
@@ -38,7 +39,7 @@ _CACHES = ("cache", "past_key_values")
 _LAYOUT = "layout"  # an input of our own, which brings what the host worked out to `compute_loss`
 
 
-class MLMTrainer(Trainer):
+class MLMTrainer(compat.WholeWeights, Trainer):
     """A Trainer whose loss is the mean over all targets of a step, however the step is split.
 
     It trains and evaluates with the same loss: the model's own, or a `compute_loss` override's, or
@@ -69,8 +70,6 @@ class MLMTrainer(Trainer):
         super().__init__(*args, **kwargs)
         if getattr(self.data_collator, "mlm", True) is False:
             raise ValueError("MLMTrainer needs mlm=True. Train a causal model with Trainer.")
-        if self.accelerator.dataloader_config.dispatch_batches is None:
-            self.accelerator.dataloader_config.dispatch_batches = False  # it needs equal widths
         self._epochs = EpochCallback()
         self._rate: float | None = None  # of the latest step, under a schedule
         self.add_callback(self._epochs)
@@ -79,10 +78,48 @@ class MLMTrainer(Trainer):
             self.args.greater_is_better = False  # Trainer assumes that only a loss should fall
         # DataParallel splits a batch among replicas, where a layout of the whole means nothing.
         self._fast = fast_model and self.args.n_gpu <= 1
-        # Made before Accelerate wraps `forward` in autocast, which the checks could not turn off.
         self._latest_runner = ModelRunner(self.model, fast=self._fast)
         self._evaluation = Evaluation(TreatmentSums(mask_id=None))
         self._added_metrics: set[str] = set()
+        self._savings: ExitStack | None = None  # takes them off the model, while they are on
+        self._needs_labels = True
+        self._narrow_the_notebook_table()
+
+    def _narrow_the_notebook_table(self) -> None:
+        callbacks = self.callback_handler.callbacks
+        for index, callback in enumerate(callbacks):
+            if type(callback).__name__ == "NotebookProgressCallback":
+                from .notebook import NarrowProgressCallback  # which needs IPython
+
+                callbacks[index] = NarrowProgressCallback(self._added_metrics)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()  # again for each trial of a search
+        if self.accelerator.dataloader_config.dispatch_batches is None:
+            self.accelerator.dataloader_config.dispatch_batches = False  # it needs equal widths
+
+    @contextmanager
+    def _with_savings(self) -> Iterator[None]:
+        """The model is fast within this, and afterwards has nothing of ours on it.
+
+        Enter it before Accelerate wraps `forward` in autocast, which the checks could not turn off.
+        """
+        if self._savings is not None:
+            yield
+            return
+        with ExitStack() as stack, overriding(self, _savings=stack):
+            if self.model is not None:  # as it is between the trials of a search
+                stack.enter_context(self._runner.with_savings())
+            yield
+
+    @property
+    def _runner(self) -> ModelRunner:
+        if self._latest_runner.model is not self.model:  # as after `model_init`
+            self._latest_runner = ModelRunner(self.model, fast=self._fast)
+            if self._savings is not None:
+                self._savings.close()
+                self._savings.enter_context(self._latest_runner.with_savings())
+        return self._latest_runner
 
     # Data loaders
 
@@ -101,7 +138,7 @@ class MLMTrainer(Trainer):
     def get_train_dataloader(self) -> DataLoader[Any]:
         collator, rows = self._collator, _unwrapped(self.train_dataset)
         if collator is None:
-            compat.keep_columns(self, [PACKED])
+            self._keep_columns_for_another_collator()
             return super().get_train_dataloader()
         if self._is_shared_stream(rows) and not has_length(rows):
             rows = streaming.SharedStream(rows)
@@ -133,7 +170,7 @@ class MLMTrainer(Trainer):
         # Evaluation scores every row of the dataset that it was given, never a cached loader's.
         with overriding(self.args, dataloader_drop_last=False, dataloader_persistent_workers=False):
             if collator is None:
-                compat.keep_columns(self, [PACKED])
+                self._keep_columns_for_another_collator()
                 return build(rows)
             if self._is_shared_stream(rows):
                 rows = streaming.EvenStream(rows, self.args.eval_batch_size * self.args.world_size)
@@ -148,6 +185,10 @@ class MLMTrainer(Trainer):
         compat.stay_on_host(loader)  # until its targets are counted
         return loader
 
+    def _keep_columns_for_another_collator(self) -> None:
+        with self._with_savings():  # a fast model's signature names those that one of ours reads
+            compat.keep_columns(self, [PACKED])
+
     def _is_shared_stream(self, rows: object) -> bool:
         return isinstance(rows, IterableDataset) and self.args.world_size > 1
 
@@ -161,7 +202,12 @@ class MLMTrainer(Trainer):
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
         """This batch's share of the step's loss. `num_items_in_batch` counts the step's targets."""
-        loss, outputs = self._loss(model, inputs, num_items_in_batch, loss_only=not return_outputs)
+        # Called by itself, this returns before the backward pass, which may need the savings too.
+        is_ordinary = self._savings is None and self._runner.recomputes_layers
+        with nullcontext() if is_ordinary else self._with_savings():
+            loss, outputs = self._loss(
+                model, inputs, num_items_in_batch, loss_only=not return_outputs
+            )
         return (loss, outputs) if return_outputs else loss
 
     def _loss(
@@ -191,12 +237,6 @@ class MLMTrainer(Trainer):
     @property
     def _has_own_compute_loss(self) -> bool:
         return getattr(self.compute_loss, "__func__", None) is not MLMTrainer.compute_loss
-
-    @property
-    def _runner(self) -> ModelRunner:
-        if self._latest_runner.model is not self.model:
-            self._latest_runner = ModelRunner(self.model, fast=self._fast)
-        return self._latest_runner
 
     def _own_loss(self, batch: Inputs) -> OwnLoss:
         own = self._runner.own_loss(batch)
@@ -271,8 +311,8 @@ class MLMTrainer(Trainer):
         found = get_last_checkpoint(self.args.output_dir) if named is True else named
         checkpoint = Path(found) if found and not self.args.ignore_data_skip else None
         self._epochs.collator, self._epochs.checkpoint = self._collator, checkpoint
-        self._forget_evaluation_setup()
-        with ExitStack() as stack:
+        with self._with_savings(), ExitStack() as stack:
+            self._forget_evaluation_setup()
             # The filter would wait for the device at every batch, only to hide a NaN loss.
             stack.enter_context(overriding(self.args, logging_nan_inf_filter=False))
             if self._shards_stream():  # it finds its own position, so Trainer must skip nothing
@@ -306,7 +346,8 @@ class MLMTrainer(Trainer):
         return batches, self._count_targets(batches)
 
     def training_step(self, model: nn.Module, inputs: Inputs, *args: Any, **kwargs: Any) -> Tensor:
-        return super().training_step(model, self._for_compute_loss(inputs), *args, **kwargs)
+        with self._with_savings():
+            return super().training_step(model, self._for_compute_loss(inputs), *args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and self._rate is not None:
@@ -326,6 +367,14 @@ class MLMTrainer(Trainer):
         with compat.saving_on_any_machine(self.model):
             super().save_model(output_dir, *args, **kwargs)
 
+    def _state_to_save(self, state: dict[str, Tensor] | None) -> dict[str, Tensor] | None:
+        if hasattr(unwrapped(self.model), "save_pretrained"):  # which knows its tied weights
+            return state
+        return checkpoint_weights.unshared(self.model.state_dict() if state is None else state)
+
+    def _finish_reloading(self, checkpoint: str, missing_names: list[str]) -> None:
+        checkpoint_weights.restore_missing(self.model, checkpoint, missing_names)
+
     def hyperparameter_search(
         self,
         hp_space: Any = None,
@@ -338,10 +387,15 @@ class MLMTrainer(Trainer):
 
     def _default_objective(self, metrics: dict[str, float]) -> float:
         """Trainer's default objective sums all metrics but the loss, so hide ours from it."""
-        hidden = {*self._added_metrics, "eval_model_preparation_time"} - {"eval_loss"}
+        timings = [name for name in metrics if name.endswith("_model_preparation_time")]
+        hidden = {*self._added_metrics, *timings}
         return default_compute_objective({k: v for k, v in metrics.items() if k not in hidden})
 
     # Evaluation
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with overriding(self, _needs_labels=False):
+            return super().predict(*args, **kwargs)
 
     def evaluation_loop(
         self,
@@ -352,14 +406,19 @@ class MLMTrainer(Trainer):
         metric_key_prefix: str = "eval",
     ) -> Any:
         self._evaluation = self._new_evaluation()
-        output = super().evaluation_loop(
-            dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
-        )
-        output.metrics.pop(f"{metric_key_prefix}_loss", None)  # a mean of the batches' means
+        with self._with_savings():
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        loss_name = f"{metric_key_prefix}_loss"
+        if loss_name not in output.metrics and not self._needs_labels:
+            return output  # `predict` got no labels, so there is nothing to measure
+        stock_names = {*output.metrics, loss_name}
+        output.metrics.pop(loss_name, None)  # a mean of the batches' means
         ranks = gather_object([self._evaluation])
         measured, self.measurement = Evaluation.metrics(ranks), Evaluation.measurement(ranks)
         ours = {f"{metric_key_prefix}_{name}": value for name, value in measured.items()}
-        self._added_metrics |= ours.keys() - output.metrics.keys()
+        self._added_metrics |= ours.keys() - stock_names
         return output._replace(metrics=ours | output.metrics)  # the user's win
 
     def _new_evaluation(self) -> Evaluation:
@@ -378,6 +437,10 @@ class MLMTrainer(Trainer):
         prediction_loss_only: bool,
         ignore_keys: list[str] | None = None,
     ) -> tuple[Tensor, Any, Any]:
+        if inputs.get("labels") is None and not self._needs_labels:
+            sent = self._sent(unguarded(inputs))
+            ordinary = self._runner.with_dense_mask(sent, BatchLayout.of(sent))
+            return super().prediction_step(model, ordinary, prediction_loss_only, ignore_keys)
         labelled = self._plain(inputs)
         batch = labelled | {"labels": self._without_repeats(labelled["labels"])}
         targets, prepared = self._count_targets([batch]), self._for_compute_loss(batch)

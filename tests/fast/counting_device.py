@@ -87,6 +87,8 @@ def _on_host(values):
 
 
 def _pin(tensor):
+    if any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
+        raise RuntimeError("more than one element of the written-to tensor refers to one location")
     pinned = tensor.clone()
     pinned.untyped_storage().is_pinned_here = True
     return pinned

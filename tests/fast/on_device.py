@@ -172,3 +172,11 @@ def test_train_py_never_waits_between_logs(tmp_path, monkeypatch, flags):
     flags += f" --train_file={text} --output_dir={tmp_path}/out --max_seq_length=32 --max_steps=6"
     flags += " --logging_steps=6 --use_cpu=false --dataloader_pin_memory=false"
     assert_no_waits(lambda: run([*flags.split(), "--per_device_train_batch_size=4"]))
+
+
+def test_a_batch_with_expanded_positions_is_sent():
+    batch = dict(toy_collator().fixed()(paragraphs(4)))
+    rows, width = batch["input_ids"].shape
+    batch["position_ids"] = torch.arange(width).expand(rows, width)
+    expected = tiny_model()(**batch).loss
+    assert_same([fast_model(tiny_model().to(DEVICE))(**batch).loss], [expected])

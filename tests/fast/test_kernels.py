@@ -7,7 +7,7 @@ import stand_ins
 import torch
 from checks import ROWS, assert_same_step, needs_transformers_5, padded, savings_of, twins
 from stand_ins import by_definition
-from support import gpu_test, gradients
+from support import gpu_test, gradients, rows_through, toy_rows
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 from mlm_collator import pack_dataset
@@ -128,11 +128,14 @@ def flat_gradients(model, loss):
 
 
 @needs_transformers_5
-def test_flash_attention_gets_the_bounds_of_packed_sequences(monkeypatch):
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
+def test_flash_attention_gets_the_bounds_of_packed_sequences(monkeypatch, weights):
     """On the CPU, with a stand-in for the function that calls flash attention."""
     from transformers import AttentionInterface
 
     def stand_in(layer, query, key, value, mask, *, scaling, cu_seq_lens_q=None, **_):
+        if query.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
+            raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
         if cu_seq_lens_q is None:
             allowed = None if mask is None else mask[:, None, None].bool()
             return scaled_dot_product_attention(query, key, value, allowed).transpose(1, 2), None
@@ -141,11 +144,28 @@ def test_flash_attention_gets_the_bounds_of_packed_sequences(monkeypatch):
         return by_definition(*flat, cu_seq_lens_q, scaling)[None], None
 
     monkeypatch.setitem(AttentionInterface._global_mapping, "flash_attention_2", stand_in)
-    fast, ordinary = twins()
+    fast, ordinary = (model.to(weights) for model in twins())
     fast.config._attn_implementation = "flash_attention_2"
     packed = padded(pack_dataset(datasets.Dataset.from_list(ROWS), 64)[:])
-    assert_same_step(fast, ordinary, packed, padded())
+    with torch.autocast("cpu", torch.bfloat16, enabled=weights == torch.float32):
+        losses = fast(**packed).loss, ordinary(**padded()).loss
+    found, expected = map(flat_gradients, (fast, ordinary), losses)
+    assert (found - expected).norm() < 0.05 * expected.norm()
     assert all("no padding" in savings for savings in savings_of(fast))
+
+
+@needs_transformers_5
+def test_a_device_that_keeps_a_graph_for_each_shape_meets_few_shapes(monkeypatch):
+    monkeypatch.setattr("mlm_collator.fast.forward.GRAPH_FOR_EACH_SHAPE", ("cpu",))
+    fast, ordinary = twins()
+    assert_same_step(fast, ordinary, padded())
+    first_layer = fast.bert.encoder.layer[0].intermediate.dense
+    with rows_through(first_layer, fast.cls.predictions.transform.dense) as seen:
+        for seed in range(100):
+            fast(**padded(toy_rows(32, 3, 100, seed)))
+    flat_lengths, target_counts = set(seen[::2]), set(seen[1::2])
+    assert len(flat_lengths) <= 8
+    assert len(target_counts) <= 8
 
 
 @gpu_test

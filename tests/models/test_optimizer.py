@@ -88,3 +88,18 @@ def test_under_a_loss_scaler_it_unscales_and_skips_an_overflow():
     for _ in range(2):
         step(twin, plain)
     assert weights(model).equal(weights(twin))
+
+
+def test_a_state_from_a_device_with_no_fused_adamw_resumes_and_still_skips_a_bad_step(monkeypatch):
+    model, batch = tiny_model(), toy_collator()(toy_rows(4))
+    with monkeypatch.context() as patch:
+        patch.setattr("mlm_collator.models.muon._FUSING", ())
+        elsewhere = muon_optimizer(model)
+    model(**batch).loss.backward()
+    elsewhere.step()
+    optimizer, before = muon_optimizer(model), weights(model)
+    optimizer.load_state_dict(elsewhere.state_dict())
+    for found_inf in (1.0, 0.0):
+        optimizer.found_inf = torch.tensor(found_inf)
+        optimizer.step()
+        assert weights(model).equal(before) == bool(found_inf)

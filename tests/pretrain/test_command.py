@@ -333,6 +333,7 @@ def test_help_opens_with_the_flags_that_matter(capsys):
         (f"{TEXT} --tokenizer_name=tokenizer --no_lowercase", "--lowercase has no effect"),
         (f"{TEXT} --config_overrides=relu", "name=value"),
         (f"{TEXT} --max_train_samples=7 --dataloader_drop_last", "7 training rows fill no batch"),
+        (f"{TEXT} --dtype=bfloat16 --fp16", "cannot train weights in bfloat16. Drop --dtype"),
         (f"{TEXT} --dtype=float16", "float16 turn to NaN.*--fp16"),
         (f"{TEXT} --model_type=funnel", "funnel cannot be sized.*--config_name"),
         (f"{TEXT} --model_type=gpt2", "gpt2 is unknown as a masked language model"),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import faults
 import pytest
+import torch
 from jobs import (  # noqa: F401
     TEXT,
     TINY,
@@ -197,6 +198,18 @@ def test_a_single_bad_step_is_skipped(monkeypatch, optimizer):
         results = train(f"{JOB} {optimizer}")
     assert is_finite("out")
     assert 0 < results["train_loss"] < 5
+
+
+def test_so_it_is_on_a_device_whose_fused_adamw_takes_every_step(monkeypatch):
+    fused_adamw = torch._fused_adamw_
+    monkeypatch.setattr(
+        torch, "_fused_adamw_", lambda *args, found_inf, **kwargs: fused_adamw(*args, **kwargs)
+    )
+    monkeypatch.setattr("mlm_collator.pretrain.trainer.IGNORES_FOUND_INF", ("cpu",))
+    faults.spoil_steps({5}, 0, 0, monkeypatch.setattr)
+    with pytest.warns(UserWarning, match="Skipped step 5"):
+        train(f"{JOB} --optim=adamw_torch_fused")
+    assert is_finite("out")
 
 
 def test_the_overflows_that_find_a_loss_scale_are_no_divergence(recwarn):

@@ -22,7 +22,7 @@ ALLOWED = {
     "fast": set(),
     "models": {"vocabulary", "batches", "collators", "fast"},
     "evaluation": BELOW_COLLATORS | {"collators", "fast", "models", "corpus"},
-    "training": {"batches", "hub", "collators", "fast", "evaluation"},
+    "training": {"batches", "hub", "collators", "fast", "models", "evaluation"},
     "corpus": {"vocabulary", "batches"},
     "cli": {"inspection", "collators", "models", "evaluation", "corpus"},
 }
