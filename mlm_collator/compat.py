@@ -343,9 +343,11 @@ def in_func_transform() -> bool:
 
 
 def is_exporting() -> bool:
-    """Whether an exporter is tracing this call. Torch 2.6 tells only of `jit.trace`."""
-    has_flag = hasattr(torch.compiler, "is_exporting")
-    return torch.jit.is_tracing() or (has_flag and torch.compiler.is_exporting())
+    """Whether an exporter is tracing this call.
+
+    Torch 2.6 lacks `torch.compiler.is_exporting`, and the compiler may replace it with a constant.
+    """
+    return torch.jit.is_tracing() or getattr(torch.compiler, "_is_exporting_flag", False)
 
 
 def flash_attention(

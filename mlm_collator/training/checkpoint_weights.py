@@ -18,10 +18,13 @@ from ..models.loading import WITHOUT_HUB_KERNELS, other_names, quiet_transformer
 
 def unshared(state: dict[str, Tensor]) -> dict[str, Tensor]:
     """The same state with a copy of each tied tensor, as safetensors refuses shared memory."""
-    storages, copied = set(), {}
+    storages, copied = set(), dict(state)
     for name, tensor in state.items():
+        if not torch.is_tensor(tensor):  # a module's extra state
+            continue
         storage = tensor.untyped_storage().data_ptr()
-        copied[name] = tensor.clone() if storage in storages else tensor
+        if storage in storages:
+            copied[name] = tensor.clone()
         storages.add(storage)
     return copied
 
@@ -68,5 +71,6 @@ def _converted_weights(model: Any, checkpoint: str) -> dict[str, Tensor]:
     state = twin.state_dict()
     found = {name: state[name] for name in state if name not in report["missing_keys"]}
     for name in report["missing_keys"]:  # an untied bias, which transformers 4 saved as a tied one
-        found |= {name: found[other] for other in other_names(name) if other in found}
+        for other in found.keys() & other_names(name):
+            found[name] = found[other]
     return found
