@@ -73,7 +73,8 @@ def install(model: nn.Module) -> FastForward:
     with compat.beneath_autocast(model):
         replacement = vars(model).pop("forward", None)  # which would hide that of the new class
         if not isinstance(model, FastModule):
-            model.__class__ = fast_class(type(model))
+            own_class: type = type(model)
+            model.__class__ = fast_class(own_class)
         fast = vars(model)[FAST_FORWARD] = FastForward(model, replacement)
     return fast
 

@@ -30,7 +30,7 @@ class FastModule:
         return _blank_model, (own_class,), self.__getstate__()
 
 
-def _blank_model(own_class: type[nn.Module]) -> nn.Module:
+def _blank_model(own_class: type) -> nn.Module:
     return object.__new__(fast_class(own_class))
 
 
