@@ -34,3 +34,10 @@ def pytest_itemcollected(item):
 @pytest.fixture
 def bert():
     return load_tokenizer("bert")
+
+
+@pytest.fixture(autouse=True)
+def _no_lasting_precision():
+    """In transformers 4, `TrainingArguments` sets the precision of every later Trainer too."""
+    yield
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 from support import (
-    VOCAB,
     tiny_model,
     toy_collator,
     toy_rows,
@@ -139,16 +138,24 @@ def test_a_feature_gives_the_weights_metrics_and_files_that_it_gives_in_trainer(
     torch.testing.assert_close(values, expected_values, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("feature", ["two evaluation sets", "a stream"])
+@pytest.mark.parametrize("streams", [False, True])
 @pytest.mark.slow
-def test_a_search_finds_the_objective_that_trainer_finds(tmp_path, feature):
+def test_a_search_minimises_the_sum_of_the_losses_of_two_evaluation_sets(tmp_path, streams):
     pytest.importorskip("optuna")
-    arguments = FEATURES[feature][1] | FEATURES["model_init"][1]
-    trainer = trainer_of(MLMTrainer, tmp_path, **arguments)
-    trainer.data_collator = toy_collator()
+    rows = datasets.Dataset.from_list(toy_rows(16))
+    trainer = MLMTrainer(
+        model_init=lambda: tiny_model(),
+        args=training_arguments(tmp_path, **USUAL),
+        data_collator=toy_collator(),
+        train_dataset=rows.to_iterable_dataset() if streams else rows,
+        eval_dataset={"a": rows, "b": rows.select(range(8))},
+    )
     best = trainer.hyperparameter_search(lambda _: {}, n_trials=2, backend="optuna")
-    sets = 2 if feature == "two evaluation sets" else 1
-    assert best.objective == pytest.approx(sets * np.log(VOCAB), abs=0.2)
+    losses = [
+        [entry[name] for entry in trainer.state.log_history if name in entry][-1]
+        for name in ("eval_a_loss", "eval_b_loss")
+    ]
+    assert best.objective == pytest.approx(sum(losses))
 
 
 def test_predict_takes_rows_with_no_labels(tmp_path):
