@@ -213,7 +213,11 @@ def _global_functions(model: nn.Module) -> list[object]:
     if not _origin(forward).startswith("transformers."):
         return []
     values = (forward.__globals__.get(name) for name in forward.__code__.co_names)
-    return [value for value in values if callable(value)]
+    return [value for value in values if callable(value) and not _is_pythons_own(value)]
+
+
+def _is_pythons_own(function: object) -> bool:
+    return _origin(function).partition(".")[0] in sys.stdlib_module_names
 
 
 def _overrides(module: nn.Module) -> Iterator[object]:
