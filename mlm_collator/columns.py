@@ -22,8 +22,14 @@ LOSS_WEIGHTS = "loss_weights"  # for each token; how much its loss counts, if it
 
 # Columns that only guide the masking. A model never sees them.
 GUIDE_COLUMNS = ("special_tokens_mask", "word_ids", "offset_mapping", MASK_WEIGHTS, EXAMPLE_NUMBER)
-# All that a collator reads. Trainer must not drop them, as it does what `forward` doesn't name.
-COLLATOR_COLUMNS = ("input_ids", "attention_mask", "position_ids", "labels", PACKED, *GUIDE_COLUMNS)
+# Trainer drops what `forward` doesn't name. It must keep these in stored batches,
+STORED_COLUMNS = (PACKED, LOSS_WEIGHTS)
+# and these for a collator of ours.
+COLLATOR_COLUMNS = (
+    *("input_ids", "attention_mask", "position_ids", "labels"),
+    *STORED_COLUMNS,
+    *GUIDE_COLUMNS,
+)
 
 
 def packed_sequences(batch: Batch) -> Ragged | None:

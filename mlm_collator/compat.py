@@ -10,7 +10,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import FrameType, MethodType
+from types import CodeType, MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -55,19 +55,6 @@ def overriding(target: object, **values: object) -> Iterator[None]:
 
 def _transformers_version() -> tuple[int, ...]:
     return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2]))
-
-
-def frames(*prefixes: str) -> Iterator[FrameType]:
-    """The calls in progress in these modules or packages, innermost first. Each ends with a dot."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if module_of(frame).startswith(prefixes):
-            yield frame
-        frame = frame.f_back
-
-
-def module_of(frame: FrameType) -> str:
-    return f"{frame.f_globals.get('__name__')}."
 
 
 # datasets
@@ -129,29 +116,9 @@ def take_loss_as_share(trainer: Trainer) -> None:
     trainer.model_accepts_loss_kwargs = True
 
 
-def calling_trainer() -> Any:
-    """The Trainer that is inspecting a model right now, or None. It never tells the model."""
-    frame = next(frames("transformers.trainer."), None)
-    return None if frame is None else frame.f_locals.get("self")
-
-
-class WantsStepCount:
-    """As a model's `accepts_loss_kwargs`, this makes Trainer pass `num_items_in_batch`.
-
-    Trainer then no longer divides by the accumulation steps. So it is true only for a Trainer whose
-    own `compute_loss` hands the count on, and otherwise what it would be for the plain model.
-    """
-
-    def __init__(self, plain: bool) -> None:
-        self.plain = plain
-
-    def __bool__(self) -> bool:
-        trainer = calling_trainer()
-        if trainer is None or trainer.compute_loss_func is not None:
-            return self.plain
-        if trainer.label_smoother is not None and _transformers_version() < (5,):
-            return False  # its label smoother takes no count
-        return self.plain or trainer.compute_loss.__module__.startswith("transformers.")
+def label_smoother_takes_count() -> bool:
+    """Whether Trainer's label smoothing divides by `num_items_in_batch`, or averages each batch."""
+    return _transformers_version() >= (5,)
 
 
 def split_column_filter(collate: Any) -> tuple[Any, list[str] | None]:
@@ -237,13 +204,11 @@ def torch_loader(loader: Any) -> DataLoader[Any]:
     return loader.base_dataloader if type(loader).__module__.startswith("accelerate.") else loader
 
 
-def is_dispatching_batches() -> bool:
-    """Whether this rank is fetching a batch to broadcast, as it does under `dispatch_batches`."""
-    callers = [frame.f_code.co_name for frame in frames("accelerate.data_loader.")]
-    if not (callers and torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return False
-    require(sys.modules["accelerate.data_loader"].DataLoaderDispatcher, "_fetch_batches")
-    return "_fetch_batches" in callers
+def batch_dispatcher() -> CodeType:
+    """What fetches a batch to broadcast, under `dispatch_batches`. No collator is told of it."""
+    from accelerate.data_loader import DataLoaderDispatcher
+
+    return DataLoaderDispatcher._fetch_batches.__code__
 
 
 def stay_on_host(loader: Any) -> None:

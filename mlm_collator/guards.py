@@ -3,140 +3,108 @@
 Three kinds of batch mean something that transformers does not know. Each marks the tensors that
 would be misread, and every other batch is made of plain tensors.
 
-    labels padded with the pad id   PaddedLabels     models and Trainer read the pad id as -100
+    labels padded with the pad id   PaddedLabels     a look for -100 finds their padding too
     labels with loss_weights        WeightedLabels   a loss that leaves the weights out is unusable
-    packed rows                     PackedInput      a transformers model refuses the 2-D mask
+    packed rows                     PackedInput      a transformers model refuses the batch's mask
 
-A loop that handles such a batch by itself never meets a guard. `fast_model` and `MLMTrainer` take
-the guards off with `unguarded`.
+`fast_model` and `MLMTrainer` take the guards off with `unguarded`.
+
+This is the only file that reads the call stack. A guard does so only to refuse a caller that would
+misread it, so no tensor's value depends on who asks.
 """
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar
+from numbers import Real
+from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import compat
+from . import compat, marked_tensor
 from .columns import IGNORE_INDEX, LOSS_WEIGHTS, PACKED, packed_sequences
+from .marked_tensor import Mark, MarkedTensor, Operation, plain
 
-_LOSSES = ("cross_entropy", "nll_loss")
-_READS = ("item", "tolist", "numpy", "__array__", "__float__", "__bool__", "__format__", "__repr__")
+_EQUALITIES = ("eq", "ne", "not_equal")
+_ORDERINGS = ("ge", "gt", "le", "lt", "greater", "greater_equal", "less", "less_equal")
+_READS = ("item", "tolist", "numpy", "array", "float", "bool", "format", "repr")
 _MODEL_CODE = ("transformers.models.", "transformers_modules.")  # the second is the Hub's code
-_MODEL_OR_TRAINER = ("transformers.", "mlm_collator.fast.")
-_UNWEIGHTED = (
-    f"This loss leaves out the batch's {LOSS_WEIGHTS}. Pass them to fast_model(model), use "
-    'MLMTrainer, or multiply them with a loss that has reduction="none".'
+UNWEIGHTED = (
+    f"This loss leaves out the batch's {LOSS_WEIGHTS}. Pass them to fast_model(model) or to "
+    'MLMTrainer\'s own compute_loss, or multiply them with a loss that has reduction="none".'
 )
 
 
-class Guarded(Tensor):
-    """Calls `apply` for each torch operation, and stays on results that hold the same values."""
+class PaddedLabels(MarkedTensor):
+    """Labels that hold the pad id in place of -100.
 
-    follows: ClassVar[frozenset[str]] = frozenset(
-        """
-        to cpu cuda pin_memory clone detach data contiguous long int type
-        view view_as reshape reshape_as flatten ravel squeeze unsqueeze expand repeat
-        t T mT transpose permute roll flip pad masked_fill
-        __getitem__ narrow index_select masked_select gather chunk split unbind cat concat stack
-        """.split()  # noqa: SIM905
-    )
-
-    @classmethod
-    @compat.uncompiled
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        name = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
-        if _caller() == compat.scatter_module():  # which makes plain tensors
-            raise ValueError(
-                "DataParallel cannot pass this batch on to fast_model. Start a process for each "
-                "GPU with accelerate launch, or use MLMTrainer."
-            )
-        result = cls.apply(name, func, args, kwargs)
-        source = next((each for each in _tensors(args[:1]) if isinstance(each, cls)), None)
-        return source._passed_to(result) if source is not None and name in cls.follows else result
-
-    @classmethod
-    def apply(cls, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return Tensor.__torch_function__(func, (), args, kwargs)
-
-    def _passed_to(self, result: Any) -> Any:
-        if isinstance(result, tuple | list):
-            return type(result)(map(self._passed_to, result))
-        if type(result) is not Tensor or not result.ndim:
-            return result
-        guarded = result.as_subclass(type(self))
-        vars(guarded).update(vars(self))
-        return guarded
-
-    def __deepcopy__(self, memo: object) -> Tensor:
-        return self.clone()
-
-
-class PaddedLabels(Guarded):
-    """Labels that hold `pad` in place of -100.
-
-    Within a transformers model, a fast model or a Trainer, they give -100 to whatever looks for it.
-    Anywhere else they are what they seem, and a loss must be told to ignore `pad`.
+    Any loss or comparison that looks for -100, or for the pad id, finds their padding.
     """
 
-    pad: int
-
     @classmethod
-    def apply(cls, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if _looks_for_ignore_index(name, args, kwargs) and any(compat.frames(*_MODEL_OR_TRAINER)):
-            args = tuple(map(_unguarded, args))
-        elif name in _LOSSES and _counts_padding(args[1], **kwargs):
-            raise ValueError(
-                f"These labels are padded with the id {args[1].pad}, which this loss counts as a "
-                f"target. Give it ignore_index={args[1].pad}, or use the loss of fast_model(model)."
-            )
-        elif compat.is_dispatching_batches():
+    def apply(cls, operation: Operation) -> Any:
+        _refuse_data_parallel()
+        if _is_dispatching_batches():
             raise ValueError(
                 "Labels padded with the pad id cannot be sent to fast_model on another rank. Set "
                 'accelerator_config={"dispatch_batches": False}.'
             )
-        return super().apply(name, func, args, kwargs)
+        sought = _sought_value(operation)
+        if sought is None or operation.is_in_place:
+            return operation.run()
+        return operation.with_arguments(lambda each: _showing(each, sought)).run()
 
 
-def _looks_for_ignore_index(name: str, args: Any, kwargs: Any) -> bool:
-    """Whether an operation tells targets by -100: a loss, `labels.ne(-100)` or `labels >= 0`."""
-    if name in _LOSSES:
-        return kwargs["ignore_index"] == IGNORE_INDEX
-    if len(args) != 2 or type(args[1]) is not int:
-        return False
-    if name.strip("_") in ("eq", "ne"):
-        return args[1] == IGNORE_INDEX
-    return name.strip("_") in ("ge", "gt", "le", "lt") and args[1] <= 0
+def _sought_value(operation: Operation) -> Tensor | float | None:
+    """What a loss or a comparison looks for in the labels. None for any other operation."""
+    if "ignore_index" in operation.kwargs:
+        ignored = operation.kwargs["ignore_index"]
+        return IGNORE_INDEX if ignored is None else ignored
+    if operation.name not in (*_EQUALITIES, *_ORDERINGS, "isin"):
+        return None
+
+    operands = [*operation.args, *operation.kwargs.values()][:2]
+    others = [plain(each) for each in operands if not PaddedLabels.is_on(each)]
+    if len(others) != 1 or not isinstance(others[0], Real | Tensor):
+        return None
+    (other,) = others
+    finds_ignore_index = torch.as_tensor(other) == IGNORE_INDEX
+    if operation.name in _EQUALITIES:
+        (pad,) = (each.mark.pad for each in operands if PaddedLabels.is_on(each))
+        return torch.where(finds_ignore_index, IGNORE_INDEX, pad)
+    if operation.name == "isin":
+        return IGNORE_INDEX if finds_ignore_index.any() else None
+    tells_by_sign = finds_ignore_index.ndim == 0 and other <= 0  # as in `labels >= 0`
+    return IGNORE_INDEX if tells_by_sign else None
 
 
-def _counts_padding(
-    labels: Tensor, ignore_index: int, reduction: str, weight: Tensor | None = None, **_: object
-) -> bool:
-    if not isinstance(labels, PaddedLabels) or ignore_index == labels.pad or reduction == "none":
-        return False
-    return (weight is None or bool(weight[labels.pad])) and bool((labels == labels.pad).any())
+def _showing(labels: Any, value: Tensor | float) -> Any:
+    """Pad-index labels as a plain tensor with `value` at their padding."""
+    if not PaddedLabels.is_on(labels):
+        return labels
+    values = plain(labels)
+    is_padding = (values == labels.mark.pad) | (values == IGNORE_INDEX)
+    return torch.where(is_padding, value, values)
 
 
-class WeightedLabels(Guarded):
+class WeightedLabels(MarkedTensor):
     """Labels whose losses must be multiplied by the batch's `loss_weights`."""
 
     @classmethod
-    def apply(cls, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if name == "eq" and _caller().startswith("transformers.trainer"):
+    def apply(cls, operation: Operation) -> Any:
+        _refuse_data_parallel()
+        if operation.name == "eq" and _caller().startswith("transformers.trainer"):
             raise ValueError(
                 f"Trainer's label smoothing leaves out the batch's {LOSS_WEIGHTS}, with fast_model "
                 "too. Use MLMTrainer, or set label_smoothing_factor=0."
             )
-        result = super().apply(name, func, args, kwargs)
-        if name in _LOSSES and kwargs.get("reduction") != "none":
-            return UnweightedLoss.of(result)
-        return result
+        is_loss = "ignore_index" in operation.kwargs
+        if is_loss and operation.kwargs.get("reduction") != "none":
+            return UnweightedLoss.of(operation.run())
+        return operation.run()
 
 
 class UnweightedLoss(Tensor):
@@ -149,7 +117,7 @@ class UnweightedLoss(Tensor):
     def of(cls, loss: Tensor) -> Tensor:
         def refuse(gradient: Tensor | None) -> None:
             if gradient is not None and gradient.any():  # DDP sends zeros to unused outputs
-                raise ValueError(_UNWEIGHTED)
+                raise ValueError(UNWEIGHTED)
 
         if loss.requires_grad:
             loss.register_hook(refuse)
@@ -160,36 +128,55 @@ class UnweightedLoss(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name = getattr(func, "__name__", "")
-        in_place = name.endswith("_") and not name.endswith("__")  # as Trainer scales its loss
-        if name in _READS or in_place or _caller().startswith("torch.distributed."):
-            raise ValueError(_UNWEIGHTED)
+        operation = Operation(func, args, kwargs or {})
+        is_read = (
+            operation.name in _READS and operation.full_name != "float"
+        )  # a cast reads nothing
+        is_sent = _caller().startswith("torch.distributed.")
+        if is_read or is_sent or operation.is_in_place:  # Trainer scales its loss in place
+            raise ValueError(UNWEIGHTED)
         return super().__torch_function__(func, (), args, kwargs)
 
 
-class PackedInput(Guarded):
+class PackedInput(MarkedTensor):
     """The `attention_mask` and the `position_ids` of packed rows.
 
     The mask is the one at fault. The positions are guarded for models that never read a mask.
     """
 
-    follows = Guarded.follows | {"bool", "float", "half", "bfloat16", "type_as"}
+    @classmethod
+    def follows(cls, operation: Operation, mark: Mark) -> bool:
+        """Once a mask has a row for each query, any write may keep the sequences apart."""
+        operands = [each for each in operation.args if isinstance(each, Tensor)]
+        has_queries = any(plain(each).ndim > 2 for each in operands)
+        if has_queries and not operation.only_moves:
+            return False
+        return super().follows(operation, mark)
 
     @classmethod
-    def apply(cls, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        tracing = any(compat.frames("torch._dynamo.convert_frame."))  # the real call is yet to come
-        for frame in () if tracing else compat.frames(*_MODEL_CODE):
-            arguments = {**frame.f_locals.get("kwargs", {}), **frame.f_locals}
-            if isinstance(arguments.get("attention_mask"), cls):
-                raise ValueError(
-                    "These rows are packed, and a plain model lets their sequences attend to each "
-                    "other. Use fast_model(model) or MLMTrainer. If the position_ids are your own, "
-                    "pass packed=False to the collator."
-                )
-        return super().apply(name, func, args, kwargs)
+    def are_blanks(cls, values: list[Any], mark: Mark) -> bool:
+        return True  # whatever is written into a 2-D mask, it cannot keep the sequences apart
+
+    @classmethod
+    def can_mark(cls, result: Tensor) -> bool:
+        return result.ndim > 0
+
+    @classmethod
+    def apply(cls, operation: Operation) -> Any:
+        _refuse_data_parallel()
+        if _is_mask_of_a_running_model():
+            raise ValueError(
+                "These rows are packed, and a plain model lets their sequences attend to each "
+                "other. Use fast_model(model) or MLMTrainer. If the position_ids are your own, "
+                "pass packed=False to the collator."
+            )
+        return operation.run()
 
 
-torch.serialization.add_safe_globals([PaddedLabels, WeightedLabels, PackedInput])
+torch.serialization.add_safe_globals([Mark, PaddedLabels, WeightedLabels, PackedInput])
+
+
+# Putting the guards on, and taking them off
 
 
 def guard(batch: dict[str, Any], label_pad: int) -> None:
@@ -197,32 +184,41 @@ def guard(batch: dict[str, Any], label_pad: int) -> None:
     labels = batch.get("labels")
     if not isinstance(labels, Tensor):
         return
-    if LOSS_WEIGHTS in batch:
-        labels = _unguarded(labels)
-        ignored = labels.masked_fill(labels == label_pad, IGNORE_INDEX)
-        batch["labels"] = ignored.as_subclass(WeightedLabels)
-    elif label_pad != IGNORE_INDEX:
-        batch["labels"] = padded_with(labels, label_pad)
+    labels = padded_with(labels, label_pad)
+    batch["labels"] = weighted(labels) if LOSS_WEIGHTS in batch else labels
     if "position_ids" in batch and _is_packed(batch):
         for name in batch.keys() & {"attention_mask", "position_ids"}:
-            batch[name] = batch[name].as_subclass(PackedInput)
+            batch[name] = PackedInput.of(batch[name], Mark())
 
 
 def _is_packed(batch: dict[str, Any]) -> bool:
     names = ("input_ids", "attention_mask", "position_ids", PACKED)
     arrays = {name: batch[name].numpy(force=True) for name in names if name in batch}
     sequences = packed_sequences(arrays)
+    if sequences is None:
+        return False
     # Trainer drops the `packed` column. Without it, only a restart tells these from ordinary rows.
-    return sequences is not None and (PACKED in batch or len(sequences) > len(batch["input_ids"]))
+    return PACKED in batch or len(sequences) > len(batch["input_ids"])
 
 
 def padded_with(labels: Tensor, pad: int) -> Tensor:
-    """The labels, guarded unless `pad` is -100."""
+    """Labels that hold `pad` at their padding, guarded unless that is -100."""
+    return labels if pad == IGNORE_INDEX else PaddedLabels.of(labels, Mark(pad))
+
+
+def repadded(labels: Tensor, pad: int) -> Tensor:
+    """Labels that hold -100 at their padding, as a collator with this `label_pad` gives them."""
     if pad == IGNORE_INDEX:
         return labels
-    guarded = labels.as_subclass(PaddedLabels)
-    guarded.pad = pad
-    return guarded
+    return padded_with(labels.masked_fill(labels == IGNORE_INDEX, pad), pad)
+
+
+def weighted(labels: Tensor) -> Tensor:
+    return WeightedLabels.of(_unguarded(labels), Mark())
+
+
+def label_pad_of(labels: Any) -> int:
+    return labels.mark.pad if PaddedLabels.is_on(labels) else IGNORE_INDEX
 
 
 def unguarded(batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -231,21 +227,59 @@ def unguarded(batch: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _unguarded(values: Any) -> Any:
-    if not isinstance(values, Guarded):
-        return values
-    plain = values.as_subclass(Tensor)
-    if isinstance(values, PaddedLabels):
-        return plain.masked_fill(plain == values.pad, IGNORE_INDEX)
-    return plain
+    return plain(_showing(values, IGNORE_INDEX))
 
 
-def _tensors(values: Any) -> Iterator[Any]:
-    for each in values:
-        yield from each if isinstance(each, tuple | list) else [each]
+# Who is calling
+
+
+def inspecting_trainer() -> Any:
+    """The Trainer that is inspecting a model right now, or None. It never tells the model."""
+    frame = next(_frames_in("transformers.trainer."), None)
+    return None if frame is None else frame.f_locals.get("self")
+
+
+def _refuse_data_parallel() -> None:
+    if _caller() == compat.scatter_module():  # which makes plain tensors
+        raise ValueError(
+            "DataParallel cannot pass this batch on to fast_model. Start a process for each GPU "
+            "with accelerate launch, or use MLMTrainer."
+        )
+
+
+def _is_dispatching_batches() -> bool:
+    """Whether this rank is fetching a batch to broadcast, as it does under `dispatch_batches`."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    callers = [frame.f_code for frame in _frames_in("accelerate.data_loader.")]
+    return bool(callers) and compat.batch_dispatcher() in callers
+
+
+def _is_mask_of_a_running_model() -> bool:
+    if any(_frames_in("torch._dynamo.convert_frame.")):  # the real call is yet to come
+        return False
+    for frame in _frames_in(*_MODEL_CODE):
+        arguments = {**frame.f_locals.get("kwargs", {}), **frame.f_locals}
+        if PackedInput.is_on(arguments.get("attention_mask")):
+            return True
+    return False
 
 
 def _caller() -> str:
     """The module whose code asked for the current torch operation."""
-    plumbing = (__name__, compat.__name__, "torch._", "torch.overrides.")
-    modules = map(compat.module_of, compat.frames(""))
+    plumbing = (__name__, marked_tensor.__name__, "torch._", "torch.overrides.")
+    modules = map(_module_of, _frames_in(""))
     return next(name for name in modules if not name.startswith(plumbing))
+
+
+def _frames_in(*prefixes: str) -> Iterator[FrameType]:
+    """The calls in progress in these modules or packages, innermost first. Each ends with a dot."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if _module_of(frame).startswith(prefixes):
+            yield frame
+        frame = frame.f_back
+
+
+def _module_of(frame: FrameType) -> str:
+    return f"{frame.f_globals.get('__name__')}."

@@ -91,6 +91,19 @@ def test_torch_loader_and_set_dataset(loader):
     assert [int(batch) for batch in loader] == [20, 21, 22]
 
 
+def test_is_exporting():
+    seen = []
+
+    class Asking(torch.nn.Module):
+        def forward(self, x):
+            seen.append(compat.is_exporting())
+            return x + 1
+
+    Asking()(torch.ones(1))
+    torch.export.export(Asking(), (torch.ones(1),), strict=False)
+    assert seen == [False, True]
+
+
 def test_stay_on_host():
     loader = prepare_data_loader(DataLoader([1]), torch.device("meta"), put_on_device=True)
     assert next(iter(loader)).is_meta

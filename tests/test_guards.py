@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import re
 import sys
 from functools import partial
 
@@ -12,6 +13,7 @@ import torch
 import transformers
 from support import (
     PAD,
+    ROOT,
     launch_command,
     run,
     tiny_model,
@@ -28,7 +30,7 @@ from torch.nn.parallel.scatter_gather import scatter
 from torch.utils.data import DataLoader
 from transformers import Trainer
 
-from mlm_collator import MLM, DiffusionCollator, MLMTrainer, fast_model, pack_dataset
+from mlm_collator import DiffusionCollator, MLMTrainer, fast_model, pack_dataset
 
 ROWS = datasets.Dataset.from_list(toy_rows(16, 3, 25))
 KINDS = {
@@ -165,26 +167,6 @@ def test_compiled_models_are_right_or_refused_too(fast):
             call(model, batch_of(kind)).loss.backward()
 
 
-def test_a_loss_of_ones_own_must_ignore_the_pad_id():
-    batch, ids = batch_of("pad labels"), torch.tensor([[5, 6, 7, 8] * 9])
-    mlm = MLM(padding_token=PAD, mask_token=1, no_mask_tokens=[], n_tokens=100, masking_prob=0.5)
-    pairs = [mlm(ids), KINDS["pad labels"][0].torch_mask_tokens(ids), (None, batch["labels"])]
-    for _, labels in pairs:
-        logits, labels = torch.randn(labels.numel(), 100), labels.view(-1)
-        plain = torch.tensor(labels.tolist())
-        assert (labels != -100).all()
-        with pytest.raises(ValueError, match=r"ignore_index=0.*fast_model"):
-            cross_entropy(logits, labels)
-        for loss in (
-            torch.nn.CrossEntropyLoss(ignore_index=PAD)(logits, labels),
-            cross_entropy(logits[labels != PAD], labels[labels != PAD]),
-            cross_entropy(logits, labels.masked_fill(labels == PAD, -100)),
-            cross_entropy(logits, labels, reduction="none")[labels != PAD].mean(),
-            cross_entropy(logits, labels, (torch.arange(100) != PAD).float()),
-        ):
-            torch.testing.assert_close(loss, cross_entropy(logits, plain, ignore_index=PAD))
-
-
 def test_a_model_that_ignores_the_pad_id_by_itself_gets_it_under_fast_model_too():
     class Labml(transformers.BertForMaskedLM):
         def forward(self, input_ids, attention_mask, labels):
@@ -270,6 +252,87 @@ def test_a_loop_that_keeps_packed_sequences_apart_by_itself():
     mask = allowed if transformers.__version__ < "5" else torch.where(allowed, 0, -1e30)[:, None]
     loss = call(model_of(), {**batch, "attention_mask": mask}).loss
     torch.testing.assert_close(loss, call(model_of(), batch_of("ordinary")).loss)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_mask_made_from_the_batchs_is_taken_once_the_user_has_written_into_it(fast):
+    batch, model = batch_of("packed"), fast_model(model_of()) if fast else model_of()
+    numbers = (batch["position_ids"] == 0).cumsum(1)
+    mask = batch["attention_mask"].bool()[:, None].repeat(1, numbers.shape[1], 1)
+
+    def loss():
+        shaped = mask if transformers.__version__ < "5" else mask[:, None]
+        return call(model, {**batch, "attention_mask": shaped}).loss
+
+    with pytest.raises(ValueError, match="packed"):
+        loss()
+    mask &= numbers[:, :, None] == numbers[:, None]
+    torch.testing.assert_close(loss(), call(model_of(), batch_of("ordinary")).loss)
+
+
+def test_no_write_into_a_flat_mask_keeps_packed_sequences_apart():
+    batch = batch_of("packed")
+    batch["attention_mask"] &= batch["input_ids"] != PAD
+    batch["attention_mask"][:, 0] = 1
+    with pytest.raises(ValueError, match="packed"):
+        call(model_of(), batch)
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+@pytest.mark.parametrize("left_out", [(), ("packed",), ("packed", "attention_mask")])
+@pytest.mark.filterwarnings("ignore:These position_ids")
+def test_fast_model_refuses_packed_rows_as_embeddings(guarded, left_out):
+    model, batch = fast_model(model_of()), batch_of("packed")
+    batch = {k: v if guarded else torch.tensor(v.tolist()) for k, v in batch.items()}
+    embeddings = model.get_input_embeddings()(batch.pop("input_ids"))
+    with pytest.raises(ValueError, match=r"packed.*input_ids"):
+        model(inputs_embeds=embeddings, **{k: v for k, v in batch.items() if k not in left_out})
+
+
+class OverridingOurs(MLMTrainer):
+    def compute_loss(self, model, inputs, **_):
+        return model(**inputs).loss
+
+
+class DroppingWeights(MLMTrainer):
+    def compute_loss(self, model, inputs, **options):
+        del inputs["loss_weights"]
+        return super().compute_loss(model, inputs, **options)
+
+
+@pytest.mark.parametrize("kind", [OverridingOurs, DroppingWeights])
+def test_mlm_trainer_refuses_an_override_that_leaves_out_the_weights(tmp_path, kind):
+    trainer = kind(model_of(), training_arguments(tmp_path), *KINDS["diffusion"])
+    with pytest.raises((ValueError, TypeError), match="loss_weights"):
+        trainer.train()
+    assert weights(trainer.model).equal(weights(model_of()))
+
+
+@pytest.mark.parametrize("kind", [MLMTrainer, Trainer])
+def test_stored_diffusion_batches_keep_their_weights(tmp_path, kind):
+    collator = KINDS["diffusion"][0].fixed()
+    stored = ROWS.map(lambda rows: dict(collator(rows, "np")), batched=True)
+    model = model_of() if kind is MLMTrainer else fast_model(model_of())
+    args = training_arguments(tmp_path, per_device_train_batch_size=16, max_steps=1)
+    loss = kind(model, args, transformers.default_data_collator, stored).train().training_loss
+    assert loss == pytest.approx(fast_model(model_of())(**batch_of("diffusion")).loss.item())
+
+
+def test_a_closing_token_that_also_pads_stays_a_target_inside_a_function(tmp_path):
+    tokenizer = copy.deepcopy(toy_tokenizer())
+    tokenizer.pad_token = tokenizer.sep_token
+    rows = [[tokenizer.cls_token_id, 20, 21] + [tokenizer.sep_token_id] * 9] * 4
+    rows = [{"input_ids": ids, "labels": ids} for ids in rows]
+    collator = DiffusionCollator(tokenizer).fixed()
+    args = training_arguments(tmp_path)
+    trainer = MLMTrainer(model_of(), args, lambda x: collator(x), processing_class=tokenizer)
+    assert trainer.evaluate(rows)["eval_targets"] == (collator(rows)["labels"] != -100).sum() > 8
+
+
+def test_only_the_guards_read_the_call_stack():
+    readers = re.compile(r"currentframe|_getframe|inspect\.stack|f_back|extract_stack")
+    sources = (ROOT / "mlm_collator").rglob("*.py")
+    assert [path.name for path in sources if readers.search(path.read_text())] == ["guards.py"]
 
 
 @pytest.mark.parametrize("kind", ["pad labels", *REFUSED])

@@ -184,6 +184,7 @@ class Collator:
         """
         kind = "pt" if torch.is_tensor(batch["input_ids"]) else "np"
         arrays = {name: to_numpy(v) if torch.is_tensor(v) else v for name, v in batch.items()}
+        self.plan.refuse_masked_rows(arrays)
         columns = self._passed_on(batch) | self._masked_columns(arrays, kind)
         return self._guarded(exported(columns, self.options.return_tensors))
 

@@ -14,7 +14,7 @@ from ..masking import Masked
 from ..ragged import Array
 from .base import Collator, Lineage, collator_class
 from .options import BatchFields
-from .plan import Plan, numbered_sequences
+from .plan import Plan, sequences_of
 from .randomness import Step
 
 
@@ -23,8 +23,9 @@ class DiffusionPlan(Plan):
         if MASK_WEIGHTS in batch:
             raise ValueError(f"With {MASK_WEIGHTS} the loss would be no bound. Remove the column.")
         assert self.replacements is not None
-        sequences, numbers = numbered_sequences(batch, step)
-        eligible, mask_id = self.eligible(batch).ravel(), self.replacements.mask_id
+        sequences, eligible = sequences_of(batch), self.eligible(batch).ravel()
+        numbers = self.numbers(batch, sequences, eligible, step)
+        mask_id = self.replacements.mask_id
         return masking.diffuse(sequences, eligible, mask_id, salt=step.salt, numbers=numbers)
 
     def eligible(self, batch: Batch) -> Array:
@@ -33,7 +34,7 @@ class DiffusionPlan(Plan):
         if "labels" not in batch:
             return allowed
         ids, real = batch["input_ids"], batch["attention_mask"] != 0
-        tokens = numbered_sequences(batch, Step(0))[0].subset(np.flatnonzero(real))
+        tokens = sequences_of(batch).subset(np.flatnonzero(real))
         closes = self._may_close.take(ids) & (batch["labels"] == ids) & real
         closes.flat[tokens.values[tokens.starts[tokens.sizes > 0]]] = False  # those that open
         return allowed | closes

@@ -115,6 +115,7 @@ class MLMCollator(MaskingFields, BatchFields, Collator, DataCollatorForLanguageM
         # Nobody sees the batch between the halves, so it is not exported, checked again or copied.
         plan = self.plan
         batch = self._padded(examples, plan.vocabulary)
+        plan.refuse_masked_rows(batch)
         ids = batch["input_ids"]
         masked = plan.decide(batch, self._next_step(len(ids)))
         batch["labels"] = masked.overwrite(ids, plan.label_pad)

@@ -11,6 +11,7 @@ import numpy as np
 from .. import masking
 from ..columns import EXAMPLE_NUMBER, IGNORE_INDEX, Batch, packed_sequences
 from ..masking import Masked, Recipe, Replacements
+from ..masking.draws import digests
 from ..ragged import Array, Ragged
 from ..vocabulary import Spellings, Vocabulary, word_begins
 from .options import Options
@@ -35,7 +36,7 @@ class Plan:
     def of(cls, options: Options, vocabulary: Vocabulary, spellings: Spellings | None) -> Plan:
         maskable = maskable_ids(vocabulary, options.no_mask_tokens)
         recipe = replacements = None
-        label_pad = _label_pad(options.label_pad, vocabulary, maskable)
+        label_pad = _label_pad(options, vocabulary, maskable)
         if options.mlm:
             recipe, any_id = options.recipe(), options.strategy == "labml"
             replacements = _replacements(vocabulary, options.random_tokens, any_id=any_id)
@@ -53,23 +54,64 @@ class Plan:
         """What masking does to a padded batch at a step. It depends on nothing else."""
         if self.recipe is None or self.replacements is None:
             raise ValueError("This collator has mlm=False, so it masks nothing.")
-        sequences, numbers = numbered_sequences(batch, step)
+        sequences, eligible = sequences_of(batch), self.eligible(batch).ravel()
         rate = None if step.progress is None else self.options.rate_at(step.progress)
         return masking.decide(
             sequences,
-            self.eligible(batch).ravel(),
+            eligible,
             self.recipe,
             self.replacements,
             salt=step.salt,
-            numbers=numbers,
+            numbers=self.numbers(batch, sequences, eligible, step),
             rates=None if rate is None else np.full(len(sequences), rate),
             word_begins=self._word_begins(batch, sequences),
             weights=position_weights(batch, sequences, self.weight_tables),
         )
 
+    def numbers(self, batch: Batch, sequences: Ragged, eligible: Array, step: Step) -> Array | None:
+        """For each sequence, what tells it from others that have the same eligible tokens."""
+        if not step.training:
+            return self._digests_of_protected_text(batch, sequences, eligible)
+        row_numbers = batch.get(EXAMPLE_NUMBER, step.examples)
+        if row_numbers is None or len(sequences) == len(row_numbers):
+            return row_numbers
+        by_row = Ragged.of_array(batch["input_ids"]).subset(sequences.starts)
+        return by_row.spread(row_numbers) + by_row.ranks * _STRIDE
+
+    def _digests_of_protected_text(
+        self, batch: Batch, sequences: Ragged, eligible: Array
+    ) -> Array | None:
+        """Such as a prompt. A sequence with none gets 0, which is the same as having no number."""
+        has_protecting_column = "labels" in batch or "special_tokens_mask" in batch
+        if not (has_protecting_column or self.options.no_mask_tokens):
+            return None
+        unprotected = {
+            name: batch[name] for name in ("input_ids", "attention_mask") if name in batch
+        }
+        is_ordinary = masking.eligible(unprotected, maskable_ids(self.vocabulary, ())).ravel()
+        protected = np.flatnonzero(is_ordinary > eligible)
+        if not len(protected):
+            return None
+        tokens = Ragged(sequences.subset(protected).bounds, sequences.values[protected])
+        return digests(tokens).astype(np.int64)
+
+    def refuse_masked_rows(self, batch: Batch) -> None:
+        """Their labels would be replaced, and a target's random token taken for the text."""
+        if "labels" not in batch or not self.options.mlm or self.vocabulary.mask_id is None:
+            return
+        mask_id, labels = self.vocabulary.mask_id, batch["labels"]
+        hidden = labels[batch["input_ids"] == mask_id]
+        # Labels that are a copy of the ids hold the mask token wherever the text does.
+        if len(hidden) and not np.isin(hidden, (IGNORE_INDEX, self.label_pad, mask_id)).all():
+            raise ValueError(
+                "These rows are masked already: a position with a label shows the mask token. Only "
+                "pad them, with transformers' DataCollatorForTokenClassification(tokenizer), or "
+                "pass the rows as they were before masking."
+            )
+
     def weights(self, batch: Batch) -> Array | None:
         """How much each flat position of a padded batch is favoured. None if all are alike."""
-        return position_weights(batch, numbered_sequences(batch, Step(0))[0], self.weight_tables)
+        return position_weights(batch, sequences_of(batch), self.weight_tables)
 
     @property
     def marks(self) -> list[int]:
@@ -108,27 +150,24 @@ class Plan:
         return np.ones(len(sequences.values), bool)
 
 
-def numbered_sequences(batch: Batch, step: Step) -> tuple[Ragged, Array | None]:
-    """A padded batch's sequences of ids, and in training what tells each from its copies."""
+def sequences_of(batch: Batch) -> Ragged:
+    """A padded batch's sequences of ids: its rows, or what is packed into them."""
     rows, packed = Ragged.of_array(batch["input_ids"]), packed_sequences(batch)
-    numbers = batch.get(EXAMPLE_NUMBER, step.examples) if step.training else None
-    if packed is None:
-        return rows, numbers
-    if numbers is not None:
-        by_row = rows.subset(packed.starts)
-        numbers = by_row.spread(numbers) + by_row.ranks * _STRIDE
-    return Ragged(packed.bounds, rows.values), numbers
+    return rows if packed is None else Ragged(packed.bounds, rows.values)
 
 
-def _label_pad(label: int | str, vocabulary: Vocabulary, maskable: Array) -> int:
-    if isinstance(label, str):
-        if vocabulary.pad_id is None:
-            raise ValueError('label_pad="pad" needs a padding token. Set one, or keep -100.')
-        return vocabulary.pad_id
-    if 0 <= label < vocabulary.size and maskable[label]:
+def _label_pad(options: Options, vocabulary: Vocabulary, maskable: Array) -> int:
+    label = vocabulary.pad_id if isinstance(options.label_pad, str) else options.label_pad
+    if label is None:
+        raise ValueError('label_pad="pad" needs a padding token. Set one, or keep -100.')
+    if not 0 <= label < vocabulary.size:
+        return label
+    # A causal model's targets are all the tokens of a text, its special ones too.
+    can_be_target = maskable[label] if options.mlm else label != vocabulary.unattended_id
+    if can_be_target:
         raise ValueError(
-            f"label_pad={label} is the id of a token that can be a target, so the labels would "
-            'be ambiguous. Use -100 or "pad".'
+            f"label_pad={options.label_pad!r} is the id of a token that can be a target, so the "
+            "labels would be ambiguous. Use -100."
         )
     return label
 

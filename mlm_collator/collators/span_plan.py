@@ -17,7 +17,7 @@ from ..vocabulary import Vocabulary
 from ..vocabulary.sentences import FullStops
 from ..vocabulary.sentinels import SENTINEL, also_text, sentinels_of
 from .denoisers import SpanOptions
-from .plan import Plan, maskable_ids, numbered_sequences
+from .plan import Plan, maskable_ids
 from .randomness import Step
 
 
@@ -73,7 +73,8 @@ class SpanPlan(Plan):
                 f"Span corruption takes neither packed rows nor {MASK_WEIGHTS}. Join the texts "
                 "into plain blocks."
             )
-        (rows, numbers), eligible = numbered_sequences(batch, step), self.eligible(batch).ravel()
+        rows, eligible = Ragged.of_array(batch["input_ids"]), self.eligible(batch).ravel()
+        numbers = self.numbers(batch, rows, eligible, step)
         movable = stops = None
         if self.full_stops is not None:
             movable = masking.eligible(batch, ~self.vocabulary.is_delimiter).ravel()

@@ -195,6 +195,11 @@ class Evaluation:
         self._sums_by_treatment, self._ledger, self._lined_up = tally, Ledger(), True
         self._loss, self._weight = 0.0, 0.0
 
+    @property
+    def has_targets(self) -> bool:
+        """On any rank."""
+        return self._weight > 0
+
     def add(self, loss: Tensor, weight: Tensor, scores: Scores | None, batch: Inputs) -> None:
         """`weight` is that of the targets of all ranks. The mean of their `loss` is the batch's."""
         if total := float(weight):
@@ -214,13 +219,13 @@ class Evaluation:
         """The loss that trains, and the metrics of the logits if they lined up with the labels."""
         weight, tally = ranks[0]._weight, copy.copy(ranks[0]._sums_by_treatment)
         tally.sums = torch.stack([rank._sums_by_treatment.sums for rank in ranks]).sum(0)
-        loss = sum(rank._loss for rank in ranks) / len(ranks) / (weight or 1)
+        loss = sum(rank._loss for rank in ranks) / len(ranks) / weight
         of_logits = tally.metrics() if all(rank._lined_up for rank in ranks) else {}
         return {"targets": round(weight)} | of_logits | {"loss": loss}
 
     @staticmethod
     def measurement(ranks: list[Evaluation]) -> Measurement | None:
-        if not (ranks[0]._weight and all(rank._lined_up for rank in ranks)):
+        if not all(rank._lined_up for rank in ranks):
             return None
         return Measurement.joined(part for rank in ranks for part in rank._ledger.parts)
 

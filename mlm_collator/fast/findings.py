@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
-from ..columns import LOSS_WEIGHTS, PACKED
+from ..columns import IGNORE_INDEX, LOSS_WEIGHTS, PACKED
 from . import changes
 from .batch_layout import BatchLayout, batch_to
 from .dry_run import Forward, Inputs, dry_run, without_dormant_weights
 from .hooks import SavingHooks
-from .loss_detection import COUNT, OwnLoss, detect_loss
+from .loss_detection import COUNT, LABEL_PAD, OwnLoss, detect_loss
 from .packed_mask import DenseMask
 from .verify import Savings, Verifier
 from .verify_inputs import PER_TOKEN
@@ -74,11 +74,15 @@ class Findings:
 
     def own_loss(self, batch: Inputs) -> OwnLoss:
         """A column beside the usual ones, such as a second head's labels, may change the loss."""
-        unusual = frozenset(batch.keys() - {*PER_TOKEN, PACKED, LOSS_WEIGHTS, COUNT})
-        key = unusual, "input_ids" in batch
+        unusual = frozenset(batch.keys() - {*PER_TOKEN, PACKED, LOSS_WEIGHTS, COUNT, LABEL_PAD})
+        label_pad = IGNORE_INDEX
+        if self.user_code.sees_logits:  # so its loss may ignore the pad id
+            label_pad = batch.get(LABEL_PAD, IGNORE_INDEX)
+        key = unusual, "input_ids" in batch, label_pad
         if key not in self._results.own_losses:
+            signature = replace(self.signature, label_pad=label_pad)
             with dry_run(self._model, self.device):
-                own = detect_loss(self.signature, self._run, batch, self.device)
+                own = detect_loss(signature, self._run, batch, self.device)
             self._results.own_losses[key] = own
         return self._results.own_losses[key]
 
@@ -123,7 +127,7 @@ class Findings:
             name: value
             for name, value in inputs.items()
             if value is not None
-            and name != COUNT
+            and name not in (COUNT, LABEL_PAD)
             and (self.user_code.forward or name in named or isinstance(value, bool))
         }
 

@@ -30,14 +30,14 @@ from transformers import PreTrainedModel
 
 from .. import compat
 from ..columns import GUIDE_COLUMNS, LOSS_WEIGHTS, PACKED, warn_of_unmarked_packing
-from ..guards import Guarded, PackedInput, WeightedLabels, unguarded
+from ..guards import PackedInput, PaddedLabels, WeightedLabels, label_pad_of, unguarded
 from .batch_layout import BatchLayout, batch_to, from_host, padding_index
 from .cross_entropy import Scores, chunk_rows, score_in_chunks, score_logits
 from .dry_run import Forward, Inputs
 from .findings import Findings
 from .hooks import Route, SavingHooks, by_name
 from .loss import BatchLoss, scored_labels
-from .loss_detection import COUNT
+from .loss_detection import COUNT, LABEL_PAD
 from .outputs import TargetOutput, logits_in, with_loss
 from .packed_mask import block_diagonal
 from .replica import replica_forward
@@ -167,40 +167,48 @@ class _Call:
             inputs.pop("position_ids", None)  # which only our signature made Trainer keep
 
         if self._fast.automatic and isinstance(labels, Tensor):
-            self._loss = self._batch_loss(inputs, trains=trains)
+            with_pad = {**inputs, LABEL_PAD: label_pad_of(labels)}
+            self._loss = self._batch_loss(with_pad, trains=trains)
         self.inputs = signature.accepted(inputs) if self._loss is None else self._loss.inputs()
-        if isinstance(labels, Guarded) and self._needs_guard(labels) and "labels" in self.inputs:
+        if isinstance(labels, Tensor) and "labels" in self.inputs and self._needs_guard(labels):
             self.inputs["labels"] = labels.to(inputs["labels"].device)
         return Request(layout, self._loss if trains and not self._fast.keep_logits else None)
 
     def _batch_loss(self, inputs: Inputs, *, trains: bool) -> BatchLoss | None:
         """None where the model's own loss needs no correction and can have no saving."""
         weighted, counted = (inputs.get(name) is not None for name in (LOSS_WEIGHTS, COUNT))
-        if isinstance(self.inputs["labels"], WeightedLabels) and not weighted:
+        if WeightedLabels.is_on(self.inputs["labels"]) and not weighted:
             return None  # the caller has kept the weights back
         own = self._findings.own_loss(inputs)
         if own.exists and (weighted or counted or (trains and own.plain)):
             return BatchLoss(own, {**inputs, "labels": scored_labels(inputs, own)})
         return None
 
-    def _needs_guard(self, labels: Guarded) -> bool:
+    def _needs_guard(self, labels: Tensor) -> bool:
         """An unweighted loss must still fail, and a loss of the user's may look for the pad id."""
-        if isinstance(labels, WeightedLabels):
-            return self._loss is None and not self._findings.signature.takes_weights
-        return self._findings.user_code.sees_logits
+        if self._loss is not None:
+            return False
+        if WeightedLabels.is_on(labels):
+            return not self._findings.signature.takes_weights
+        return PaddedLabels.is_on(labels) and self._findings.user_code.sees_logits
 
     def _layout(self, inputs: Inputs) -> BatchLayout | None:
-        ids, marker = inputs.get("input_ids"), inputs.get(PACKED)
-        has_packed_mask = isinstance(self.inputs.get("attention_mask"), PackedInput)
-        if has_packed_mask and inputs.get("position_ids") is None:
-            raise ValueError("These rows are packed, so fast_model needs their position_ids too.")
-        if not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.numel():
-            if marker is not None and torch.as_tensor(marker).any():
-                raise ValueError("Packed rows need input_ids of shape (batch, length).")
-            return None
-        layout = BatchLayout.of(inputs)
-        if layout.packed and marker is None and padding_index(self._model) is not None:
-            warn_of_unmarked_packing()  # even with no restart, its positions will move
+        """None where the inputs have no rows of ids. Packed rows that it misses are refused."""
+        ids = inputs.get("input_ids")
+        has_rows = isinstance(ids, Tensor) and ids.ndim == 2 and ids.numel() > 0
+        layout = BatchLayout.of(inputs) if has_rows else None
+        if layout is not None and layout.packed:
+            if inputs.get(PACKED) is None and padding_index(self._model) is not None:
+                warn_of_unmarked_packing()  # even with no restart, its positions will move
+            return layout
+
+        has_packed_mask = PackedInput.is_on(self.inputs.get("attention_mask"))
+        if has_packed_mask or (layout is None and _are_packed_without_ids(inputs)):
+            raise ValueError(
+                "These rows are packed, so fast_model needs their position_ids, and their "
+                "input_ids and attention_mask of shape (batch, length). Pass those, or a mask of "
+                "your own that keeps the sequences apart."
+            )
         return layout
 
     def _choose_route(self, layout: BatchLayout) -> Route | None:
@@ -300,6 +308,22 @@ class _Call:
     def finish_at_targets(self, scores: Scores) -> TargetOutput:
         assert self.request.loss is not None
         return self.request.loss.of_scores(scores)
+
+
+def _are_packed_without_ids(inputs: Inputs) -> bool:
+    """For a call with `inputs_embeds`, or with ids of another shape."""
+    positions, mask = inputs.get("position_ids"), inputs.get("attention_mask")
+    if not isinstance(positions, Tensor):
+        return inputs.get(PACKED) is not None and bool(torch.as_tensor(inputs[PACKED]).any())
+    if mask is not None and getattr(mask, "shape", None) != positions.shape:
+        return False  # the caller's own mask
+    rows = positions.reshape(-1, positions.shape[-1])
+    columns = {"input_ids": rows, "position_ids": rows}
+    if mask is not None:
+        columns["attention_mask"] = mask.reshape(rows.shape)
+    if inputs.get(PACKED) is not None:
+        columns[PACKED] = torch.as_tensor(inputs[PACKED]).any()
+    return BatchLayout.of(columns).shares_rows
 
 
 def _has_idle_padding(layout: BatchLayout, savings: Savings) -> bool:

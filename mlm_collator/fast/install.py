@@ -10,6 +10,7 @@ from accelerate.utils import extract_model_from_parallel
 from torch import nn
 
 from .. import compat
+from .for_trainer import accepts_loss_kwargs
 from .forward import FastForward
 from .loss_detection import OwnLoss
 from .subclass import FAST_FORWARD, FastModule, fast_class
@@ -51,8 +52,8 @@ def fast_model(model: Model, *, keep_logits: bool = False) -> Model:
     fast = install(inner)
     fast.automatic, fast.keep_logits = True, keep_logits
     takes_count = OwnLoss.of_signature(inner, fast.ordinary(inner)).takes_any_keyword
-    wants_count = compat.WantsStepCount(getattr(type(inner), "accepts_loss_kwargs", takes_count))
-    vars(inner).setdefault("accepts_loss_kwargs", wants_count)
+    plain_model_does = getattr(type(inner), "accepts_loss_kwargs", takes_count)
+    vars(inner).setdefault("accepts_loss_kwargs", accepts_loss_kwargs(plain_model_does))
     return model
 
 

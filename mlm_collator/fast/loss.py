@@ -81,7 +81,8 @@ class BatchLoss:
         """A mean over no target is NaN. This gives such a batch one, which then weighs nothing."""
         labels = self.batch["labels"].clone()
         last = (-1,) * labels.ndim
-        labels[last] = torch.where(self._is_target.any(), labels[last], labels.new_zeros(()))
+        any_id = 1 if self.own.label_pad == 0 else 0
+        labels[last] = torch.where(self._is_target.any(), labels[last], any_id)
         return labels
 
     def of(self, outputs: Any) -> Tensor | None:

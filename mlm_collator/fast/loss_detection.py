@@ -15,11 +15,13 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ..columns import IGNORE_INDEX, LOSS_WEIGHTS, PACKED
+from ..guards import repadded
 from .batch_layout import batch_to
 from .dry_run import Forward, Inputs
 from .outputs import logits_at_targets, logits_in, loss_in, relative_error
 
 COUNT = "num_items_in_batch"  # what Trainer calls the number of targets in a step
+LABEL_PAD = "label_pad"  # an input of our own: what padded the labels before they held -100
 _SAMPLE_LENGTH = 16
 
 
@@ -31,6 +33,7 @@ class OwnLoss:
     parameters: frozenset[str]
     takes_any_keyword: bool
     has_decoder_cache: bool
+    label_pad: int = IGNORE_INDEX  # a loss of the user's gets its labels as the collator made them
     exists: bool = True
     shift: int | None = None  # the logits at i predict the label at i + shift; None if unknown
     plain: bool = False  # it is the mean cross-entropy of those logits, and nothing more
@@ -57,10 +60,14 @@ class OwnLoss:
         return self.takes_any_keyword or name in self.parameters
 
     def accepted(self, inputs: Inputs) -> dict[str, Any]:
-        """The inputs, less those about the loss that the model has no parameter for."""
-        refused = [name for name in ("labels", COUNT) if not self.takes(name)]
-        refused += [] if self.takes_weights else [LOSS_WEIGHTS]
-        return {name: inputs[name] for name in inputs if name not in refused}
+        """The inputs as the model gets them, less those about the loss that it does not take."""
+        refused = [LABEL_PAD, *(name for name in ("labels", COUNT) if not self.takes(name))]
+        if not self.takes_weights:
+            refused.append(LOSS_WEIGHTS)
+        accepted = {name: inputs[name] for name in inputs if name not in refused}
+        if accepted.get("labels") is not None:
+            accepted["labels"] = repadded(accepted["labels"], self.label_pad)
+        return accepted
 
 
 def detect_loss(unread: OwnLoss, forward: Forward, batch: Inputs, device: torch.device) -> OwnLoss:
@@ -78,7 +85,7 @@ def read_loss(unread: OwnLoss, forward: Forward, sample: Inputs) -> OwnLoss:
     """Run `forward` once. The sample's first column must hold no target."""
     labels = sample["labels"]
     with _Watcher() as watcher:
-        outputs = forward(**sample)
+        outputs = forward(**unread.accepted(sample))
     loss, wanted = loss_in(outputs), labels[labels != IGNORE_INDEX]
     if loss is None:
         return replace(unread, exists=False, shift=0)
@@ -146,5 +153,5 @@ def _sample_of(batch: Inputs, length: int | None) -> dict[str, Any]:
     label = batch["labels"].max() if (batch["labels"] >= 0).any() else ids.max()
     sample["labels"] = torch.full_like(sample["input_ids"].long(), int(label))
     sample["labels"][:, ::2] = IGNORE_INDEX
-    left_out = (PACKED, "position_ids", LOSS_WEIGHTS, COUNT)
+    left_out = (PACKED, "position_ids", LOSS_WEIGHTS, COUNT, LABEL_PAD)
     return {name: sample[name] for name in sample if name not in left_out}

@@ -6,15 +6,13 @@ So exporters, copies and Accelerate meet an ordinary method, and the model can b
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache
-from types import MappingProxyType
 from typing import Any
 
 from torch import nn
 
-from .. import compat
-from ..columns import COLLATOR_COLUMNS, PACKED
+from .for_trainer import SignatureWithColumns
 
 FAST_FORWARD = "_fast_forward"  # the attribute that holds a model's `FastForward`
 
@@ -44,7 +42,7 @@ def fast_class(own_class: type[nn.Module]) -> type[nn.Module]:
 
     # Not `functools.wraps`: to take its autocast off, Accelerate follows every `__wrapped__`.
     own_parameters = inspect.signature(own_class.forward).parameters.values()
-    vars(forward)["__signature__"] = _SignatureWithColumns(list(own_parameters))
+    vars(forward)["__signature__"] = SignatureWithColumns(list(own_parameters))
     forward.__doc__ = own_class.forward.__doc__
     members = {
         "forward": forward,
@@ -60,30 +58,3 @@ def own_forward(model: Any) -> Callable[..., object]:
     if isinstance(model, FastModule):
         return super(FastModule, model).forward  # type: ignore[misc]
     return type(model).forward.__get__(model)
-
-
-class _SignatureWithColumns(inspect.Signature):
-    """Trainer drops each column that `forward` does not name, so to it this names the collators'.
-
-    Any other reader gets the model's own parameters: ONNX's exporter passes each one by position.
-    """
-
-    @property
-    def parameters(self) -> MappingProxyType[str, inspect.Parameter]:
-        own = super().parameters
-        trainer = compat.calling_trainer()
-        return own if trainer is None else MappingProxyType(_with_columns(own, trainer))
-
-
-def _with_columns(
-    own: Mapping[str, inspect.Parameter], trainer: Any
-) -> dict[str, inspect.Parameter]:
-    collator = getattr(trainer, "data_collator", None)
-    is_stock = type(collator).__module__.startswith("transformers.")  # and could not pad them
-    added = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
-        for name in ([PACKED] if is_stock else COLLATOR_COLUMNS)
-        if name not in own
-    ]
-    in_order = sorted([*own.values(), *added], key=lambda parameter: parameter.kind)
-    return {parameter.name: parameter for parameter in in_order}

@@ -68,6 +68,13 @@ def _steps(count: int) -> Array:
     return np.arange(count, dtype=np.uint32) * _STEP
 
 
+def digests(sequences: Ragged) -> Array:
+    """32 bits for each sequence, from its tokens and their order. An empty one gets 0."""
+    placed = _counters(sequences, _ZERO)
+    placed += sequences.values.astype(np.uint32)
+    return sequences.reduce(np.add, _mix(placed))
+
+
 class Draws:
     """All the random numbers for one batch.
 
@@ -75,13 +82,11 @@ class Draws:
     """
 
     def __init__(self, salt: int, sequences: Ragged, numbers: Array | None = None) -> None:
-        placed = _counters(sequences, _ZERO)
-        placed += sequences.values.astype(np.uint32)
-        digests = sequences.reduce(np.add, _mix(placed)).astype(np.uint64)
+        seeds = digests(sequences).astype(np.uint64)
         if numbers is not None:
-            digests += numbers.astype(np.uint64) << np.uint64(32)
-        digests ^= np.uint64(salt)
-        self._keys = _mix(digests + _STREAMS).astype(np.uint32)  # (purpose, sequence)
+            seeds += numbers.astype(np.uint64) << np.uint64(32)
+        seeds ^= np.uint64(salt)
+        self._keys = _mix(seeds + _STREAMS).astype(np.uint32)  # (purpose, sequence)
         self._fractions = (self._keys >> 7 | 1) * 2.0**-25
 
     def fractions(self, purpose: Purpose) -> Array:

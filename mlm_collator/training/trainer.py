@@ -13,24 +13,32 @@ from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 from transformers.trainer_pt_utils import nested_detach
 from transformers.trainer_utils import default_compute_objective, get_last_checkpoint, has_length
 
 from .. import compat, hub
 from ..batches.arrow import FastDataset
 from ..collators.base import Collator
-from ..columns import COLLATOR_COLUMNS, IGNORE_INDEX, LOSS_WEIGHTS, PACKED
+from ..columns import COLLATOR_COLUMNS, IGNORE_INDEX, LOSS_WEIGHTS, STORED_COLUMNS
 from ..compat import overriding
 from ..evaluation.metrics import Evaluation, Measurement, TreatmentSums, sums_for
 from ..fast.batch_layout import BatchLayout, batch_to, to_device
 from ..fast.dry_run import Inputs
 from ..fast.install import unwrapped
 from ..fast.loss import scored_labels, target_weights
-from ..fast.loss_detection import OwnLoss
+from ..fast.loss_detection import LABEL_PAD, OwnLoss
 from ..fast.outputs import loss_in
 from ..fast.runner import ModelRunner
-from ..guards import unguarded
+from ..guards import (
+    UNWEIGHTED,
+    WeightedLabels,
+    label_pad_of,
+    padded_with,
+    repadded,
+    unguarded,
+    weighted,
+)
 from . import checkpoint_weights, dataloader, streaming
 from .callback import EpochCallback, MaskingCallback
 from .fsdp import sharding_by_layer
@@ -187,7 +195,7 @@ class MLMTrainer(compat.WholeWeights, Trainer):
 
     def _keep_columns_for_another_collator(self) -> None:
         with self._with_savings():  # a fast model's signature names those that one of ours reads
-            compat.keep_columns(self, [PACKED])
+            compat.keep_columns(self, STORED_COLUMNS)
 
     def _is_shared_stream(self, rows: object) -> bool:
         return isinstance(rows, IterableDataset) and self.args.world_size > 1
@@ -224,7 +232,7 @@ class MLMTrainer(compat.WholeWeights, Trainer):
                     f"compute_loss_func never sees the batch's {LOSS_WEIGHTS}. Override "
                     "compute_loss, whose inputs hold them."
                 )
-            labels = inputs.pop("labels")
+            labels = repadded(inputs.pop("labels"), inputs.pop(LABEL_PAD))
             outputs = runner.outputs(model, inputs, layout)
             loss = self.compute_loss_func(outputs, labels, num_items_in_batch=targets)
             return loss * ranks, outputs
@@ -262,11 +270,28 @@ class MLMTrainer(compat.WholeWeights, Trainer):
             raise ValueError("The batch has no input_ids. MLMTrainer trains models of tokens.")
         if not torch.is_tensor(batch["labels"]):
             raise ValueError('MLMTrainer needs torch tensors. Set return_tensors="pt".')
-        batch = unguarded(batch)
-        pad = self._collator.plan.label_pad if self._collator else self._special_id("pad")
-        if pad is None or pad == IGNORE_INDEX:
-            return batch
-        return batch | {"labels": batch["labels"].masked_fill(batch["labels"] == pad, IGNORE_INDEX)}
+        labels = batch["labels"]
+        if WeightedLabels.is_on(labels) and LOSS_WEIGHTS not in batch:
+            raise ValueError(UNWEIGHTED)
+        if LABEL_PAD in batch:  # it has been here before
+            return dict(batch)
+        if type(labels) is Tensor and LOSS_WEIGHTS not in batch:
+            labels = self._with_lost_guard(labels)
+        # DataParallel cannot pass a guard on, so there every loss gets -100.
+        label_pad = label_pad_of(labels) if self.args.n_gpu <= 1 else IGNORE_INDEX
+        return unguarded({**batch, "labels": labels}) | {LABEL_PAD: label_pad}
+
+    def _with_lost_guard(self, labels: Tensor) -> Tensor:
+        """Pad-index labels that were stored, or made by other code, come as a plain tensor."""
+        if self._collator is not None:
+            return padded_with(labels, self._collator.plan.label_pad)
+        pad = self._special_id("pad")
+        pad_is_text = pad in [self._special_id(name) for name in ("eos", "bos", "sep")]
+        model = unwrapped(self.model)
+        has_classes = isinstance(model, PreTrainedModel) and model.get_output_embeddings() is None
+        if pad is None or pad_is_text or has_classes or (labels == IGNORE_INDEX).any():
+            return labels
+        return padded_with(labels, pad)
 
     def _scored(self, batch: Inputs) -> dict[str, Any]:
         """The plain batch, with only the labels that the loss counts."""
@@ -282,7 +307,12 @@ class MLMTrainer(compat.WholeWeights, Trainer):
         inputs = self._sent(self._with_layout(batch))
         if not self._has_own_compute_loss:
             return inputs
-        layout = inputs.pop(_LAYOUT)  # an override may hand its inputs to any model
+        # An override may hand its inputs to any model and any loss.
+        layout, label_pad = inputs.pop(_LAYOUT), inputs.pop(LABEL_PAD)
+        labels = inputs["labels"]
+        inputs["labels"] = (
+            weighted(labels) if LOSS_WEIGHTS in inputs else repadded(labels, label_pad)
+        )
         return self._runner.with_dense_mask(inputs, layout)
 
     def _sent(self, batch: Inputs) -> dict[str, Any]:
@@ -416,6 +446,13 @@ class MLMTrainer(compat.WholeWeights, Trainer):
         stock_names = {*output.metrics, loss_name}
         output.metrics.pop(loss_name, None)  # a mean of the batches' means
         ranks = gather_object([self._evaluation])
+        if not ranks[0].has_targets:
+            if self._needs_labels:
+                raise ValueError(
+                    "The evaluation rows have no target, so there is no loss. Check that their "
+                    "labels are not all -100, and that they hold more than special tokens."
+                )
+            return output
         measured, self.measurement = Evaluation.metrics(ranks), Evaluation.measurement(ranks)
         ours = {f"{metric_key_prefix}_{name}": value for name, value in measured.items()}
         self._added_metrics |= ours.keys() - stock_names
@@ -444,7 +481,7 @@ class MLMTrainer(compat.WholeWeights, Trainer):
         labelled = self._plain(inputs)
         batch = labelled | {"labels": self._without_repeats(labelled["labels"])}
         targets, prepared = self._count_targets([batch]), self._for_compute_loss(batch)
-        labels = prepared["labels"]
+        labels = unguarded(prepared)["labels"]
         with self.compute_loss_context_manager():
             loss, outputs = self._loss_and_outputs(model, prepared, targets, prediction_loss_only)
 

@@ -1,7 +1,7 @@
-"""Any model, change, collator and loop: the step of a plain reference, or a refusal."""
+"""Any model, change, collator, loss and loop: the step of a plain reference, or a refusal."""
 
 import random
-from collections import namedtuple
+from dataclasses import dataclass
 from functools import partial
 
 import datasets
@@ -9,6 +9,7 @@ import pytest
 import surgery
 import torch
 import transformers
+from label_handling import LABEL_OPERATIONS, LOSSES, with_loss
 from support import PAD, tiny_model, toy_collator, toy_rows, training_arguments, weights
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
@@ -29,48 +30,59 @@ COLLATORS = {
     "packed diffusion": partial(toy_collator, cls=DiffusionCollator),
 }
 LOOPS = ["own", "Trainer", "MLMTrainer", "MLMTrainer, not fast", "own, plain", "Trainer, plain"]
-SEEDS = range(240)
-Case = namedtuple("Case", "family attention change used_before batches loop accumulation smoothing")
+OVERRIDES = ["super", "the model's loss"]
+SEEDS = range(300)
+
+
+@dataclass
+class Case:
+    family: str
+    batches: str
+    loop: str
+    attention: str | None = None
+    change: object = surgery.nothing
+    used_before: bool = False
+    accumulation: int = 1
+    smoothing: float = 0
+    loss: str | None = None  # how the user's model writes its loss
+    operation: str | None = None  # on the labels, in a function around the collator
+    is_wrapped: bool = False
+    override: str | None = None  # of compute_loss
 
 
 def draw(seed):
     choose = random.Random(seed).choice
     batches, loop = choose(list(COLLATORS)), choose(LOOPS + LOOPS[:3])
-    packed = "packed" in batches
-    change = choose(surgery.BY_SEQUENCE + ([] if packed else surgery.BY_BATCH + surgery.NEW_TERMS))
-    family = choose(PACKABLE if packed else FAMILIES)
-    if change is surgery.replace_the_loss_function and not (packed and OLD):
-        family = "modernbert"
-    # A stock Trainer multiplies a plain BERT's loss by the accumulation steps, whatever the batch.
-    # A term that a user adds around the model is outside of its share of the step.
-    outside = "plain" in loop or (change in surgery.NEW_TERMS and "MLM" not in loop)
-    accumulation = 1 if outside else choose([1, 2])
-    replaces_loss = change in (*surgery.NEW_TERMS, surgery.replace_the_loss_function)
-    smoothing = choose([0, 0, 0.1]) if "Trainer" in loop and not replaces_loss else 0
-    if OLD and smoothing and "MLM" not in loop:  # its smoother averages each batch by itself
-        accumulation = 1
-    attention, used_before = choose([None, "eager"]), choose([True, True, False])
-    return Case(family, attention, change, used_before, batches, loop, accumulation, smoothing)
+    is_packed = "packed" in batches
+    case = Case(choose(PACKABLE if is_packed else FAMILIES), batches, loop)
+    case.attention, case.used_before = choose([None, "eager"]), choose([True, True, False])
+    case.is_wrapped = choose([True, False])
+    if case.is_wrapped:
+        case.operation = choose([None, *LABEL_OPERATIONS])
+    if "Trainer" in loop:
+        case.override = choose([None, None, *OVERRIDES])
 
+    if choose([True, False, False]):
+        fitting = [name for name in LOSSES if "pad labels" in batches or "pad id" not in name]
+        case.loss = choose(fitting)
+    else:
+        by_shape = [] if is_packed else surgery.BY_BATCH + surgery.NEW_TERMS
+        case.change = choose(surgery.BY_SEQUENCE + by_shape)
+    if case.change is surgery.replace_the_loss_function and not (is_packed and OLD):
+        case.family = "modernbert"
 
-def refusal(case):
-    """What the error must say, if there has to be one."""
-    weighted, ours = "diffusion" in case.batches, "MLMTrainer" in case.loop
-    if "plain" in case.loop:
-        return "fast_model" if weighted or "packed" in case.batches else None
-    if not ours and case.smoothing and weighted:
-        return "fast_model.*MLMTrainer"
-    if (
-        weighted
-        and case.change is surgery.replace_the_loss_function
-        and case.family == "modernbert"
-    ):
-        return "not just the cross-entropy"
-    if weighted and ours and case.change is surgery.add_a_term_around_forward:
-        return "not just the cross-entropy"
-    if weighted and not ours and case.accumulation > 1:
-        return "fast_model.*MLMTrainer"
-    return None
+    # Trainer's own arithmetic is no part of this test. It multiplies a plain BERT's loss by the
+    # accumulation steps, and so it does a term or an override that takes no notice of the count.
+    adds_term = case.change in surgery.NEW_TERMS
+    ignores_count = case.override == "the model's loss" or (adds_term and "MLM" not in loop)
+    if "plain" not in loop and not ignores_count:
+        case.accumulation = choose([1, 2])
+    replaces_loss = adds_term or case.change is surgery.replace_the_loss_function
+    if "Trainer" in loop and not replaces_loss and case.override != "the model's loss":
+        case.smoothing = choose([0, 0, 0.1])
+    if OLD and "MLM" not in loop and (case.smoothing or case.override):
+        case.accumulation = 1  # it then averages each batch by itself
+    return case
 
 
 def unpacked(batch):
@@ -88,20 +100,23 @@ def unpacked(batch):
     }
 
 
-def reference_step(model, batches, smoothing):
+def reference_step(case, batches):
+    """A plain model with transformers' own loss, on plain tensors."""
+    model = tiny_model(case.family, case.attention, initializer_range=0.3)
+    model = case.change(model) or model
     batches, total = [*map(unpacked, batches)], 0
     shares = [batch.pop("loss_weights", 1) * (batch["labels"] != -100) for batch in batches]
     for batch, share in zip(batches, shares, strict=True):
         outputs, labels = model(**batch), batch["labels"]
         extra = outputs.loss - cross_entropy(outputs.logits.mT, labels)
         losses = cross_entropy(
-            outputs.logits.mT, labels, reduction="none", label_smoothing=smoothing
+            outputs.logits.mT, labels, reduction="none", label_smoothing=case.smoothing
         )
         loss = ((losses + extra) * share).sum() / sum(each.sum() for each in shares)
         loss.backward()
         total += loss.item()
     torch.optim.SGD(model.parameters(), 1).step()
-    return total
+    return total, weights(model)
 
 
 def own_step(model, batches):
@@ -117,62 +132,112 @@ def own_step(model, batches):
     return total
 
 
-def step(case, folder, seen):
-    """The loss of one step, and the model after it."""
+def collate_function(case):
+    collator = COLLATORS[case.batches]().fixed()
+    if not case.is_wrapped:
+        return collator
+
+    def collate(examples):
+        batch = collator(examples)
+        if case.operation is not None:
+            batch["labels"] = LABEL_OPERATIONS[case.operation](batch["labels"])
+        return batch
+
+    return collate
+
+
+def trainer_class(case, seen):
+    class Recording(MLMTrainer if "MLMTrainer" in case.loop else Trainer):
+        def training_step(self, model, inputs, *rest):
+            seen.append(dict(inputs))
+            return super().training_step(model, inputs, *rest)
+
+    class Overriding(Recording):
+        def compute_loss(self, model, inputs, return_outputs=False, **count):
+            if case.override == "super":
+                return super().compute_loss(model, inputs, return_outputs, **count)
+            outputs = model(**inputs)
+            return (outputs.loss, outputs) if return_outputs else outputs.loss
+
+    kind = Recording if case.override is None else Overriding
+    return partial(kind, fast_model=False) if "not fast" in case.loop else kind
+
+
+def step(case, folder):
+    """The loss of one step, the weights after it, and its batches."""
     model = tiny_model(case.family, case.attention, initializer_range=0.3)
-    model = fast_model(model) if case.loop in ("own", "Trainer") else model
+    if case.loss is not None:
+        model = with_loss(model, LOSSES[case.loss])
+    if case.loop in ("own", "Trainer"):
+        fast_model(model)
     rows = pack_dataset(ROWS, 64) if "packed" in case.batches else ROWS
-    size, collator = len(rows) // case.accumulation, COLLATORS[case.batches]().fixed()
-    settings = {"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0, "max_steps": 1}
+    size, collate, seen = len(rows) // case.accumulation, collate_function(case), []
     args = training_arguments(
         folder,
         per_device_train_batch_size=size,
         gradient_accumulation_steps=case.accumulation,
         label_smoothing_factor=case.smoothing,
         logging_nan_inf_filter=False,
-        **settings,
+        **{"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0, "max_steps": 1},
     )
-
-    def collate(examples):
-        seen.append(collator(examples))
-        return seen[-1]
-
-    kind = partial(MLMTrainer, fast_model="not fast" not in case.loop)
-    kind = kind if "MLMTrainer" in case.loop else Trainer
+    kind = trainer_class(case, seen)
     trainer = kind(model, args, collate, rows)
     if case.used_before and "MLMTrainer" in case.loop:
         trainer.evaluate(rows)
     elif case.used_before:
         model(**toy_collator()(ROWS[:3]))
-    seen.clear()
     if (other := case.change(model)) is not None:
         model, trainer = other, kind(other, args, collate, rows)
-    if "own" in case.loop:
-        parts = [rows[at * size : (at + 1) * size] for at in range(case.accumulation)]
-        return own_step(model, [*map(collate, parts)]), model
-    return trainer.train().training_loss, model
+    if "own" not in case.loop:
+        return trainer.train().training_loss, weights(model), seen
+    batches = [collate(rows[at * size : (at + 1) * size]) for at in range(case.accumulation)]
+    return own_step(model, batches), weights(model), batches
+
+
+def assert_right(case, loss, trained, batches):
+    expected_loss, expected_weights = reference_step(case, batches)
+    assert loss == pytest.approx(expected_loss, rel=1e-5), case
+    torch.testing.assert_close(trained, expected_weights, atol=1e-4, rtol=1e-4, msg=str(case))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.slow
 def test_a_step_is_that_of_the_plain_model_or_is_refused(tmp_path, seed):
-    case, seen = draw(seed), []
-    if (message := refusal(case)) is not None:
-        # A plain model of transformers 4 refuses the unknown column by itself.
-        with pytest.raises((ValueError, TypeError), match=f"{message}|argument 'loss_weights'"):
-            step(case, tmp_path, seen)
-        return
-    loss, model = step(case, tmp_path, seen)
-    plain = tiny_model(case.family, case.attention, initializer_range=0.3)
-    plain = case.change(plain) or plain
-    expected = reference_step(plain, seen[: case.accumulation], case.smoothing)
-    assert loss == pytest.approx(expected, rel=1e-5), case
-    torch.testing.assert_close(weights(model), weights(plain), atol=1e-4, rtol=1e-4, msg=str(case))
+    case, refusal = draw(seed), None
+    try:
+        outcome = step(case, tmp_path)
+    except (ValueError, TypeError) as error:  # the second from a plain model of transformers 4
+        refusal = str(error)
+    if refusal is None:
+        assert_right(case, *outcome)
+    elif "diffusion" in case.batches:
+        assert "loss_weights" in refusal or "packed" in refusal, case
+    else:
+        assert ("packed" in case.batches, "plain" in case.loop) == (True, True), (case, refusal)
+        assert "fast_model" in refusal
 
 
-def test_the_draws_cover_every_change_and_batch_in_every_loop():
+@pytest.mark.parametrize("batches", ["diffusion", "packed diffusion"])
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.parametrize(
+    ("loop", "accumulation", "override"),
+    [("own", 1, None), ("Trainer", 1, None), ("MLMTrainer", 2, None), ("MLMTrainer", 2, "super")],
+)
+def test_diffusion_is_not_refused_where_the_docs_say_that_it_trains(
+    tmp_path, batches, is_wrapped, loop, accumulation, override
+):
+    settings = {"accumulation": accumulation, "is_wrapped": is_wrapped, "override": override}
+    case = Case("bert", batches, loop, **settings)
+    assert_right(case, *step(case, tmp_path))
+
+
+def test_the_draws_cover_every_choice():
     cases = [draw(seed) for seed in SEEDS]
     assert len({(case.batches, case.loop) for case in cases}) == len(COLLATORS) * len(LOOPS)
-    trained = {case.change for case in cases if "plain" not in case.loop and not refusal(case)}
-    assert trained == {*surgery.BY_SEQUENCE, *surgery.BY_BATCH, *surgery.NEW_TERMS}
+    changes = {case.change for case in cases if "plain" not in case.loop}
+    assert changes == {*surgery.BY_SEQUENCE, *surgery.BY_BATCH, *surgery.NEW_TERMS}
+    padded = [case for case in cases if "pad labels" in case.batches]
+    assert {case.loss for case in padded} == {None, *LOSSES}
+    assert {case.operation for case in cases} == {None, *LABEL_OPERATIONS}
+    assert {case.override for case in padded} == {None, *OVERRIDES}
