@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .evaluation.compare import compare as compare
     from .evaluation.mutations import score_mutations as score_mutations
     from .evaluation.score import score as score
-    from .evaluation.task import evaluate_task as evaluate_task
+    from .evaluation.tasks.evaluate import evaluate_task as evaluate_task
     from .fast.install import fast_model as fast_model
     from .inspection.audit import audit as audit
     from .inspection.explain import explain as explain
@@ -36,7 +36,7 @@ _HOMES = {
     "MaskingCallback": "training.callback",
     "audit": "inspection.audit",
     "compare": "evaluation.compare",
-    "evaluate_task": "evaluation.task",
+    "evaluate_task": "evaluation.tasks.evaluate",
     "explain": "inspection.explain",
     "fast_model": "fast.install",
     "fast_dataset": "batches.arrow",

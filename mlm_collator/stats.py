@@ -35,6 +35,8 @@ class Interval(NamedTuple):
 
     def __format__(self, spec: str) -> str:
         spec = spec or ".3f"
+        if not np.isfinite(self.margin):
+            return f"{self.value:{spec}}"
         return f"{self.value:{spec}} ± {self.margin:{spec.lstrip('+')}}"
 
     def __str__(self) -> str:
@@ -87,15 +89,18 @@ def mean_per_token(sums: Array, tokens: Array) -> Interval:
     return Interval(value, value - margin, value + margin)
 
 
-def mean_over_seeds(values: Array) -> Interval:
-    """`values[seed]` has a metric on the test set, and then on each resample of its examples."""
+def mean_over_seeds(values: Array, lowest: float, highest: float) -> Interval:
+    """`values[seed]` has a metric on the test set, and then on each resample of its examples.
+
+    The interval stays within the metric's range. With one seed or no resample there is none.
+    """
     own, resampled = values[:, 0], values[:, 1:].mean(0)
     value, seeds = float(own.mean()), len(own)
     if seeds < 2 or not len(resampled):
         return Interval(value, -np.inf, np.inf)
     by_seeds = _student(seeds) * own.std(ddof=1) / seeds**0.5
     margin = 1.96 * float(np.hypot(by_seeds, resampled.std()))
-    return Interval(value, value - margin, value + margin)
+    return Interval(value, max(value - margin, lowest), min(value + margin, highest))
 
 
 def _student(count: int) -> float:

@@ -22,6 +22,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = defaultdict(lambda: {"main": {}})  # repository -> branch -> path -> bytes
         self.private = set()
+        self.read_only = set()
         self.history = defaultdict(list)  # repository -> its branch's files after each commit
 
     def environment(self, home):
@@ -54,6 +55,7 @@ class Handler(BaseHTTPRequestHandler):
         for pattern, action in {
             r"/api/repos/create": self.create,
             r"/api/validate-yaml": lambda body: self.reply({}),
+            rf"/api/models/{REPO}/auth-check/write": self.check_write_access,
             rf"/api/models/{REPO}/preupload/(.+)": self.preupload,
             rf"/api/models/{REPO}/commit/(.+)": self.commit,
             rf"/api/models/{REPO}/branch/(.+)": self.branch,
@@ -92,6 +94,9 @@ class Handler(BaseHTTPRequestHandler):
             self.server.private.add(repo)
         self.reply({"url": f"{self.server.url}/{repo}"}, 409 if existed else 200)
 
+    def check_write_access(self, body, repo):
+        self.reply({}, 403 if repo in self.server.read_only else 200)
+
     def branch(self, body, repo, name):
         self.server.repos[repo].setdefault(name, dict(self.server.repos[repo]["main"]))
         self.reply({})
@@ -102,6 +107,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def commit(self, body, repo, revision):
         branches = self.server.repos[repo]
+        if repo in self.server.read_only:
+            return self.reply({}, 403)
         if revision not in branches:
             return self.reply({}, 404, {"X-Error-Code": "RevisionNotFound"})
         files, result = branches[revision], {}

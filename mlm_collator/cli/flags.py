@@ -90,6 +90,12 @@ def check_writable(path: Path | None) -> None:
         raise ValueError(f"Cannot write {path}. Name a file in a folder that exists.")
 
 
+def check_new(path: Path | None) -> None:
+    check_writable(path)
+    if path is not None and path.exists():
+        raise ValueError(f"{path} exists. Name a new file, or delete it.")
+
+
 def print_any_text() -> None:
     """Escape what the terminal's encoding lacks: a corpus's script must not end a run."""
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -12,6 +12,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from ..checks import integer
 from ..corpus import files
 from ..corpus.formats import FORMATS, Reading
 from . import tables
-from .flags import add_masking_flags, check_writable, one_line_errors, print_any_text
+from .flags import add_masking_flags, check_new, check_writable, one_line_errors, print_any_text
 
 _MODEL = "A folder or a name on the Hub. It may be a peft adapter."
 
@@ -76,7 +77,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 
     mutations = add("mutations", _mutations)
     mutations.add_argument("model", help=_MODEL)
-    mutations.add_argument("sequence", help="A protein's letters, or a FASTA file with one.")
+    mutations.add_argument("sequence", help="A protein in capitals, or a FASTA file with one.")
     mutations.add_argument(
         "variants",
         type=Path,
@@ -85,7 +86,10 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         "single substitution.",
     )
     mutations.add_argument("--column", help=f"Default: {' or '.join(tables.VARIANT_COLUMNS)}.")
-    mutations.add_argument("--encoding", default="utf-8", help="The table's encoding.")
+    mutations.add_argument(
+        "--first_position", type=int, default=1, help="The number of the first residue."
+    )
+    _add_table_flags(mutations)
     mutations.add_argument("--output", type=Path, help="A new CSV file. Default: print it.")
 
     for each in (score, mutations):
@@ -111,9 +115,12 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     task.add_argument("--seeds", type=int, default=3, help="How often each model is fine-tuned.")
     task.add_argument("--steps", type=int, help="Default: three epochs, and at least 300.")
     task.add_argument("--learning_rates", type=float, nargs="+", help="Those to choose from.")
-    task.add_argument("--text_column", help="The column of the texts or tokens.")
-    task.add_argument("--label_column", help="The column of the labels or tags.")
-    task.add_argument("--encoding", default="utf-8", help="The files' encoding.")
+    task.add_argument(
+        "--text_column", nargs="+", help="That of the texts or tokens, or two for a pair."
+    )
+    task.add_argument("--label_column", help="That of the labels or tags, by name or number.")
+    task.add_argument("--json", type=Path, dest="json_file", help="A new file for the results.")
+    _add_table_flags(task)
 
     unmask = add("unmask", _unmask)
     unmask.add_argument("model", help=_MODEL)
@@ -190,16 +197,17 @@ def _mutations(
     variants: Path | None,
     column: str | None,
     encoding: str,
+    separator: str | None,
+    quotes: bool | None,
     output: Path | None,
     tokenizer: str | None,
     **options: Any,
 ) -> None:
     """Score a protein's variants, and write their table as CSV with one more column."""
-    check_writable(output)
-    if output and output.exists():
-        raise ValueError(f"{output} exists. Name a new file, or delete it.")
+    check_new(output)
+    reading = Reading.of_table(encoding, separator, quotes)
     protein = tables.protein(sequence)
-    rows, wanted = tables.variants_in(variants, column, encoding) if variants else ([], None)
+    rows, wanted = tables.variants_in(variants, column, reading) if variants else ([], None)
 
     from ..evaluation.mutations import score_mutations
     from ..models.loading import load_masked_lm, tokenizer_of
@@ -251,12 +259,29 @@ def _compare(
         report.plot().savefig(plot, dpi=120)
 
 
-def _task(*, models: list[str], train: str, test: str | None, **options: Any) -> None:
+def _task(
+    *,
+    models: list[str],
+    train: str,
+    test: str | None,
+    seeds: int,
+    steps: int | None,
+    learning_rates: list[float] | None,
+    json_file: Path | None,
+    **reading: Any,
+) -> None:
     """Fine-tune models on a labelled task, and compare each with the first."""
-    from ..evaluation.task import evaluate_task
+    check_new(json_file)
 
+    from ..evaluation.tasks.evaluate import Tuning, judge
+    from ..evaluation.tasks.task import Task
+
+    tuning = Tuning(seeds, steps, learning_rates)
     named = {name + " again" * models[:at].count(name): name for at, name in enumerate(models)}
-    print(evaluate_task(named, train, test, **options))
+    report = judge(Task.read(train, test, **reading), named, tuning)
+    print(report)
+    if json_file:
+        json_file.write_text(report.to_json() + "\n", encoding="utf-8")
 
 
 def _unmask(
@@ -280,12 +305,8 @@ def _add_text_flags(parser: argparse.ArgumentParser, lines: int | None) -> None:
         "--lines", type=int, default=lines, help=f"Texts to read. Default: {lines or 'all'}."
     )
     parser.add_argument("--format", choices=FORMATS, help="If the file's ending does not say it.")
-    parser.add_argument("--encoding", default="utf-8", help="The file's encoding.")
     parser.add_argument("--text_column", help="The column that holds the text, in a table.")
-    parser.add_argument("--separator", help='The character between cells, or "tab".')
-    parser.add_argument(
-        "--no_quotes", action="store_false", dest="quotes", help="No cell is quoted."
-    )
+    _add_table_flags(parser)
     parser.add_argument(
         "--sample_by",
         choices=["line", "paragraph", "document"],
@@ -294,17 +315,29 @@ def _add_text_flags(parser: argparse.ArgumentParser, lines: int | None) -> None:
     )
 
 
+def _add_table_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--encoding", default="utf-8", help="The file's encoding.")
+    parser.add_argument("--separator", help='The character between cells, or "tab".')
+    quotes: dict[str, Any] = {"dest": "quotes", "action": "store_const"}
+    parser.add_argument("--no_quotes", const=False, help="Quotation marks are text.", **quotes)
+    parser.add_argument("--quotes", const=True, help="A quoted cell may hold lines.", **quotes)
+
+
 def _with_texts(
     file: Path, lines: int | None, context_column: str | None = None, **flags: Any
 ) -> dict[str, Any]:
     """The flags, with the texts in place of those that say how to read them."""
-    names = ("encoding", "text_column", "separator", "quotes", "sample_by", "format")
-    reading = Reading(*map(flags.pop, names))
+    reading = replace(
+        Reading.of_table(flags.pop("encoding"), flags.pop("separator"), flags.pop("quotes")),
+        column=flags.pop("text_column"),
+        sample_by=flags.pop("sample_by"),
+        format=flags.pop("format"),
+    )
     limit = None if lines is None else integer("--lines", lines, 1)
     if context_column:
         records = list(islice(files.File(file, reading).records(), limit))
         flags["contexts"] = tables.column(file, records, context_column)
-        texts = tables.column(file, records, reading.column or "text")
+        texts = tables.column(file, records, (*reading.columns, "text")[0])
     else:
         texts = list(islice(_texts(file, reading), limit))
     if not texts:

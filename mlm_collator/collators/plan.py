@@ -71,6 +71,8 @@ class Plan:
     def numbers(self, batch: Batch, sequences: Ragged, eligible: Array, step: Step) -> Array | None:
         """For each sequence, what tells it from others that have the same eligible tokens."""
         if not step.training:
+            if not step.reads_protected_text:
+                return None
             return self._digests_of_protected_text(batch, sequences, eligible)
         row_numbers = batch.get(EXAMPLE_NUMBER, step.examples)
         if row_numbers is None or len(sequences) == len(row_numbers):

@@ -15,6 +15,7 @@ from ..batches.arrow import list_array
 from ..batches.packing import Frame, pack_dataset
 from ..ragged import Array, Ragged
 from .cache import digest
+from .reading import VERSION
 from .tokenize import Encoder
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class Tokenized(NamedTuple):
     tokens: Array  # (texts,)
     unknown: Array  # (texts,) how many of those the tokenizer does not know
     cut_off: int  # the tokens that are in no row
+    text_sizes: Array  # (texts,) how many of the rows' tokens each has, the special ones included
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class RowFormat:
         length: int,
         respelled: dict[int, list[int]] | None = None,
         *,
-        version: int = 3,  # of checkpoints. 1 kept no line break, and 2 put no spaces in proteins.
+        version: int = VERSION,  # 1 kept no line break, and 2 put no spaces in proteins.
     ) -> None:
         self.tokenizer, self.kind, self.length = tokenizer, kind, length
         self._encode = Encoder(tokenizer, respelled, may_space=version > 2)
@@ -111,7 +113,19 @@ class RowFormat:
             from_left = self.tokenizer.truncation_side == "left"
             ids = ids[rows.ranges(texts.bounds[1:] - rows.sizes if from_left else texts.starts)]
         cut_off = int(sizes.sum()) - len(ids)
-        return Tokenized(self._framed(ids, rows), origins, sizes, unknown, cut_off)
+        kept = texts if self.kind == "blocks" else rows
+        text_sizes = self._framed_sizes(kept, origins)
+        return Tokenized(self._framed(ids, rows), origins, sizes, unknown, cut_off, text_sizes)
+
+    def _framed_sizes(self, texts: Ragged, origins: Array) -> Array:
+        """Count a row's opening tokens for its first text, and its closing ones for its last."""
+        opening, closing = map(len, self._frame)
+        if self.kind != "blocks":
+            return texts.sizes + opening + closing
+        row_ends = np.minimum(np.arange(1, len(origins) + 1) * self._room, texts.bounds[-1])
+        last_texts = texts.bounds.searchsorted(row_ends - 1, "right") - 1
+        opens, closes = (np.bincount(each, minlength=len(texts)) for each in (origins, last_texts))
+        return texts.sizes + opening * opens + closing * closes
 
     def _framed(self, ids: Array, rows: Ragged) -> pa.Table:
         opening, closing = self._frame

@@ -8,11 +8,13 @@ from contextlib import ExitStack, contextmanager
 from io import BufferedReader
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .reading import Input, Record
+from .reading import Input
+from .records import Record
 
 Needs = Callable[[Sequence[str]], list[str]]  # a table's columns -> those to read
 
@@ -34,13 +36,24 @@ def row_groups(file: Input) -> int:
 def arrow(file: Input, needs: Needs = list) -> Iterator[Record]:
     """Either form: the stream that `datasets` writes, or the file that Feather is."""
     with _opened(file, "Arrow") as source:
-        is_file = source.read(6) == b"ARROW1"
-        source.seek(0)
-        reader = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(source)
-        for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader:
+        batches = reader = _arrow_reader(source)
+        if isinstance(reader, pa.ipc.RecordBatchFileReader):
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        for batch in batches:
             wanted = batch.select(needs(batch.schema.names))
             for at in range(0, len(wanted), _BATCH):
                 yield from wanted.slice(at, _BATCH).to_pylist()
+
+
+def schema(file: Input, format: str) -> pa.Schema:
+    with _opened(file, format.capitalize()) as source:
+        return pq.read_schema(source) if format == "parquet" else _arrow_reader(source).schema
+
+
+def _arrow_reader(source: pa.NativeFile) -> Any:
+    is_file = source.read(6) == b"ARROW1"
+    source.seek(0)
+    return pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
 
 
 @contextmanager

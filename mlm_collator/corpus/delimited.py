@@ -6,11 +6,11 @@ import csv
 import re
 import warnings
 from collections.abc import Iterator
-from itertools import chain, islice
-from typing import Any
+from itertools import chain, count, islice
+from typing import Any, NamedTuple
 
-from .reading import MAX_LINE_LENGTH, SAMPLE, Input, Reading, Record
-from .text_column import has_column
+from .reading import MAX_LINE_LENGTH, SAMPLE, Input, Reading
+from .records import Record
 
 _USUAL_NAME = re.compile(
     r"sentence|content|body|review|comment|tweet|abstract|title|question|paragraph|document|"
@@ -20,50 +20,80 @@ _USUAL_NAME = re.compile(
 
 def records(file: Input, separators: str) -> Iterator[Record]:
     """The rows below the header. The usual one of the `separators` comes first."""
-    csv.field_size_limit(MAX_LINE_LENGTH)
     name, reading, lines = file.name, file.reading, file.lines()
     start = list(islice(lines, SAMPLE))
     above, separator = _header_line(name, start, reading.separator or separators, reading)
+    rows = _rows(file, chain(start[above:], lines), separator, first_number=above + 1)
+    if (first := next(rows, None)) is None:
+        return
+    if reading.has_header:
+        header, needed = first.cells, _cells_needed(name, first.cells, start[above + 1 :], reading)
+    else:
+        header, needed = [str(at + 1) for at in range(len(first.cells))], 0
+        rows = chain([first], rows)
+    spaced = [cell.startswith(" ") for cell in header]  # as in `id, text`
+    full_separator = f"{separator} " if any(spaced) else separator
+    names = _distinct(header) if reading.version >= 4 else header
+
+    may_join_rows = reading.trusts_quotes or reading.is_legacy
+    for number, cells, own_lines in rows:
+        if (
+            len(own_lines) > 1
+            and not may_join_rows
+            and _are_rows(own_lines, full_separator, header)
+        ):
+            _tell_of_joined_rows(name, number, len(own_lines), len(header))
+            may_join_rows = True
+        is_short = len(cells) < needed and any(map(str.isalpha, "".join(cells)))
+        if is_short or any(map(str.strip, cells[len(header) :])):
+            raise ValueError(
+                f"Line {number} of {name} has {len(cells)} cells and the header {len(header)}. "
+                f"Quote cells that hold {separator!r} or a line break, or pass --separator."
+            )
+        if any(spaced):
+            pairs = zip(cells, spaced, strict=False)
+            cells = [cell.removeprefix(" ") if has_space else cell for cell, has_space in pairs]
+        yield dict(zip(names, cells, strict=False))
+
+
+class _Row(NamedTuple):
+    number: int  # of its first line
+    cells: list[str]
+    lines: list[str]
+
+
+def _rows(file: Input, lines: Iterator[str], separator: str, first_number: int) -> Iterator[_Row]:
+    """Those that are not blank."""
+    csv.field_size_limit(MAX_LINE_LENGTH)
     taken: list[str] = []  # the lines of the row that is being read
 
     def noted() -> Iterator[str]:
-        for line in chain(start[above:], lines):
+        for line in lines:
             taken.append(line)
             yield line
 
-    quoting: Any = csv.QUOTE_MINIMAL if reading.quotes else csv.QUOTE_NONE
-    table = csv.reader(noted(), delimiter=separator, quoting=quoting, strict=True)
-    header: list[str] = []
-    is_told = reading.trusts_quotes or reading.is_legacy
+    quoting: Any = csv.QUOTE_MINIMAL if file.reading.quotes else csv.QUOTE_NONE
+    number = first_number
     try:
-        for row in table:
-            number = above + table.line_num - len(taken) + 1
-            if not any(map(str.strip, row)):
-                pass
-            elif not header:
-                header, spaced = row, [cell.startswith(" ") for cell in row]  # as in `id, text`
-                gap = " " * any(spaced)
-                needed = _cells_needed(name, header, start[above + 1 :], reading)
-            else:
-                if len(taken) > 1 and not is_told and _are_rows(taken, separator + gap, header):
-                    _tell_of_joined_rows(name, number, len(taken), len(header))
-                    is_told = True
-                is_short = len(row) < needed and any(map(str.isalpha, "".join(row)))
-                if is_short or any(map(str.strip, row[len(header) :])):
-                    raise ValueError(
-                        f"Line {number} of {name} has {len(row)} cells and the header "
-                        f"{len(header)}. Quote cells that hold {separator!r} or a line break, or "
-                        "pass --separator."
-                    )
-                if gap:
-                    row = [c.removeprefix(" " * s) for c, s in zip(row, spaced, strict=False)]
-                yield dict(zip(header, row, strict=False))
-            taken.clear()
+        for cells in csv.reader(noted(), delimiter=separator, quoting=quoting, strict=True):
+            if any(map(str.strip, cells)):
+                yield _Row(number, cells, taken)
+            number += len(taken)
+            taken = []
     except csv.Error as error:
         raise ValueError(
-            f"The quoting is broken near line {above + table.line_num} of {name} ({error}). If "
-            "quotation marks are part of the text, pass --no_quotes."
+            f"The quoting is broken near line {number + len(taken) - 1} of {file.name} ({error}). "
+            "If quotation marks are part of the text, pass --no_quotes."
         ) from None
+
+
+def _distinct(header: list[str]) -> list[str]:
+    """As pandas names them: the second `score` is `score.1`."""
+    names: list[str] = []
+    for cell in header:
+        candidates = chain([cell], (f"{cell}.{number}" for number in count(1)))
+        names.append(next(name for name in candidates if name not in names))
+    return names
 
 
 def cells_of(line: str, separator: str) -> list[str]:
@@ -75,11 +105,11 @@ def _header_line(name: str, start: list[str], separators: str, reading: Reading)
     filled = [(at, line) for at, line in enumerate(start) if line.strip(separators + ' "\n')]
     if filled and (hint := re.fullmatch(r'"?sep=(.)"?[,;\s]*', filled[0][1], re.I)):  # Excel's
         filled, separators = filled[1:], reading.separator or hint[1]
-    for index, (at, line) in enumerate(filled):
+    for index, (at, line) in enumerate(filled if reading.has_header else ()):
         for separator in separators:
-            if has_column(header := cells_of(line, separator), reading):
+            if reading.has_column(header := cells_of(line, separator)):
                 table = [cells_of(line, separator) for _, line in filled]
-                repeats = any(has_column(row, reading) for row in table[index + 1 :])
+                repeats = any(reading.has_column(row) for row in table[index + 1 :])
                 if not any(_may_be_header(row, header, repeats) for row in table[:index]):
                     return at, separator
     at, line = filled[0] if filled else (len(start), "")
@@ -101,7 +131,7 @@ def _may_be_header(row: list[str], later: list[str], repeats: bool) -> bool:
 
 def _cells_needed(name: str, header: list[str], below: list[str], reading: Reading) -> int:
     """Check the header, and say how many cells a row must have if no column was asked for."""
-    places = [at for at, cell in enumerate(header) if has_column([cell], reading)]
+    places = [at for at, cell in enumerate(header) if reading.has_column([cell])]
     if len({header[at] for at in places}) < len(places):
         raise ValueError(f"{name} has several columns named {header[places[0]]!r}. Rename one.")
     if reading.column or reading.is_legacy:

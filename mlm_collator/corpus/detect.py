@@ -9,16 +9,16 @@ from itertools import islice
 from . import sequences
 from .delimited import cells_of
 from .reading import SAMPLE, Input
-from .text_column import has_column
 
 _FEWEST = 3  # lines that must agree before they are taken for a table
 _BINARY_FORMATS = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_LOCUS = r"^LOCUS +\S+ +\d+ (bp|aa)"
 _OPENINGS = {
     "wikiextractor": r'<doc id=|\{"id": "\d+", ("revid": "\d*", )?"url": .*"title": ',
     "json": r'(\[\s*)?\{\s*"[^"\n]*"\s*:|\[\s*"[^"\n]*"\s*,\s*"',
     "fastq": r"@.*\n[A-Z.]+\n(?:[A-Z.]+\n)*\+",
     "fasta": r"(;.*\n)*(>.*\n(;.*\n)*([A-Z*.-]{5,}\n)+([A-Z*.-]+\n)?)+(>.*\n)?\Z",
-    "genbank": r"LOCUS +\S+ +\d+ (bp|aa)|ID {3}.*\d+ (BP|AA)\.\n",
+    "genbank": _LOCUS + r"|ID {3}.*\d+ (BP|AA)\.\n",
     "conll": r"-DOCSTART-|(#.*\n)*1(-\d+)?(\t.*){9}\n|# (sent_id|newdoc|global.col)|#begin doc",
 }
 _TAGGED = re.compile(r"\S+(\s+\S+){0,3}\s+(O|[BIESLU]-\S+)")
@@ -57,6 +57,8 @@ def format_of(file: Input, head: bytes) -> str:
     for name, pattern in _OPENINGS.items():
         if re.match(pattern, opening, re.I) and (name != "json" or _is_json(lines[0])):
             return name
+    if file.reading.version >= 4 and re.search(_LOCUS, opening, re.M):  # below a release's header
+        return "genbank"
     for pattern, kind in _UNREAD.items():
         if re.match(pattern, opening, re.I):
             raise _no_prose(file, f"is {kind}. Extract its texts first")
@@ -75,7 +77,7 @@ def _is_json(line: str) -> bool:
 def _table(file: Input, lines: list[str]) -> str | None:
     for name, separator in (("tsv", "\t"), ("csv", ","), ("csv", ";"), ("csv", "|")):
         header = cells_of(lines[0], separator) if lines and separator in lines[0] else []
-        if header and has_column(header, file.reading) and all(" " not in c for c in header):
+        if header and file.reading.has_column(header) and all(" " not in c for c in header):
             return name
     if len(lines) < _FEWEST:
         return None

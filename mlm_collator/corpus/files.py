@@ -21,10 +21,12 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from . import columnar, detect
+from .column_choice import choose
 from .formats import FORMATS, endings, plain_texts
 from .json_records import is_json_lines
-from .reading import MAX_LINE_LENGTH, SAMPLE, Reading, Record, tidy
-from .text_column import Column, choose
+from .reading import MAX_LINE_LENGTH, SAMPLE, Reading, tidy
+from .records import Record
+from .text_column import TextColumns
 
 _DOCUMENTS = (
     *(".md", ".markdown", ".rst", ".tex", ".adoc", ".py", ".c", ".h", ".cc", ".cpp", ".hpp", ".cs"),
@@ -173,10 +175,10 @@ class File:
         return FORMATS[self.format].read(self)
 
     @cached_property
-    def column(self) -> Column | None:
+    def column(self) -> TextColumns | None:
         """Where the records have their text or token ids. None if there are no records."""
         if not FORMATS[self.format].has_columns:
-            return Column()
+            return TextColumns()
         sample = list(islice(File(self.path, self.reading).records(), SAMPLE))
         return choose(str(self.path), sample, self.reading) if sample else None
 

@@ -1,7 +1,7 @@
 """The table of formats. A format's reader turns a file into records, which are plain dicts.
 
 To add a format, write its reader and give it a line in `FORMATS`. `detect.py` tells the format
-where the ending does not, and `text_column.py` takes the text from records that have columns.
+where the ending does not, and `column_choice.py` finds the text in records that have columns.
 """
 
 from __future__ import annotations
@@ -13,8 +13,9 @@ from itertools import groupby
 from typing import NamedTuple
 from xml.sax.saxutils import unescape
 
-from . import columnar, conll, delimited, json_records, sequences
-from .reading import Input, Reading, Record
+from . import columnar, conll, delimited, json_records, sequences, smiles
+from .reading import Input, Reading
+from .records import Record
 
 
 def plain_texts(lines: Iterable[str], reading: Reading) -> Iterable[str]:
@@ -76,7 +77,7 @@ FORMATS = {
     "fasta": Format(sequences.fasta, ".fasta .fa .faa .fna .ffn .fas", False, "character"),
     "fastq": Format(sequences.fastq, ".fastq .fq", False, "character"),
     "genbank": Format(sequences.genbank, ".gb .gbk .gbff .genbank .gpff .embl", False, "character"),
-    "smiles": Format(sequences.smiles, ".smi .smiles .ism", False, "smiles"),
+    "smiles": Format(smiles.records, ".smi .smiles .ism", False, "smiles"),
 }
 
 _ENDINGS = {ending: name for name, each in FORMATS.items() for ending in each.endings.split()}

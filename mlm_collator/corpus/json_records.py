@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from itertools import dropwhile
 from typing import Any
 
-from .reading import Input, Record
-from .text_column import has_column
+from .reading import Input
+from .records import Record
 
 _WHOLE = 2**18  # characters. A document's array or object that is larger is read piece by piece.
 _MEMBERS = 100  # of such an object, in a piece
@@ -94,7 +94,7 @@ class _Document:
     def _unwrapped(self, document: Record) -> list[Record]:
         """A record for each item, if the document is a wrapping around one list of objects."""
         lists = [k for k, v in document.items() if isinstance(v, list) and dict in map(type, v)]
-        if len(lists) != 1 or has_column(document.keys() - lists, self._reading):
+        if len(lists) != 1 or self._reading.has_column(document.keys() - lists):
             return [document]
         rest = {key: value for key, value in document.items() if key != lists[0]}
         return [rest, *({lists[0]: item} for item in document[lists[0]])]

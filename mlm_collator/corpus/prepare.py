@@ -18,19 +18,29 @@ import pyarrow as pa
 from tqdm.auto import tqdm
 
 from ..batches.packing import WINDOW
-from ..ragged import Array
+from ..ragged import Array, Ragged
 from ..vocabulary import Vocabulary
-from .cache import Cache
+from .cache import Cache, digest
 from .census import Census, Tally, check_unknown
 from .chunking import RowFormat, Tokenized
+from .overlap import HeldOutWindows, Sketch, row_sizes, running_ids
 from .reading import Reading
-from .selection import Corpus, RowSelection, concatenated, fair_shares, mixture, select, spread
+from .selection import (
+    Corpus,
+    RowSelection,
+    concatenated,
+    fair_shares,
+    mixture,
+    rows_to_score,
+    select,
+    spread,
+)
 from .sources import Source, Sources, Table
 from .split import NO_SPLIT, Split, first_rows, held_out_rows
 from .stream import Pool, RowStream
 from .workers import in_parallel
 
-_ROWS, _FILES, _CENSUS = "rows.arrow", "files.json", "census.npz"
+_ROWS, _FILES, _CENSUS, _OVERLAP = "rows.arrow", "files.json", "census.npz", "overlap.npz"
 _SIDES = "train.arrow", "held_out.arrow"
 _LONGEST_EPOCH = 2**20, 16  # of a mixture: in rows, or else as a multiple of the distinct rows
 
@@ -43,15 +53,22 @@ class SourceRows:
     dataset: datasets.Dataset
     key: object
     sizes: Array  # how many of the source's rows each of its files gave
+    text_sizes: Path | None = None  # a file of `Tokenized.text_sizes`, unless each row is a text
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def at(self, indices: Array, *how: object) -> SourceRows:
-        return replace(self, dataset=select(self.dataset, indices), key=(self.key, *how))
+        dataset = select(self.dataset, indices)
+        return replace(self, dataset=dataset, key=(self.key, *how), text_sizes=None)
 
     def tables(self) -> Iterator[pa.Table]:
         return map(pa.Table.combine_chunks, self.dataset.with_format("arrow").iter(WINDOW))
+
+    def all_text_sizes(self) -> Array:
+        if self.text_sizes is not None:
+            return np.fromfile(self.text_sizes, np.int64)
+        return row_sizes(self.tables())
 
 
 class Window(NamedTuple):
@@ -95,8 +112,11 @@ class Preparation:
             )
 
         train = self._finished(train, selection.max_train)
-        limit = selection.max_validation
-        validation = self._finished(given or held_out, limit, evenly=not given) if evaluates else []
+        scored = (given or held_out) if evaluates else []
+        left_out, trained = 0, None
+        if selection.checks_overlap and train:
+            scored, left_out, trained = self._new_to_the_model(scored, train, selection)
+        validation = self._finished(scored, selection.max_validation, evenly=not given)
 
         censuses = [self._census(rows) for rows in train]
         longest = max(each.longest for each in (*censuses, *map(self._census, validation)))
@@ -106,7 +126,38 @@ class Preparation:
         repeats = [size / max(each.rows, 1) for size, each in zip(sizes, censuses, strict=True)]
         counts = np.dot(repeats, [each.counts for each in censuses]) if train else None
         evaluated, by_source = concatenated([(rows.name, rows.dataset) for rows in validation])
-        return Corpus(mixed, evaluated, by_source, counts, longest, first, tally)
+        corpus = Corpus(mixed, evaluated, by_source, counts, longest, first, tally)
+        return corpus._replace(left_out=left_out, trained=trained)
+
+    def _new_to_the_model(
+        self, held_out: list[SourceRows], train: list[SourceRows], selection: RowSelection
+    ) -> tuple[list[SourceRows], int, Sketch]:
+        """The held-out rows to score, how many others there are, and a sketch of the training."""
+        weights = selection.weights or [1] * len(train)
+        train = [rows for rows, weight in zip(train, weights, strict=True) if weight]
+        key = [rows.key for rows in held_out], [rows.key for rows in train]
+        entry = self.cache.entry("overlap", key, partial(self._scan, held_out, train))
+        with np.load(entry / _OVERLAP) as saved:
+            is_new, unfound, lowest = saved.values()
+
+        is_scored = rows_to_score(is_new, unfound, selection)
+        by_source = Ragged.of_sizes(np.array([len(rows) for rows in held_out]), is_scored).rows()
+        kept = [
+            rows if own.all() else rows.at(np.flatnonzero(own), digest(own.tobytes()))
+            for rows, own in zip(held_out, by_source, strict=False)
+        ]
+        return kept, int(np.count_nonzero(~is_scored)), Sketch(lowest)
+
+    def _scan(self, held_out: list[SourceRows], train: list[SourceRows], folder: Path) -> None:
+        parts = [table for rows in held_out for table in rows.tables()]
+        text_sizes = [rows.all_text_sizes() for rows in held_out]
+        windows = HeldOutWindows(parts, self.vocabulary, text_sizes)
+        sketch = Sketch()
+        for rows in train:
+            self._census(rows)  # which refuses an id outside the vocabulary
+            for ids in running_ids(rows.tables(), self.vocabulary):
+                windows.scan(ids, sketch)
+        np.savez(folder / _OVERLAP, ~windows.is_mostly_found(), windows.unfound(), sketch.lowest)
 
     def _mixed(self, sources: list[SourceRows], selection: RowSelection) -> tuple[Any, list[float]]:
         """The training rows, and how many each source gives."""
@@ -152,8 +203,8 @@ class Preparation:
             findings.tallies[content].check(source.name)
             unknown = {p.name: (a, b) for p, a, b in zip(source.parts, *totals[2:], strict=True)}
             sides = [
-                SourceRows(source.name, _load(entry / name), (key, name), sizes)
-                for name, sizes in zip(_SIDES, totals[:2], strict=True)
+                SourceRows(source.name, _load(path), (key, path.name), sizes, _sizes_file(path))
+                for path, sizes in zip((entry / name for name in _SIDES), totals[:2], strict=True)
             ]
         findings.unknown[source.name] = unknown
         return [r if selection.by_file else replace(r, sizes=r.sizes.sum()[None]) for r in sides]
@@ -189,6 +240,7 @@ class Preparation:
         schema, work = self.layout.tokenize([]).rows.schema, partial(_tokenize_window, self.layout)
         with bar, ExitStack() as files:
             writers = [files.enter_context(pa.ipc.new_stream(folder / n, schema)) for n in _SIDES]
+            sizes = [files.enter_context(_sizes_file(folder / n).open("wb")) for n in _SIDES]
             windows = _windows(source, self.layout, split)
             for side, origins, size, own, done in in_parallel(work, windows, self.workers):
                 np.add.at(totals[side], origins[done.origins], 1)
@@ -196,6 +248,7 @@ class Preparation:
                 np.add.at(totals[3], origins, done.tokens)
                 tally = Tally.total([tally, own])
                 writers[side].write_table(done.rows)
+                sizes[side].write(done.text_sizes.astype(np.int64).data)
                 bar.update(size)  # past the total of a compressed file, it only counts
             bar.total = bar.n
         (folder / _FILES).write_text(json.dumps([totals.tolist(), tally]))
@@ -275,6 +328,10 @@ def _write(folder: Path, tables: Iterable[pa.Table]) -> None:
     with pa.ipc.new_stream(folder / _ROWS, first.schema) as writer:
         for table in chain([first], tables):
             writer.write_table(table)
+
+
+def _sizes_file(rows_file: Path) -> Path:
+    return rows_file.with_suffix(".text_sizes")
 
 
 def _load(path: Path) -> datasets.Dataset:

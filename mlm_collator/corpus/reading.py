@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, BinaryIO, Protocol
+from typing import BinaryIO, Protocol
+
+from .records import folded
 
 MAX_LINE_LENGTH = 2**27  # characters
 SAMPLE = 20  # lines or records from which to tell a file's layout
-
-Record = dict[str, Any]
+VERSION = 4  # of checkpoints. A run reads its corpus as the format that it began in did.
 
 
 @dataclass(frozen=True)
 class Reading:
     encoding: str = "utf-8"
-    column: str | None = None
+    column: str | Sequence[str] | None = None  # one name or several
     separator: str | None = None
     quotes: bool = True
     sample_by: str = "line"  # or "paragraph" or "document"
@@ -24,7 +25,8 @@ class Reading:
     overrides_endings: bool = True  # if not, `format` is only for endings that say nothing
     trusts_quotes: bool = False  # a quoted cell may hold lines that look like rows
     ids: bool = False  # rows of token ids are wanted, and not texts
-    version: int = 3  # the checkpoint format that the run began in
+    has_header: bool = True  # if not, a table's columns are called "1", "2" and so on
+    version: int = VERSION
 
     def __post_init__(self) -> None:
         try:
@@ -38,6 +40,20 @@ class Reading:
         if self.separator is not None and len(self.separator) != 1:
             raise ValueError(f"--separator must be one character or tab, got {self.separator!r}.")
 
+    @classmethod
+    def of_table(cls, encoding: str, separator: str | None, quotes: bool | None) -> Reading:
+        """`quotes` is None unless the user has said whether quotation marks quote cells."""
+        return cls(encoding, None, separator, quotes is not False, trusts_quotes=quotes is True)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.column,) if isinstance(self.column, str) else tuple(self.column or ())
+
+    def has_column(self, names: Iterable[str]) -> bool:
+        """Whether these names hold the first that was asked for, or else "text"."""
+        wanted = self.columns[0] if self.columns else "text"
+        return folded(wanted) in map(folded, names)
+
     @property
     def is_legacy(self) -> bool:
         """A run of format 1 or 2 keeps its rows, even of a file that it misread."""
@@ -46,13 +62,15 @@ class Reading:
     @property
     def description(self) -> str:
         """Part of the corpus digest that checkpoints store, so keep this text as it is."""
-        named = (
-            "" if self.is_legacy and not self.format else f", {self.format, self.overrides_endings}"
-        )
+        added = ""
+        if self.format or not self.is_legacy:
+            added += f", {self.format, self.overrides_endings}"
+        if self.version >= 4:
+            added += f", version={self.version}"
         return (
             f"Reading(encoding={self.encoding!r}, column={self.column!r}, "
             f"separator={self.separator!r}, quotes={self.quotes!r}, "
-            f"sample_by={self.sample_by!r}, indentation={self.version > 1}{named})"
+            f"sample_by={self.sample_by!r}, indentation={self.version > 1}{added})"
         )
 
 

@@ -10,8 +10,13 @@ import datasets
 import numpy as np
 
 from ..ragged import Array
+from ..stats import FEWEST_EXAMPLES
 from .census import Tally
+from .overlap import Sketch
 from .split import NO_SPLIT, Split, shares
+
+# A sketch tests too few windows to tell which rows a starting model has seen, so it is all or none.
+_MOST_TRAINED_BEFORE = 0.05
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,8 @@ class RowSelection:
     weights: Sequence[float] | None = None  # each training source's share of the rows
     max_train: int | None = None
     max_validation: int | None = None
+    checks_overlap: bool = True  # whether to leave out the scored rows that stand in training
+    trained_before: Sketch | None = None  # of a starting model of ours
     # For runs that began in an earlier format:
     first_rows: float = 0.0  # the percentage of each file's rows to hold out, in place of `split`
     by_file: bool = True  # if not, a source's rows are chosen as if it were one file
@@ -35,6 +42,8 @@ class Corpus(NamedTuple):
     first_rows: Mapping[str, list[int]]  # each source's, to show
     tally: Tally
     is_sampled: bool = False  # the tally is only of each source's first texts
+    left_out: int = 0  # the held-out rows that are not scored, as the model trains on their text
+    trained: Sketch | None = None
 
 
 def fair_shares(total: int, sizes: Sequence[int]) -> list[int]:
@@ -75,3 +84,11 @@ def concatenated(
     ends = np.cumsum([len(rows) for _, rows in filled]).tolist()
     spans = {n: range(end - len(rows), end) for (n, rows), end in zip(filled, ends, strict=True)}
     return datasets.concatenate_datasets([rows for _, rows in filled]), spans
+
+
+def rows_to_score(is_new: Array, unfound: Array, selection: RowSelection) -> Array:
+    """Whether to score each held-out row. `unfound` has the windows that training lacks."""
+    before = selection.trained_before
+    was_trained_on = before is not None and before.share_of(unfound) > _MOST_TRAINED_BEFORE
+    are_too_few = not is_new.all() and is_new.sum() < FEWEST_EXAMPLES
+    return np.zeros_like(is_new) if was_trained_on or are_too_few else is_new

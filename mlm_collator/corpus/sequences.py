@@ -1,16 +1,15 @@
-"""FASTA, FASTQ, GenBank and SMILES -> records with a `name`, and the sequence as `text`."""
+"""FASTA, FASTQ and GenBank -> records with a `name`, and the sequence as `text`."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, groupby, islice
+from itertools import groupby, islice
 
-from .reading import SAMPLE, Input, Record
+from .reading import Input
+from .records import Record
+from .smiles import has_only_smiles_symbols
 
-# An atom or any other symbol: the units of Schwaller et al. 2019, "Molecular Transformer".
-SMILES_UNIT = r"\[[^\]\s]{1,30}\]|Br|Cl|%\d\d|[\s\S]"
-_SMILES = re.compile(r"(?=.*[A-Za-z])(\[[^\]\s]+\]|Br|Cl|[BCNOSPFIbcnosp\d()=#$:/\\.+@*%>~-])+")
 _RESIDUES = re.compile(r"[A-Z*-]{10,}|[ACGTUNacgtun-]{10,}")
 _LONGEST = 60 * 2**14  # residues in a text, so that a chromosome need not fit in memory
 _LINES = 256  # that are joined at a time
@@ -18,7 +17,7 @@ _LINES = 256  # that are joined at a time
 
 def notation(texts: Sequence[str]) -> str | None:
     """The tokenizer type for these texts, if nearly all are molecules, or DNA or proteins."""
-    molecules = [text for text in texts if _SMILES.fullmatch(text)]
+    molecules = [text for text in texts if has_only_smiles_symbols(text)]
     has_carbon = sum(bool(re.search(r"C[C(\d=O]|c[c\d]", text)) for text in molecules)
     if len(molecules) > 0.9 * len(texts) and has_carbon > 0.3 * len(texts):
         return "smiles"
@@ -92,26 +91,3 @@ def genbank(file: Input) -> Iterator[Record]:
             yield from _stretches(name or "", residues(), file)
     if name is None and any(map(str.strip, file.lines())):
         raise ValueError(f"{file.name} has no GenBank record, which opens with LOCUS.")
-
-
-def smiles(file: Input) -> Iterator[Record]:
-    """A molecule a line, perhaps beside its name and below a header."""
-    rows = ((n, re.split(r'[\s,;"]+', line.strip('"'))) for n, line in _filled(file))
-    rows = (row for row in rows if any(row[1]) and not row[1][0].startswith("#"))
-    start = list(islice(rows, SAMPLE))
-    for at, (_, cells) in reversed(list(enumerate(start))):
-        if any("smiles" in c.lower() for c in cells) and not any(map(_SMILES.fullmatch, cells)):
-            del start[: at + 1]  # a header, and any title above it
-            break
-    misfits = [
-        [row for row in start if not _SMILES.fullmatch("".join(row[1][at : at + 1]))]
-        for at in range(4)
-    ]
-    if wrong := min(misfits, key=len):
-        raise ValueError(
-            f"Line {wrong[0][0]} of {file.name} holds no SMILES where the others do: "
-            f"{' '.join(wrong[0][1])!r:.60}. Expected a molecule and perhaps its name."
-        )
-    at = misfits.index(wrong)
-    for _, cells in chain(start, rows):
-        yield {"name": " ".join(cells[:at] + cells[at + 1 :]), "text": "".join(cells[at : at + 1])}

@@ -12,10 +12,13 @@ from typing import Any, NamedTuple, Protocol
 import datasets
 
 from . import builtin, files
+from .column_choice import choose
+from .copies import copy_key
 from .formats import FORMATS
-from .reading import SAMPLE, Reading, Record
+from .reading import SAMPLE, Reading
+from .records import Record
 from .sequences import notation
-from .text_column import Column, choose
+from .text_column import TextColumns
 
 _VALIDATION_SPLITS = ("validation", "valid", "dev")
 _PIECE_SIZES = 2**17, 2**24  # bytes
@@ -44,7 +47,7 @@ class Table:
 
     name: str
     dataset: datasets.Dataset
-    column: Column | None
+    column: TextColumns | None
     reading: Reading
     rows: range
     size: int
@@ -72,7 +75,7 @@ class Shard:
     name: str
     stream: datasets.IterableDataset
     index: int
-    column: Column | None
+    column: TextColumns | None
     reading: Reading
     size: int = _SHARD_SIZE
 
@@ -82,6 +85,28 @@ class Shard:
     def __iter__(self) -> Iterator[Any]:
         # In a loader's worker, plain iteration would share the shard out once more.
         return _read(self, self.stream.shard(self.stream.num_shards, self.index).iter(256))
+
+
+@dataclass(frozen=True)
+class Sifted:
+    """A part of text, less the copies of some texts."""
+
+    part: Part
+    unwanted: frozenset[int]  # by their `copy_key`
+
+    @property
+    def name(self) -> str:
+        return self.part.name
+
+    @property
+    def size(self) -> int:
+        return self.part.size
+
+    def split(self, size: int) -> list[Sifted]:
+        return [Sifted(piece, self.unwanted) for piece in self.part.split(size)]
+
+    def __iter__(self) -> Iterator[str]:
+        return (text for text in self.part if copy_key(text) not in self.unwanted)
 
 
 def _read(part: Table | Shard, batches: Iterable[dict[str, list[Any]]]) -> Iterator[Any]:
@@ -96,9 +121,12 @@ def _opening(dataset: datasets.Dataset) -> list[Record]:
     return list(dataset.data.table.slice(0, SAMPLE).to_pylist())
 
 
-def _column(name: str, names: list[str], start: list[Record], reading: Reading) -> Column | None:
+def _column(
+    name: str, names: list[str], start: list[Record], reading: Reading
+) -> TextColumns | None:
     """None if a dataset's rows are to be taken as they are, since they have `input_ids`."""
-    asks_for_other = reading.column in {*names} - {"input_ids"} and not reading.is_legacy
+    named = {*reading.columns} & {*names}
+    asks_for_other = bool(named - {"input_ids"}) and not reading.is_legacy
     if reading.ids and "input_ids" in names and not asks_for_other:
         return None
     return choose(name, start or [dict.fromkeys(names, "")], reading)
@@ -106,7 +134,7 @@ def _column(name: str, names: list[str], start: list[Record], reading: Reading) 
 
 def _holds_ids(name: str, names: list[str], start: list[Record], reading: Reading) -> bool:
     column = _column(name, names, start, replace(reading, ids=True))
-    return column is None or column.kind == "ids"
+    return column is None or column.holds_ids
 
 
 @dataclass(frozen=True)
@@ -135,11 +163,18 @@ class Source:
     @property
     def notations(self) -> set[str | None]:
         """The tokenizer types that its files or its first texts call for. None stands for prose."""
-        formats = [FORMATS[part.format] for part in self.parts if isinstance(part, files.File)]
+        parts = [part.part if isinstance(part, Sifted) else part for part in self.parts]
+        formats = [FORMATS[part.format] for part in parts if isinstance(part, files.File)]
         named = {each.tokenizer_type for each in formats}
         if any(named) or self.is_tokenized:
             return named
         return {notation([text[:1000] for text in islice(self, 100)])}
+
+    def without(self, unwanted: frozenset[int], identity: str) -> Source:
+        if self.is_tokenized:
+            return self
+        parts = tuple(Sifted(part, unwanted) for part in self.parts)
+        return replace(self, parts=parts, description=f"{self.description} without {identity}")
 
     def pieces(self) -> list[Part]:
         """The parts, cut small enough to shuffle and to share out, yet few enough to list."""
@@ -208,7 +243,7 @@ def _sources(paths: dict[str, Path], reading: Reading, ignore: files.Ignore = No
         if path in saved:
             return _holds_ids(str(path), saved[path].column_names, _opening(saved[path]), reading)
         column = files.File(path, reading).column
-        return column is None or column.kind == "ids"  # an empty file goes with any other
+        return column is None or column.holds_ids  # an empty file goes with any other
 
     reading = replace(reading, ids=all(map(holds_ids, everything)))
 

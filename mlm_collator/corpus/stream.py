@@ -12,26 +12,24 @@ import sys
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, replace
-from itertools import count, filterfalse, islice
+from itertools import count, islice
 from typing import Any
 
-import datasets
 import numpy as np
 import pyarrow as pa
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ..vocabulary import Vocabulary
-from .census import Census, Tally, check_unknown
 from .chunking import RowFormat
-from .selection import Corpus, RowSelection, concatenated
-from .sources import Part, Source, Sources
+from .overlap import HeldOutWindows, text_ids
+from .selection import RowSelection
+from .sources import Part, Source
 from .split import NO_SPLIT, Split, shares
 
 Row = dict[str, Any]
 
-SAMPLE_ROWS = 2000  # to evaluate on, and to count tokens in
 _WINDOW = 2**22  # characters
-_CHARACTERS_PER_TOKEN = 4
+CHARACTERS_PER_TOKEN = 4
 _IMBALANCE = 1.25  # the most that a reader may have to read, over the mean
 _DRAWS = 1024  # sources that are chosen together
 
@@ -52,6 +50,18 @@ class ReadPosition:
 
 
 @dataclass(frozen=True)
+class ScoredText:
+    """A stream cannot be searched ahead. So the rows to score stay new by being kept out of it."""
+
+    windows: HeldOutWindows
+    vocabulary: Vocabulary
+
+    def without_repeats(self, rows: pa.Table) -> pa.Table:
+        ids, _ = text_ids([rows], self.vocabulary)
+        return rows.filter(~self.windows.is_repeated_in(ids))
+
+
+@dataclass(frozen=True)
 class Pool:
     """Pieces that are shuffled together."""
 
@@ -63,6 +73,7 @@ class Pool:
     seed: int = 0
     window: int = _WINDOW
     limit: int | None = None  # the rows of a round, which are then the same in each
+    scored: ScoredText | None = None  # a row that repeats any of it is skipped
 
     def rows(self, place: ReadPosition, reader: int, readers: int) -> Iterator[Row]:
         """A reader's rows from `place` to the end of that round. `place` moves along with them."""
@@ -79,6 +90,19 @@ class Pool:
             window += items
             size += sum(map(_size, items))
         yield from self._shuffled(window, place, reader, quota)
+
+    def first_items(self, characters: int) -> list[Any]:
+        """Texts or tokenized rows of about so many characters, from pieces all over the pool."""
+        items: list[Any] = []
+        for _, _, own in self._records(ReadPosition(), 0, 1):
+            items += own
+            characters -= sum(map(_size, own))
+            if characters <= 0:
+                break
+        return items
+
+    def finished(self, rows: pa.Table) -> pa.Table:
+        return self.layout.pack(rows) if self.layout.kind == "packed" else rows
 
     def _records(
         self, start: ReadPosition, reader: int, readers: int
@@ -105,7 +129,11 @@ class Pool:
             return
         is_text = isinstance(window[0], str)
         table = self.layout.tokenize(window).rows if is_text else pa.Table.from_pylist(window)
-        rows = (self.layout.pack(table) if self.layout.kind == "packed" else table).to_pylist()
+        if self.scored is not None:
+            table = self.scored.without_repeats(table)
+        if not len(table):
+            return
+        rows = self.finished(table).to_pylist()
         rng = np.random.default_rng([self.seed, reader, place.round, place.piece, place.record])
         for at in rng.permutation(min(len(rows), quota - place.earlier))[place.row :]:
             place.row += 1
@@ -113,7 +141,7 @@ class Pool:
 
 
 def _size(item: str | Row) -> int:
-    return len(item) if isinstance(item, str) else _CHARACTERS_PER_TOKEN * len(item["input_ids"])
+    return len(item) if isinstance(item, str) else CHARACTERS_PER_TOKEN * len(item["input_ids"])
 
 
 def _shard_pieces(pieces: list[Part], readers: int) -> list[list[Part]] | None:
@@ -201,10 +229,17 @@ def _endless(pool: Pool, place: ReadPosition, reader: int, readers: int) -> Iter
 
 
 def training_stream(
-    sources: Sequence[Source], layout: RowFormat, selection: RowSelection, seed: int
+    sources: Sequence[Source],
+    layout: RowFormat,
+    selection: RowSelection,
+    seed: int,
+    scored: ScoredText | None = None,
 ) -> RowStream:
     weights, limit, split = selection.weights, selection.max_train, selection.split
-    pools = [Pool(s.name, s.pieces(), layout, split, False, seed, _WINDOW, limit) for s in sources]
+    pools = [
+        Pool(source.name, source.pieces(), layout, split, False, seed, _WINDOW, limit, scored)
+        for source in sources
+    ]
     if weights is None:
         pieces = [piece for pool in pools for piece in pool.pieces]
         return RowStream([replace(pools[0], pieces=pieces)], None)
@@ -212,67 +247,3 @@ def training_stream(
         limits = np.maximum(shares(limit, weights), 1).tolist()
         pools = [replace(pool, limit=own) for pool, own in zip(pools, limits, strict=True)]
     return RowStream(pools, weights)
-
-
-def survey(
-    sources: Sources,
-    layout: RowFormat,
-    vocabulary: Vocabulary,
-    selection: RowSelection,
-    *,
-    evaluates: bool,
-) -> Corpus:
-    """Estimate a stream's token counts and take its validation rows, from a sample."""
-
-    def samples(
-        part: list[Source], total: int, split: Split, *, held_out: bool = False
-    ) -> list[tuple[str, pa.Table]]:
-        counts = np.maximum(shares(total, [source.size for source in part]), min(total // 50, 20))
-        pools = [Pool(source.name, source.pieces(), layout, split, held_out) for source in part]
-        pairs = zip(pools, counts, strict=True)
-        return [(pool.name, _sample(pool, max(int(rows), 1))) for pool, rows in pairs]
-
-    train = samples(sources.train, SAMPLE_ROWS, selection.split)
-    validation, total = [], selection.max_validation or SAMPLE_ROWS
-    if evaluates and sources.validation:
-        validation = samples(sources.validation, total, NO_SPLIT)
-    elif evaluates and selection.split != NO_SPLIT:
-        validation = samples(sources.train, total, selection.split, held_out=True)
-
-    censuses = [(name, Census.of([rows], vocabulary)) for name, rows in (*train, *validation)]
-    unknown = {name: {name: each.unknown(vocabulary)} for name, each in reversed(censuses)}
-    check_unknown(unknown, strict=not selection.is_legacy)
-    weights = selection.weights or [source.size for source in sources.train]
-    means = [each.counts / max(each.rows, 1) for _, each in censuses[: len(train)]]
-    sampled = sum(len(rows) for _, rows in train)
-    counts = np.dot(weights, means) / sum(weights) * sampled if train else None
-    rows, by_source = concatenated([(n, datasets.Dataset(t)) for n, t in validation if len(t)])
-    longest = max(each.longest for _, each in censuses)
-    split = selection.split if train else NO_SPLIT
-    openings = {s.name: _opening(s, layout, split) for s in sources.train or sources.validation}
-    first_rows = {name: row for name, (row, _) in openings.items() if row}
-    tally = Tally.total(own for _, own in openings.values())
-    return Corpus(None, rows, by_source, counts, longest, first_rows, tally, is_sampled=True)
-
-
-def _opening(source: Source, layout: RowFormat, split: Split) -> tuple[list[int], Tally]:
-    """A source's first row, and a tally of its first texts."""
-    if source.is_tokenized:
-        return next((row["input_ids"] for row in source if not split.holds_out(row)), []), Tally()
-    pieces: list[str] = []
-    size = unread = 0
-    for text in source:
-        pieces += filterfalse(split.holds_out, layout.pieces(text)[:16])
-        size, unread = size + len(text), unread + layout.unread(text)
-        if size > _WINDOW // 16:
-            break
-    done = layout.tokenize(pieces)
-    tally = Tally.of(pieces, done, unread)
-    tally.check(source.name)
-    return (done.rows["input_ids"][0].as_py() if len(done.rows) else []), tally
-
-
-def _sample(pool: Pool, rows: int) -> pa.Table:
-    window = min(_WINDOW, rows * pool.layout.length * _CHARACTERS_PER_TOKEN)
-    sampled = islice(replace(pool, window=window).rows(ReadPosition(), 0, 1), rows)
-    return pa.Table.from_pylist(list(sampled))

@@ -45,6 +45,7 @@ def score_mutations(
     sequence: str,
     variants: str | Iterable[str] | None = None,
     *,
+    first_position: int = 1,
     max_length: int | None = None,
     batch_tokens: int = 4096,
     progress: bool = True,
@@ -58,8 +59,9 @@ def score_mutations(
         model: A masked language model of proteins, such as ESM, on any device.
         tokenizer: Its tokenizer, which has a token for each residue.
         sequence: The protein, in one-letter codes. Case and white space do not matter.
-        variants: Such as `"A46I"` or `"V5H:K33R"`, with positions that count from 1. `"WT"` is the
-            sequence itself. By default, every single substitution among the 20 amino acids.
+        variants: Such as `"A46I"` or `"V5H:K33R"`. `"WT"` is the sequence itself. By default,
+            every single substitution among the 20 amino acids.
+        first_position: The number that the variants give the sequence's first residue.
         max_length: The most tokens that the model sees at once. By default its limit. In a longer
             protein, a variant is scored in the middle of a window of this length.
         batch_tokens: The tokens in a batch, which bound the memory.
@@ -80,9 +82,10 @@ def score_mutations(
         raise ValueError(f"The sequence must be one protein's letters, got {sequence!r:.60}.")
     sequence, letters = "".join(sequence.split()).upper(), _letters(tokenizer)
     ids, frame = _encode(tokenizer, sequence, letters), Frame.of(tokenizer)
+    first = integer("first_position", first_position, 0)
     if variants is None:
         usual = [letter for letter in _AMINO_ACIDS if letter in letters]
-        places = enumerate(sequence, 1)
+        places = enumerate(sequence, first)
         variants = [f"{old}{at}{new}" for at, old in places for new in usual if new != old]
     variants = [variants] if isinstance(variants, str) else list(variants)
     room = min(frame.room(row_length(model, tokenizer, max_length)), len(ids))
@@ -90,7 +93,7 @@ def score_mutations(
 
     wanted: dict[View, list[tuple[int, int, int]]] = {}  # variant, position and new id
     for number, variant in enumerate(variants):
-        changes = _parse(variant, sequence, letters)
+        changes = _parse(variant, sequence, first, letters)
         for at, new in changes.items():
             view = _view(at, sorted(changes), room, len(ids))
             wanted.setdefault(view, []).append((number, at, new))
@@ -141,24 +144,28 @@ def _encode(
     return ids
 
 
-def _parse(variant: object, sequence: str, letters: dict[str, int]) -> dict[int, int]:
-    """The new id at each position of a variant, counted from 0."""
+def _parse(variant: object, sequence: str, first: int, letters: dict[str, int]) -> dict[int, int]:
+    """The new id at each of a variant's indices into the sequence."""
     text = variant.strip().upper() if isinstance(variant, str) else ""
+    advice = "If the first residue has another number, pass it as first_position"
     changes: dict[int, int] = {}
     for part in [] if text == "WT" else re.split(r"[\s:;,/+]+", text):
         if not (found := _SUBSTITUTION.fullmatch(part)):
             raise ValueError(f"Expected a variant such as A46I or V5H:K33R, got {variant!r:.60}.")
-        old, at, new = found[1], int(found[2]), found[3]
-        if not 1 <= at <= len(sequence):
-            fault = f"the sequence has the positions 1 to {len(sequence):,}"
-        elif sequence[at - 1] != old:
-            fault = f"position {at}, counted from 1, holds {sequence[at - 1]} and not {old}"
+        old, position, new = found[1], int(found[2]), found[3]
+        at = position - first
+        if not 0 <= at < len(sequence):
+            last = first + len(sequence) - 1
+            fault = f"the sequence has the positions {first} to {last:,}. {advice}"
+        elif sequence[at] != old:
+            held = f"holds {sequence[at]} and not {old}"
+            fault = f"position {position}, counted from {first}, {held}. {advice}"
         elif new not in letters:
             fault = f"the tokenizer has no residue {new}"
-        elif at - 1 in changes:
-            fault = f"it names position {at} twice"
+        elif at in changes:
+            fault = f"it names position {position} twice"
         else:
-            changes[at - 1] = letters[new]
+            changes[at] = letters[new]
             continue
         raise ValueError(f"The variant {variant} cannot be scored: {fault}.")
     return changes

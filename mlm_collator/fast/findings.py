@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from functools import wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 from ..columns import IGNORE_INDEX, LOSS_WEIGHTS, PACKED
+from ..guards import label_pad_of, repadded
 from . import changes
 from .batch_layout import BatchLayout, batch_to
 from .dry_run import Forward, Inputs, dry_run, without_dormant_weights
@@ -91,7 +93,8 @@ class Findings:
         like = self._sample_inputs(inputs)
         key = self._circumstances(like)
         if key not in self._results.savings:
-            savings = Verifier(self._model, self._forward, hooks, batch_to(like, self.device)).run()
+            forward = _padding_labels_like(like, self._forward)
+            savings = Verifier(self._model, forward, hooks, batch_to(like, self.device)).run()
             self.log_once(level if savings.lacks_a_large_one else logging.INFO, str(savings))
             self._results.savings[key] = savings
         return self._results.savings[key]
@@ -106,7 +109,8 @@ class Findings:
         # Every rank checks, whether or not its own rows are packed.
         if key not in self._results.dense_masks:
             with dry_run(self._model, self.device), without_dormant_weights(self._model):
-                dense = DenseMask.tried_on(self._model, self._run, batch_to(like, self.device))
+                forward = _padding_labels_like(like, self._run)
+                dense = DenseMask.tried_on(self._model, forward, batch_to(like, self.device))
             self._results.dense_masks[key] = dense
         dense = self._results.dense_masks[key]
         return dense.convert(self._model, inputs, layout) if layout.packed else inputs
@@ -150,7 +154,22 @@ class Findings:
         return (
             frozenset((name, value.ndim) for name, value in like.items() if hasattr(value, "ndim")),
             frozenset((name, value) for name, value in like.items() if isinstance(value, bool)),
+            label_pad_of(like.get("labels")),
             kind,
             weight.dtype,
             torch.get_autocast_dtype(kind) if casts else None,  # a GPU kernel's check depends on it
         )
+
+
+def _padding_labels_like(like: Inputs, forward: Forward) -> Forward:
+    """A sample's labels hold -100, where a loss of the user's may expect the pad id."""
+    if (pad := label_pad_of(like.get("labels"))) == IGNORE_INDEX:
+        return forward
+
+    @wraps(forward)
+    def with_pad_id(**inputs: Any) -> object:
+        if "labels" in inputs:
+            inputs["labels"] = repadded(inputs["labels"], pad)
+        return forward(**inputs)
+
+    return with_pad_id

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub.errors import RevisionNotFoundError
+from huggingface_hub.utils import build_hf_headers, get_session
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Repository:
             )
         api = huggingface_hub.HfApi(token=token)
         repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        if not create_pr:
+            _check_write_access(api, repo_id, token)
         parent = revision
         try:
             info = api.model_info(repo_id, revision=revision)
@@ -72,6 +75,20 @@ class Repository:
             commit_message=message,
             revision=self.revision,
             create_pr=self.create_pr,
+        )
+
+
+def _check_write_access(api: huggingface_hub.HfApi, repo_id: str, token: str | bool | None) -> None:
+    """`create_repo` hides the refusal for a repository that exists and can be read.
+
+    This is the request of `auth_check(write=True)`, which older releases lack.
+    """
+    url = f"{api.endpoint}/api/models/{repo_id}/auth-check/write"
+    response = get_session().get(url, headers=build_hf_headers(token=token))
+    if response.status_code in (401, 403):
+        raise ValueError(
+            f"Your Hub token cannot write to {repo_id}. Log in with one that can (hf auth login), "
+            "or push to a repository of your own."
         )
 
 

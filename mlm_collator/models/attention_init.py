@@ -30,7 +30,11 @@ def start_locally(model: Any, log_frequencies: Tensor) -> None:
 
 
 def start_at_frequencies(model: Any, log_frequencies: Tensor) -> None:
-    bias = getattr(model.get_output_embeddings(), "bias", None)
+    layer = model.get_output_embeddings()
+    bias = getattr(layer, "bias", None)
+    if bias is None:  # ESM's head has the bias, and not its output layer
+        heads = (each for each in model.modules() if layer in each.children())
+        bias = getattr(next(heads, None), "bias", None)
     if bias is not None:
         bias[: len(log_frequencies)] = log_frequencies
 

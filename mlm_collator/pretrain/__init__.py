@@ -8,9 +8,11 @@ from collections.abc import Sequence
 
 from ..cli.flags import one_line_errors, print_any_text
 from .signals import Terminated
+from .threads import spin_briefly
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    spin_briefly()
     print_any_text()
     try:
         from .run import run  # this takes seconds, in which Ctrl-C may come

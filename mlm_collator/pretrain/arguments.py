@@ -54,7 +54,7 @@ _INCIDENTAL = {
     *("output_dir", "resume_from_checkpoint", "overwrite_output_dir", "prepare_only", "token"),
     *("cache_dir", "overwrite_cache", "preprocessing_num_workers", "disable_tqdm", "log_level"),
     *("report_to", "run_name", "ddp_timeout", "save_total_limit", "local_rank", "push_to_hub"),
-    "task_file",
+    *("task_file", "task_options"),
 }
 _PATHS = {"train_file", "validation_file", "dataset_name"}
 _TRAINING_NAMES = {flag.name for flag in fields(TrainingArguments) if flag.init}
@@ -109,6 +109,8 @@ def parse(argv: Sequence[str]) -> Job:
     if arguments_file:
         argv = [*_flags_in(arguments_file), *argv[1:]]
     given = vars(parser.parse_args(argv))
+    if len(given.get("text_column", ())) == 1:  # checkpoints store a single name as text
+        (given["text_column"],) = given["text_column"]
 
     def of(kind: type) -> Any:
         return kind(**{flag.name: given[flag.name] for flag in fields(kind) if flag.name in given})

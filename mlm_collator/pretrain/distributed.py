@@ -11,19 +11,17 @@ import os
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
 from functools import cache
-from pathlib import Path
 from typing import Any, TypeVar
 
-import psutil
 import torch
 import torch.distributed as dist
 from accelerate import DistributedType
 from transformers import TrainingArguments
 
 from ..corpus.workers import cores
+from . import threads
 from .arguments import Job
 
 T = TypeVar("T")
@@ -95,35 +93,10 @@ def close() -> None:
         dist.destroy_process_group()
 
 
-_LAUNCHERS = {
-    "accelerate",
-    "accelerate-launch",
-    "accelerate.commands.launch",
-    "accelerate.commands.accelerate_cli",
-    "torchrun",
-    "torch.distributed.run",
-}
-
-
 def use_the_cores(args: TrainingArguments) -> None:
     """Share the machine's cores among its ranks, unless the user chose a number of threads."""
-    if args.device.type == "cpu" and not _threads_were_chosen():
+    if args.device.type == "cpu" and not threads.count_was_chosen():
         torch.set_num_threads(max(cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1))
-
-
-def _threads_were_chosen() -> bool:
-    """Whether the user set a thread count. Launchers set OMP_NUM_THREADS=1 by themselves."""
-    if "MKL_NUM_THREADS" in os.environ:
-        return True
-    if os.environ.get("OMP_NUM_THREADS") == "1":
-        with suppress(psutil.Error):
-            parent = psutil.Process(os.getppid())
-            words = parent.cmdline()
-            if _LAUNCHERS & {Path(word).name for word in words[:4]}:
-                flags = [word.replace("-", "_") for word in words]
-                by_flag = any(flag.startswith("__num_cpu_threads") for flag in flags)
-                return by_flag or "OMP_NUM_THREADS" in parent.environ()
-    return "OMP_NUM_THREADS" in os.environ
 
 
 def sharding(args: TrainingArguments) -> str | None:

@@ -50,8 +50,8 @@ class DataArguments:
     format: str | None = _flag(
         None, "The files' format, where their endings do not say it.", choices=[*FORMATS]
     )
-    text_column: str | None = _flag(
-        None, 'The column to read, such as article.body. Default: "text", a chat or the only one.'
+    text_column: list[str] | None = _flag(
+        None, 'The columns to read, such as article.body. Default: "text", a chat or the only one.'
     )
     encoding: str = _flag("utf-8", "The encoding of the files that are text.")
     separator: str | None = _flag(None, 'The character between cells, or "tab".')
@@ -186,10 +186,15 @@ class AdaptationArguments:
     task_file: list[str] | None = _flag(
         None, "A labelled task's training file, and its test file if any, to judge the run by."
     )
+    task_options: list[str] | None = _flag(
+        None, "Options of evaluate_task for it, such as label_column=3 text_column=a,b seeds=5."
+    )
 
     def __post_init__(self) -> None:
         if len(self.task_file or ()) > 2:
             raise ValueError("--task_file takes a training file, and at most a test file after it.")
+        if self.task_options and not self.task_file:
+            raise ValueError("--task_options has no task to apply to. Add --task_file.")
         for name in ("lora_rank", "early_stopping_patience"):
             if getattr(self, name) is not None:
                 integer(f"--{name}", getattr(self, name), 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -11,23 +12,24 @@ from typing import Any
 
 import numpy as np
 
-from ..evaluation.task import Task
+from ..corpus.split import HashSplit
 from ..training.trainer import MLMTrainer
 from . import callbacks, distributed
 from .arguments import Job, parse
 from .checkpoints import resume
 from .checkpoints.files import ADAPTER, CARD, PLOT
 from .checkpoints.manager import CheckpointManager, results_text, save_scores
-from .report import console, scores, task
+from .report import console, phases, scores, task
 from .report.model_card import Results, model_card
 from .report.samples import samples
 from .report.scores import RunScores
+from .report.task import JobTask
 from .settle import settle
 from .setup import lora, recipe
-from .setup.build import Setup, set_up
+from .setup.build import Setup, set_up, why_nothing_is_scored
 from .setup.data import Data
 from .setup.model import restore_dropout
-from .trainer import RunTrainer, unweighted
+from .trainer import RunTrainer, for_evaluation
 
 _ONLY_THE_LOSS = (
     "This is about the masked loss alone, which need not help a task. --task_file measures that."
@@ -41,15 +43,19 @@ def run(argv: Sequence[str]) -> None:
         if job.data.is_builtin:
             _say(job, "No file was given, so the text is the prose in Python's own documentation.")
         if job.prepare_only:
-            _say(job, f"Prepared {console.describe_data(set_up(job, None).corpus)}.")
+            _prepare_only(job)
         elif job.do_train:
             distributed.check_launch(job)
             recipe.check_scheduler(job.training)
-            labelled = task.read(job)  # now, so that a fault in its files costs no work
+            job_task = task.read(job)  # now, so that a fault in its files costs no work
             with CheckpointManager.claim(job) as manager:
-                _train(job, manager)
-                if labelled is not None:
-                    _judge(job, labelled, manager)
+                data = _find_start(job, job_task, manager)
+                if manager.is_finished:
+                    _say(job, f"This run is finished already. Its model is in {manager.path}.")
+                else:
+                    _train(data, manager)
+                if job_task is not None:
+                    _judge(job_task, data, manager)
                 manager.finish()
         else:
             distributed.check_launch(job)
@@ -57,16 +63,36 @@ def run(argv: Sequence[str]) -> None:
     distributed.close()
 
 
-def _train(job: Job, manager: CheckpointManager) -> None:
-    # Find where to start. A run reads its data as the format that it began in did.
+def _prepare_only(job: Job) -> None:
+    data, job_task = Data.load(job), task.read(job)
+    if job_task is not None:
+        data = data.without(job_task.test_keys, job_task.identity)
+    _say(job, f"Prepared {console.describe_data(set_up(job, None, data).corpus)}.")
+
+
+def _find_start(job: Job, job_task: JobTask | None, manager: CheckpointManager) -> Data:
+    """Have the manager find where to start, and return the data as that run reads it."""
     load_data = cache(partial(Data.load, job))
     manager.find_start(lambda each: resume.differences(each, load_data(each.data_version)))
-    checkpoint, data = manager.checkpoint, load_data(manager.record.data_version)
+    data = load_data(manager.record.data_version)
     manager.protect([*data.paths, *map(Path, job.adaptation.task_file or ())])
     manager.open_repository()
-    if manager.is_finished:
-        _say(job, f"This run is finished already. Its model is in {manager.path}.")
-        return
+
+    # A task's test texts are kept out only of a run that has kept them out from its first step.
+    is_new = not (manager.checkpoint or manager.is_finished)
+    if job_task is not None and (is_new or manager.record.task == job_task.identity):
+        return data.without(job_task.test_keys, job_task.identity)
+    if manager.checkpoint and manager.record.task:
+        warnings.warn(
+            "The run has kept the test texts of a --task_file out of training. Without that file, "
+            "it trains on them from here on.",
+            stacklevel=2,
+        )
+    return data
+
+
+def _train(data: Data, manager: CheckpointManager) -> None:
+    job, checkpoint = data.job, manager.checkpoint
     record, changed = resume.merge(manager.record, data)
     if checkpoint:
         data = resume.inherit(data, checkpoint, record)
@@ -76,19 +102,22 @@ def _train(job: Job, manager: CheckpointManager) -> None:
     # Build the tokenizer, the collator, the model and the rows.
     setup = set_up(job, checkpoint, data)
     record = record if checkpoint else recipe.chosen(record, job, setup.model)
-    manager.record = replace(record, held_out=data.split_identity)
+    history = data.history_after(setup.corpus)
+    hashed = history.split.percentage if isinstance(history.split, HashSplit) else None
+    manager.record = replace(
+        record, held_out=data.split_identity, hashed_percentage=hashed, task=data.left_out
+    )
     manager.reserve(_particular_names(setup))
     manager.carry(setup.carried)
     evaluates = job.do_eval and setup.corpus.validation is not None
     if job.do_eval and not evaluates:
-        why = (
-            "none of the run's held-out texts" if checkpoint else "too few distinct texts to split"
+        _say(
+            job, f"{why_nothing_is_scored(setup.corpus, checkpoint)} The run has no held-out score."
         )
-        _say(job, f"The corpus has {why}. The run trains on all of it, and has no held-out score.")
 
     # Settle the arguments, and train.
     settle(job, setup, manager, changed)
-    trainer = RunTrainer(manager, data, **_trainer_arguments(job, setup))
+    trainer = RunTrainer(manager, data, history, **_trainer_arguments(job, setup))
     trainer.add_callback(callbacks.AtTrainBegin(partial(_begin, job, setup, trainer)))
     if patience := job.adaptation.early_stopping_patience:
         trainer.add_callback(callbacks.EarlyStopping(patience))
@@ -112,12 +141,22 @@ def _begin(job: Job, setup: Setup, trainer: RunTrainer) -> None:
     manager = trainer.manager
     if manager.checkpoint:
         trainer.finish_resuming(manager.checkpoint, job.given)
+    _note_phase(job, trainer)
     _print_opening(job, setup, trainer)
     evaluates = job.do_eval and setup.corpus.validation is not None
-    if evaluates and job.model.model_name_or_path and not manager.checkpoint:
+    is_first_try = manager.record.before is None  # --auto_find_batch_size may begin several times
+    if evaluates and job.model.model_name_or_path and not manager.checkpoint and is_first_try:
         start = setup.start
         manager.record = replace(manager.record, before=scores.evaluate(trainer) | start.facts)
         trainer.before = start.per_byte if start.facts else trainer.measurement
+
+
+def _note_phase(job: Job, trainer: RunTrainer) -> None:
+    manager, phase = trainer.manager, phases.current(job, trainer)
+    earlier = manager.record.phases
+    if manager.checkpoint and not earlier:
+        earlier = phases.before_format_4(manager.checkpoint, phase)
+    manager.record = replace(manager.record, phases=phases.extended(earlier, phase))
 
 
 def _closing_scores(job: Job, setup: Setup, trainer: MLMTrainer) -> RunScores:
@@ -166,18 +205,19 @@ def _save_results(
     trainer.manager.save_model(trainer.write_model, add_results)
 
 
-def _judge(job: Job, labelled: Task, manager: CheckpointManager) -> None:
+def _judge(job_task: JobTask, data: Data, manager: CheckpointManager) -> None:
     """Fine-tune the saved model and its start on the task, on one rank."""
-    is_first = job.training.process_index == 0
-    (report,) = distributed.run_on(is_first, partial(task.judge, job, labelled, manager.path))
+    is_first = data.job.training.process_index == 0
+    (report,) = distributed.run_on(is_first, partial(task.judge_run, job_task, data, manager.path))
     manager.add_results(task.flat(report))
-    _say(job, f"\n{report}")
+    manager.end_card_with(task.CARD_HEADING, task.card_section(report))
+    _say(data.job, f"\n{report}")
 
 
 def _evaluate_only(job: Job) -> None:
     setup = set_up(job, None)
     trainer = MLMTrainer(
-        **_trainer_arguments(job, setup._replace(collator=unweighted(setup.collator)))
+        **_trainer_arguments(job, setup._replace(collator=for_evaluation(setup.collator)))
     )
     _print_opening(job, setup, trainer)
     with console.progress(trainer):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Container
 from functools import partial
@@ -15,14 +14,17 @@ from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from .. import compat
+from ..collators.randomness import Fixed
 from ..compat import overriding
 from ..evaluation.metrics import Measurement
 from ..training.trainer import MLMTrainer
 from . import distributed, signals
 from .callbacks import NonFiniteStreak, find_the_best, has_finite_outputs, is_finite
 from .checkpoints.files import ARGUMENTS
+from .checkpoints.held_out import History
 from .checkpoints.manager import CheckpointManager
-from .checkpoints.record import BEFORE, STATE
+from .checkpoints.record import BEFORE, FORMAT_VERSION, STATE
+from .checkpoints.version_3 import FixedWithoutPrompts
 from .setup import lora, recipe
 from .setup.data import Data
 from .setup.recipe import scheduler_settings
@@ -32,9 +34,11 @@ _PROBE = 64  # tokens on which a model is tried before it is saved
 IGNORES_FOUND_INF = ("mps",)  # its fused AdamW takes the step all the same, before torch 2.13
 
 
-def unweighted(collator: Any) -> Any:
-    """A copy that favours no token. Evaluation uses it, so that runs with other weights compare."""
-    twin = copy.copy(collator)
+def for_evaluation(collator: Any, version: int = FORMAT_VERSION) -> Any:
+    """A copy with fixed masks that favours no token, so that runs with other weights compare."""
+    twin = collator.fixed(collator.randomness.seed if type(collator.randomness) is Fixed else 0)
+    if version < 4:
+        twin.randomness = FixedWithoutPrompts(twin.randomness.seed)
     if twin.options.token_weights:
         twin.token_weights = None
     return twin
@@ -47,9 +51,11 @@ class RunTrainer(compat.OwnCheckpoints, MLMTrainer):
     optimizer: Any
     before: Measurement | None = None  # a pretrained model's evaluation before training
 
-    def __init__(self, manager: CheckpointManager, data: Data, **arguments: Any) -> None:
+    def __init__(
+        self, manager: CheckpointManager, data: Data, history: History, **arguments: Any
+    ) -> None:
         super().__init__(**arguments)
-        self.manager, self.data = manager, data
+        self.manager, self.data, self.history = manager, data, history
         if self.is_deepspeed_enabled:  # or stage 3 would save a model with no weights
             config = self.accelerator.state.deepspeed_plugin.deepspeed_config
             zero = config.get("zero_optimization", {})
@@ -87,7 +93,7 @@ class RunTrainer(compat.OwnCheckpoints, MLMTrainer):
         return _with_workers_that_outlast_sigterm(super().get_train_dataloader())
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
-        with overriding(self, data_collator=unweighted(self.data_collator)):
+        with overriding(self, data_collator=for_evaluation(self.data_collator, self.data.version)):
             return _with_workers_that_outlast_sigterm(super().get_eval_dataloader(eval_dataset))
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Tensor | None]:
@@ -121,7 +127,6 @@ class RunTrainer(compat.OwnCheckpoints, MLMTrainer):
     def _complete_checkpoint(self, folder: Path) -> None:
         if self.before is not None:
             self.before.save(folder / BEFORE)
-        self.data.save_split(folder)
         self.complete(folder)
 
     def write_model(self, folder: Path) -> None:
@@ -139,6 +144,7 @@ class RunTrainer(compat.OwnCheckpoints, MLMTrainer):
             self.model.config.save_pretrained(folder)
             self.processing_class.save_pretrained(folder)
         make_portable(folder)
+        self.history.save(folder)
         torch.save(self.args, folder / ARGUMENTS)
         self.state.save_to_json(folder / STATE)
 

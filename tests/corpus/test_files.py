@@ -204,7 +204,7 @@ def test_a_folder_is_read_in_order_and_says_what_it_skips(tmp_path):
         ("a.tsv", b'id\ttext\n1\t"cafe\n2\t12"', "line 2 .*--no_quotes", {"quotes": False}),
         ("a.jsonl", b'{"id": "cafe", "n": 1}', r"\['id', 'n'\]", {"column": "id"}),
         ("a.jsonl", b'{"a": {"b": "cafe", "c": "x"}}', r"\['a.b', 'a.c'\]", {"column": "a.b"}),
-        ("a.jsonl", b'{"text": "x"}\n{"body": "cafe"}', "Record 2 .*'body'", None),
+        ("a.jsonl", b'{"text": "x"}\n{"body": "cafe"}', r"'body' \(4\)", {"column": "body"}),
         ("a.jsonl", b"[1, 2]\n[3, 4]", "several arrays", None),
         ("a.txt", b"1\tcafe\n2\ttea\n3\tmilk", "is a table.*--format text", {"format": "text"}),
         ("a.dat", b"a,b\nx,cafe\ny,z", "--format csv", {"format": "csv", "column": "b"}),

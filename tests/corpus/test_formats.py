@@ -149,8 +149,9 @@ def test_real_text_stays_plain_wherever_it_starts(tmp_path, name):
 
 def test_records_keep_every_column_for_other_readers(tmp_path):
     (path := tmp_path / "a.conllu").write_text(SEA)
-    words = {"tokens": ["Voy", "a", "el", "mar"], "tags": ["VERB", "ADP", "DET", "NOUN"]}
-    assert list(File(path, Reading()).records()) == [{"text": "Voy al mar", **words}]
+    words = {"tokens": ["Voy", "a", "el", "mar"], "upos": ["VERB", "ADP", "DET", "NOUN"]}
+    (record,) = File(path, Reading()).records()
+    assert record.items() > {"text": "Voy al mar", **words}.items()
     (path := tmp_path / "a.csv").write_text("A title\nmutant;score\nA46I;0.5")
     assert list(File(path, Reading(column="mutant")).records()) == [
         {"mutant": "A46I", "score": "0.5"}

@@ -1,14 +1,10 @@
-"""`evaluate_task`: its files, its heads, its intervals, and what may not influence it."""
+"""`evaluate_task`: its heads, its report, and what may not influence it."""
 
-import csv
 import json
 from functools import partial
 from pathlib import Path
 
-import datasets
-import numpy as np
 import pytest
-import scipy.stats
 import torch
 from support import (
     HUB_NAMES,
@@ -22,11 +18,11 @@ from support import (
 )
 from transformers import AutoConfig, AutoModel, T5Config, T5ForConditionalGeneration
 
-from mlm_collator import evaluate_task, stats
-from mlm_collator.corpus.reading import Reading
-from mlm_collator.evaluation import fine_tune, task
-from mlm_collator.evaluation.task import Task
-from mlm_collator.evaluation.task_report import TaskDifference, TaskScore
+from mlm_collator import evaluate_task
+from mlm_collator.evaluation.tasks import evaluate
+from mlm_collator.evaluation.tasks.examples import Example
+from mlm_collator.evaluation.tasks.fine_tune import trainable_copy
+from mlm_collator.evaluation.tasks.rows import Row, encode
 
 TEXTS = list(dict.fromkeys(toy_text(600)))
 ROWS = [{"text": text, "label": "fox" if "fox" in text else "none"} for text in TEXTS]
@@ -47,8 +43,10 @@ def pair(family="bert", **settings):
     return tiny_model(family, **settings), toy_tokenizer()
 
 
-def read(*files, **options):
-    return Task.read(*[*files, None][:2], Reading(), **options)
+def blind_pair():
+    model, tokenizer = pair()
+    model.bert.embeddings.register_forward_hook(lambda _, __, states: states * 0)
+    return model, tokenizer
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "modernbert", "t5"])
@@ -77,8 +75,7 @@ def test_any_encoder_learns_an_easy_task_and_is_not_changed(family, rows):
 
 
 def test_a_folder_gives_what_its_model_does_and_a_worse_model_loses():
-    blind = pair()
-    blind[0].get_input_embeddings().weight.data.fill_(1e9)  # no step can tell its tokens apart
+    blind = blind_pair()
     for part in pair():
         part.save_pretrained("saved")
     report = quickly({"pair": pair(), "folder": "saved", "blind": blind}, jsonl(TAGGED), seeds=3)
@@ -89,51 +86,81 @@ def test_a_folder_gives_what_its_model_does_and_a_worse_model_loses():
 
 
 def test_a_sentence_longer_than_the_model_has_every_word_tagged():
-    model, tokenizer = pair(max_position_embeddings=8)
-    words = " ".join(TEXTS[:3]).split()
-    rows = fine_tune.encode([words], [range(len(words))], model.bert, tokenizer)
+    tokenizer, words = toy_tokenizer(), tuple(" ".join(TEXTS[:3]).split())
+    rows = encode([Example(words, words, has_tags=True)], tokenizer, 8)
     assert max(len(row.ids) for row in rows) == 8
-    assert [label for row in rows for label in row.labels] == list(range(len(words)))
-    firsts = [row.ids[start] for row in rows for start in row.starts]
+    firsts = [row.ids[start] for row in rows for start in row.word_starts]
     assert firsts == [tokenizer(word)["input_ids"][1] for word in words]
 
 
-def test_each_format_gives_the_same_task():
-    with open("a.CSV", "w", encoding="utf-8-sig", newline="") as file:
-        cells = [[row["label"], row["text"]] for row in ROWS]
-        csv.writer(file, delimiter=";").writerows(
-            [["Animals"], [], ["Label", "TEXT"], *cells, ["", ""]]
-        )
-    datasets.Dataset.from_list(ROWS).to_parquet("a.parquet")
-    datasets.Dataset.from_list(ROWS).save_to_disk("saved")
-    datasets.load_from_disk("saved").map(lambda _: {"label": "cached"})  # which leaves a file there
-    renamed = jsonl([{"text": row["text"], "animal": row["label"]} for row in ROWS], "b.jsonl")
-    expected = read(jsonl(ROWS))
-    assert read("a.CSV") == read("a.parquet") == read("saved") == expected
-    assert read(renamed, label_column="animal") == expected
-    lines = ["".join(map("{} {}\n".format, *row.values())) for row in TAGGED]
-    assert read(write_lines(Path("a.conll"), lines)) == read(jsonl(TAGGED))
+@pytest.mark.parametrize("family", ["bert", "roberta", "esm"])
+def test_an_encoder_with_only_the_tasks_embeddings_computes_the_same(family):
+    encoder, ids = tiny_model(family).base_model.eval(), torch.tensor([[2, 50, 1, 97, 3, 0]])
+    twin = trainable_copy(encoder, [Row(ids.numpy())])
+    assert len(twin.get_input_embeddings().weight) == 6
+    assert twin(ids)[0].equal(encoder(ids)[0])
 
 
-def test_the_held_out_part_is_stratified_and_shares_no_text_with_training():
-    made = read(jsonl(sorted(ROWS * 2, key=lambda row: row["label"])))
-    assert not {each.text for each in made.test} & {each.text for each in made.train}
-    for label in ("fox", "none"):
-        held = sum(each.labels == (label,) for each in made.test)
-        assert abs(held - sum(row["label"] == label for row in ROWS) / 5) < 1
+def test_only_the_second_text_of_a_pair_may_tell_the_label():
+    rows = [{"text": "the big bear", "text_pair": x["text"], "label": x["label"]} for x in ROWS]
+    report = quickly({"model": pair()}, jsonl(rows), steps=60)
+    assert (report.metric, report["model"].accuracy.value > 0.95) == ("accuracy", True)
+    assert str(report).startswith("The task: one of 2 classes for each pair of texts")
 
 
-def test_a_few_examples_of_each_label_are_the_first():
-    made = read(jsonl(ROWS[:100]), jsonl(ROWS[100:], "test.jsonl"), examples_per_label=3)
-    firsts = [[row["text"] for row in ROWS if row["label"] == x][:3] for x in ("fox", "none")]
-    assert {each.text for each in made.train} == {*firsts[0], *firsts[1]}
-    assert not set(made.validation) & {*made.train, *made.test}
+def test_numbers_are_judged_by_their_rank_correlation():
+    rows = [{"text": text, "label": 1e3 + len(text) / 4} for text in TEXTS]
+    report = quickly({"model": pair()}, jsonl(rows), steps=100)
+    assert (report.metric, report.baseline) == ("spearman", {"spearman": 0, "pearson": 0})
+    assert min(report["model"].spearman.value, report["model"].pearson.value) > 0.8
+
+
+def test_a_model_that_finds_no_entity_scores_0_and_the_results_can_be_kept():
+    def tags(words):
+        return ["B-FOX" if word.startswith("fox") else "O" for word in words]
+
+    rows = [row | {"tags": tags(row["tokens"])} for row in TAGGED]
+    report = quickly({"blind": blind_pair(), "model": pair()}, jsonl(rows))
+    assert (report["blind"].entity_f1.value, report["blind"].accuracy.value > 0.9) == (0, True)
+    assert "model is better than blind: its entity F1 is higher" in report.verdict
+    kept = json.loads(report.to_json())
+    assert kept["models"]["model"]["entity_f1"]["seeds"] == [1, 1]
+    assert kept["models"]["model"]["learning_rate"] == 1e-2
+    assert kept["commonest_label"]["accuracy"] == report["blind"].accuracy.value
+    assert (kept["metric"], kept["test_examples"]) == ("entity_f1", report.test_examples)
+
+
+def test_one_seed_gives_no_interval_and_no_verdict():
+    report = quickly({"a": pair(), "b": pair()}, jsonl(ROWS), seeds=1, steps=2)
+    assert "inf" not in str(report) + report.to_json().lower()
+    assert "without an interval" in report.verdict
+
+
+def test_weights_that_are_not_finite_are_refused():
+    model, tokenizer = pair()
+    model.bert.encoder.layer[1].output.dense.bias.data[0] = torch.nan
+    with pytest.raises(ValueError, match="broken has weights that are not finite"):
+        quickly({"broken": (model, tokenizer)}, jsonl(ROWS))
+
+
+def test_texts_that_differ_only_where_the_model_stops_reading_are_copies():
+    opening = "the red fox " * 200
+    train = [*ROWS, {"text": opening + "owl", "label": "fox"}]
+    test = [{"text": opening + "bear", "label": "fox"}, {"text": "a fox", "label": "fox"}]
+    with pytest.warns(UserWarning, match="1 of the 2 test texts have the token ids"):
+        quickly({"model": pair()}, jsonl(train), jsonl(test, "test.jsonl"), steps=1)
+
+
+def test_an_error_says_how_to_pass_its_remedy_in_python():
+    path = write_lines(Path("a.tsv"), ["label\ttext", 'a\t"So" it is'])
+    with pytest.raises(ValueError, match=r"--no_quotes.*quotes=False"):
+        quickly({"model": pair()}, path)
 
 
 def test_the_rate_is_chosen_on_the_training_file_alone(monkeypatch):
-    tested, predict = [], task.predict
+    tested, predict = [], evaluate.predict
     monkeypatch.setattr(
-        task, "predict", lambda m, rows: tested.append(len(rows)) or predict(m, rows)
+        evaluate, "predict", lambda m, rows: tested.append(len(rows)) or predict(m, rows)
     )
     swapped = [row | {"label": "none" if row["label"] == "fox" else "fox"} for row in ROWS[100:]]
     files = jsonl(ROWS[:100]), jsonl(swapped, "test.jsonl")
@@ -142,62 +169,17 @@ def test_the_rate_is_chosen_on_the_training_file_alone(monkeypatch):
     assert tested == [20, 20, len(swapped), len(swapped)]
 
 
-@pytest.mark.parametrize(
-    ("train", "test", "message"),
-    [
-        ([row | {"label": "a"} for row in ROWS], None, r"two labels or more.*\['a'\]"),
-        ([{"text": text, "id": 1} for text in TEXTS], None, r"\['text', 'id'\].*--label_column"),
-        ([*ROWS[:5], {"text": "a fox", "label": None}], None, "Example 6 .* lacks a label"),
-        ([{"tokens": ["a", "b"], "tags": ["A"]}], None, "as many tags"),
-        ([{"text": "a", "label": 0}, {"text": "b", "label": 1}], None, "too few examples"),
-        (ROWS, ROWS, "no text that the training file lacks"),
-        (ROWS, TAGGED, "has labels, and the other tags"),
-        (ROWS, [{"text": "new", "label": -1}], r"lacks: \['-1'\]. Spell the labels alike"),
-    ],
-)
-def test_a_task_that_cannot_be_judged_is_refused(train, test, message):
-    with pytest.raises(ValueError, match=message):
-        read(jsonl(train), test and jsonl(test, "test.jsonl"))
-
-
 def test_a_text_in_both_files_is_not_tested_and_an_unseen_label_is_an_error():
     copy = ROWS[0] | {"text": f" {TEXTS[0].upper()}"}
     files = (
         jsonl(ROWS[:100]),
         jsonl([copy, *ROWS[100:109], {"text": "hi", "label": "new"}], "t.jsonl"),
     )
-    with pytest.warns(UserWarning, match="1 of the 11 texts|lacks: .'new'") as warned:
+    with pytest.warns(UserWarning, match="1 of the 11 test texts|lacks: .'new'") as warned:
         report = quickly({"model": pair()}, *files)
     assert len(warned) == 2
     assert report.test_examples == 10
     assert report["model"].accuracy.value == pytest.approx(0.9)
-
-
-def test_accuracy_and_macro_f1_are_their_definitions():
-    labels, guesses = np.array([0, 0, 0, 0, 1, 1]), np.array([0, 0, 0, 1, 1, 2])
-    score = TaskScore(np.stack([guesses] * 2), labels, np.ones(6, int), 1.0)
-    assert score.accuracy.value == pytest.approx(4 / 6)
-    assert score.macro_f1.value == pytest.approx((6 / 7 + 2 / 4) / 2)
-
-
-@pytest.mark.parametrize(("by_seed", "by_example"), [(0.4, 0), (0, 2)])
-@pytest.mark.slow
-def test_equal_models_seldom_differ_whether_by_their_seeds_or_on_the_examples(by_seed, by_example):
-    rng, labels = np.random.default_rng(0), np.zeros(400, int)
-
-    def score():
-        skill = by_seed * rng.normal(size=(3, 1)) + by_example * rng.normal(size=400)
-        wrong = skill + 0.3 * rng.normal(size=(3, 400)) < -0.2
-        return TaskScore(wrong.astype(int), labels, labels + 1, 1.0)
-
-    assert sum(TaskDifference("ab", score(), score()).winner is None for _ in range(30)) >= 27
-
-
-def test_the_widening_for_few_values_is_students():
-    for count in (2, 3, 5, 30):
-        assert 1.96 * stats._student(count) == pytest.approx(
-            scipy.stats.t.ppf(0.975, count - 1), 0.02
-        )
 
 
 @pytest.mark.slow

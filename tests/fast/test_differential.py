@@ -80,8 +80,8 @@ def draw(seed):
     replaces_loss = adds_term or case.change is surgery.replace_the_loss_function
     if "Trainer" in loop and not replaces_loss and case.override != "the model's loss":
         case.smoothing = choose([0, 0, 0.1])
-    if OLD and "MLM" not in loop and (case.smoothing or case.override):
-        case.accumulation = 1  # it then averages each batch by itself
+    if "MLM" not in loop and (case.override or (OLD and case.smoothing)):
+        case.accumulation = 1  # it may then average each batch by itself
     return case
 
 
@@ -123,7 +123,8 @@ def own_step(model, batches):
     count, total = sum((unpacked(batch)["labels"] != -100).sum() for batch in batches), 0
     for batch in batches:
         batch = dict(batch) | ({"num_items_in_batch": count} if len(batches) > 1 else {})
-        if OLD and not hasattr(model, "accepts_loss_kwargs"):  # it takes no unknown argument
+        is_narrow = OLD or type(model).__name__ == "Own"  # it takes no unknown argument
+        if is_narrow and not hasattr(model, "accepts_loss_kwargs"):
             batch = {name: batch[name] for name in batch.keys() - {"packed", "loss_weights"}}
         loss = model(**batch).loss
         loss.backward()
@@ -185,7 +186,7 @@ def step(case, folder):
     if case.used_before and "MLMTrainer" in case.loop:
         trainer.evaluate(rows)
     elif case.used_before:
-        model(**toy_collator()(ROWS[:3]))
+        model(**toy_collator(label_pad="pad" if "pad labels" in case.batches else -100)(ROWS[:3]))
     if (other := case.change(model)) is not None:
         model, trainer = other, kind(other, args, collate, rows)
     if "own" not in case.loop:

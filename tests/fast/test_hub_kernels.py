@@ -8,7 +8,8 @@ from checks import ROWS, assert_same_step, padded, positions_computed, savings_o
 from support import ROOT, gradients, tiny_model, toy_collator, toy_trainer
 
 from mlm_collator import compare
-from mlm_collator.evaluation.fine_tune import trainable_copy
+from mlm_collator.evaluation.tasks.fine_tune import trainable_copy
+from mlm_collator.evaluation.tasks.rows import Row
 from mlm_collator.models.loading import load_encoder, load_masked_lm
 
 pytestmark = pytest.mark.skipif(
@@ -67,7 +68,7 @@ def test_a_model_that_we_load_never_fetches_a_kernel(tmp_path, load):
 def test_every_weight_learns_in_the_encoder_that_a_task_fine_tunes(tmp_path):
     model = tiny_model()
     use_local_kernel(model, tmp_path)
-    encoder = trainable_copy(model.eval().bert).train()
+    encoder = trainable_copy(model.eval().bert, [Row(padded()["input_ids"].numpy())]).train()
     learning = gradients(encoder, encoder(padded()["input_ids"])[0].square().sum())
     assert learning.keys() == dict(encoder.named_parameters()).keys()
     assert any(kernels_of(model))

@@ -136,7 +136,7 @@ def _columns(rng):
         "attention_mask": mostly(partial(np.ones, dtype=int), 0),
         "special_tokens_mask": mostly(partial(np.zeros, dtype=int), 1),
         "token_type_ids": lambda n: np.arange(n) * 2 // max(n, 1),
-        "labels": mostly(lambda n: np.full(n, 5), -100),
+        "labels": mostly(lambda n: np.full(n, MASK), -100),
         "position_ids": restarting,
         "scores": values.random,
         "mask_weights": mostly(lambda n: values.random(n) ** rng.choice([1, 30]), 0, 1e30),

@@ -85,7 +85,9 @@ def test_no_target_gives_a_finite_loss_and_no_update(tmp_path, family):
     trainer = toy_trainer(tmp_path, model, collator, max_steps=2, logging_nan_inf_filter=False)
     assert trainer.train().training_loss == 0
     assert weights(model).equal(weights(tiny_model(family)))
-    assert trainer.evaluate()["eval_loss"] == 0
+    with pytest.raises(ValueError, match="no target"):
+        trainer.evaluate()
+    assert "test_loss" not in trainer.predict(trainer.eval_dataset).metrics
 
 
 @pytest.mark.slow

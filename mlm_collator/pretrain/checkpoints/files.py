@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...hub import TOKENIZER_FILES
 from ..arguments import Job
-from .record import RECORD, STATE, Record, step_of
+from .record import HELD_OUT, RECORD, STATE, TRAINED, Record, step_of
 
 ADAPTER, CARD, PLOT, ARGUMENTS = "adapter", "README.md", "loss.png", "training_args.bin"
 RESULTS = tuple(f"{kind}_results.json" for kind in ("train", "eval", "all"))
@@ -35,7 +35,7 @@ MODEL_FILES = (
     *SENTENCE_FILES,
     *(f"[0-9]_{module}/*" for module in ("Pooling", "Dense", "LayerNorm", "Normalize")),
 )
-RUN_FILES = (*MODEL_FILES, *RESULTS, PLOT, ARGUMENTS, STATE, RECORD)
+RUN_FILES = (*MODEL_FILES, *RESULTS, PLOT, ARGUMENTS, STATE, RECORD, HELD_OUT, TRAINED)
 
 # Flags that may name a local file or folder. The corpus's are resolved elsewhere.
 PATH_FLAGS = (

@@ -304,6 +304,13 @@ class CheckpointManager:
         if self._writes:
             _add_results(self.path / files.ALL_RESULTS, results)
 
+    def end_card_with(self, heading: str, section: str) -> None:
+        """In place of any earlier section with that heading. A README of the user's stays."""
+        card = self.path / CARD
+        if self._writes and card.is_file() and files.is_generated_card(card.read_bytes()):
+            earlier = card.read_text(encoding="utf-8").partition(heading)[0]
+            card.write_text(earlier + section, encoding="utf-8")
+
     def _save_folder(self, name: str, write: Write, complete: Write) -> None:
         def commit(staged: Path) -> None:
             self._check_free([self.path / name])

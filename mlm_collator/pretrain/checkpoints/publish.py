@@ -19,11 +19,11 @@ from ...hub import Repository, files_in
 from ..arguments import Job
 from . import files
 from .files import ADAPTER, ARGUMENTS, CARD
-from .record import BEFORE, HELD_OUT, RECORD, STATE, Record
+from .record import BEFORE, HELD_OUT, RECORD, STATE, TRAINED, Record
 
 _LAST = "last-checkpoint"
-# Trainer's arguments are a pickle with paths in it, and the other two are made from held-out text.
-_PRIVATE = {ARGUMENTS, BEFORE, HELD_OUT, RECORD}
+# Trainer's arguments are a pickle with paths in it, and the arrays are made from the user's text.
+_PRIVATE = {ARGUMENTS, BEFORE, HELD_OUT, TRAINED, RECORD}
 _WITH_PATHS = ("config.json", "tokenizer_config.json", "adapter_config.json", STATE, *files.RESULTS)
 _PATH_KEY = re.compile(r".*(name_or_path|_file|best_model_checkpoint)")
 

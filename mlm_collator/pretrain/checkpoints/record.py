@@ -12,14 +12,16 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ...corpus.reading import VERSION
 from . import version_1, version_2
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = VERSION
 
 RECORD = "mlm_run.json"
 STATE = "trainer_state.json"
 BEFORE = "before.npz"  # a pretrained model's scores before training, example by example
 HELD_OUT = "held_out.npy"  # the keys of the texts that the run holds out
+TRAINED = "trained.npy"  # a sketch of the text that the model was trained on
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,9 @@ class Record:
     contents: dict[str, str] = field(default_factory=dict)  # a digest of each of its inputs
     settings: dict[str, Any] = field(default_factory=dict)  # in effect, inherited ones included
     held_out: str | None = None  # a digest of the split
+    hashed_percentage: float | None = None  # of a split by hash, which needs no file of keys
+    task: str | None = None  # a digest of the test texts that the run has kept out of training
+    phases: list[dict[str, Any]] = field(default_factory=list)  # see report/phases.py
     before: dict[str, float] | None = None  # a pretrained model's scores before training
     counts: bool = False  # the model started from counts
     muon: bool = False  # its optimizer is ours, and not the one that --optim names

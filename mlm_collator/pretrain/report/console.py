@@ -75,6 +75,8 @@ def describe_data(corpus: Corpus) -> str:
         parts.append("a stream of rows, whose tokens are not counted ahead")
     if corpus.validation is not None:
         parts.append(f"{len(corpus.validation):,} rows to evaluate on")
+    if corpus.left_out:
+        parts.append(f"{corpus.left_out:,} held-out row(s) left out, as they are not new")
     return "; ".join(parts)
 
 
@@ -83,7 +85,7 @@ def opening(model: PreTrainedModel, corpus: Corpus, trainer: Trainer) -> str:
     args, state = trainer.args, trainer.state
     lines = {"model": describe_model(model), "data": describe_data(corpus)}
     if state.max_steps:
-        rows = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        rows = trainer.get_total_train_batch_size(args)
         resumed = f", resuming after step {state.global_step:,}" if state.global_step else ""
         rate = f"learning rate {args.learning_rate:.3g}"
         lines["training"] = f"{state.max_steps:,} steps of {rows:,} rows, {rate}{resumed}"

@@ -21,7 +21,7 @@ from ..checkpoints.record import Record
 from ..flags import WEIGHT_FLAGS
 from ..setup import lora
 from ..setup.build import Setup
-from . import console
+from . import console, phases
 from .scores import RunScores
 from .usage import objective_and_call
 
@@ -113,10 +113,9 @@ def _recipe(job: Job, setup: Setup, results: Results) -> dict[str, Any]:
     return {
         "steps": state.global_step,
         "best step, which was kept": kept if args.load_best_model_at_end else None,
-        "rows a step": args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
+        **phases.described(record.phases, state.global_step),
         "start": "from the corpus's co-occurrence counts" if record.counts else None,
         "optimizer": "Muon, and AdamW for the rest" if record.muon else args.optim.value,
-        "learning_rate": f"{args.learning_rate:.3g}",
         "schedule": args.lr_scheduler_type.value,
         "warm-up steps": args.get_warmup_steps(state.max_steps),
         "weight_decay": results.weight_decay,

@@ -21,10 +21,11 @@ from ...evaluation.metrics import Measurement, sums_for
 from ...stats import Interval, table
 from ...training.trainer import MLMTrainer
 from ...vocabulary import spelled
+from ..checkpoints.record import FORMAT_VERSION
 from ..setup.adapt import NEW_HEAD, NEW_VOCABULARY
 from ..setup.build import Setup
 from ..setup.vocabulary import held_out_passages
-from ..trainer import RunTrainer, unweighted
+from ..trainer import RunTrainer, for_evaluation
 
 _LISTED = 20  # sources in the printed table
 _WORSE = (
@@ -116,7 +117,8 @@ def score(trainer: MLMTrainer, setup: Setup) -> RunScores:
     }
     scores = RunScores(evaluate(trainer), by_source=by_source)
     if setup.log_frequencies is not None and trainer.args.should_save:
-        collator = unweighted(setup.collator.fixed(getattr(setup.collator.randomness, "seed", 0)))
+        version = trainer.data.version if isinstance(trainer, RunTrainer) else FORMAT_VERSION
+        collator = for_evaluation(setup.collator, version)
         collator.label_pad = IGNORE_INDEX
         scores.baseline = frequency_baseline(setup.log_frequencies, rows, collator)
     if isinstance(trainer, RunTrainer):

@@ -1,34 +1,94 @@
-"""`--task_file`: judges the saved model against its start, by a labelled task."""
+"""`--task_file`: keeps a task's test texts out of training, and judges the saved model by them."""
 
 from __future__ import annotations
 
+import inspect
+import json
+from dataclasses import fields
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow as pa
 from transformers import set_seed
 
-from ...corpus.reading import Reading
-from ...evaluation.task import Task
-from ...evaluation.task_report import TaskReport
+from ...batches.arrow import list_array
+from ...corpus.cache import digest
+from ...corpus.copies import copy_key
+from ...corpus.overlap import HeldOutWindows
+from ...corpus.sources import sample
+from ...corpus.tokenize import Encoder
+from ...evaluation.tasks.evaluate import Tuning, explaining_flags, judge
+from ...evaluation.tasks.report import TaskReport
+from ...evaluation.tasks.task import Task
+from ...hub.card import code_block
 from ...models.loading import load_encoder, own_tokenizer, tokenizer_of
+from ...ragged import Ragged
+from ...vocabulary import Vocabulary
 from ..arguments import Job
+from ..setup.data import Data
 from .scores import margins
 
 BEFORE, AFTER = "the starting model", "the trained model"
+CARD_HEADING = "\n## Task\n"
+
+_READING_OPTIONS = list(inspect.signature(Task.read).parameters)[2:]
+_TUNING_OPTIONS = [option.name for option in fields(Tuning)]
+_LISTS = ("text_column", "learning_rates")
+_SEARCHED = 2**28  # characters of the corpus, in which the test texts are sought
+_SHORTEST_SOUGHT = 8  # tokens. A shorter text stands within others by chance.
 
 
-def read(job: Job) -> Task | None:
-    if not job.adaptation.task_file:
+class JobTask(NamedTuple):
+    task: Task
+    tuning: Tuning
+
+    @property
+    def test_keys(self) -> frozenset[int]:
+        return frozenset(key for example in self.task.test for key in example.key)
+
+    @property
+    def identity(self) -> str:
+        """Checkpoints store it."""
+        return digest(sorted(self.test_keys))
+
+
+def read(job: Job) -> JobTask | None:
+    if not (paths := job.adaptation.task_file):
         return None
-    train, test, *_ = *job.adaptation.task_file, None
-    return Task.read(str(train), test, Reading(job.data.encoding))
+    options = {"encoding": job.data.encoding, "progress": not job.training.disable_tqdm}
+    if paths[0] in job.data.train_names:  # one file is read in one way
+        options |= {name: job.given[name] for name in ("separator", "quotes") if name in job.given}
+    options |= dict(map(_parsed_option, job.adaptation.task_options or ()))
+    tuning = Tuning(**{name: options.pop(name) for name in _TUNING_OPTIONS if name in options})
+    with explaining_flags("For --task_file, write such a flag as --task_options quotes=false."):
+        return JobTask(Task.read(*paths, **options), tuning)
 
 
-def judge(job: Job, task: Task, folder: Path) -> TaskReport:
-    saved = str(folder)
-    trained = load_encoder(saved, **job.model.hub_arguments(saved)), tokenizer_of(saved)
-    models = {BEFORE: _start(job, *trained), AFTER: trained}
-    return task.evaluate(models, progress=not job.training.disable_tqdm)
+def _parsed_option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals or name not in (known := _READING_OPTIONS + _TUNING_OPTIONS):
+        raise ValueError(f"--task_options takes name=value for one of {known}, got {text!r}.")
+    if name in _LISTS:
+        return name, [_parsed_value(item) for item in value.strip("[]").split(",")]
+    return name, value if name in ("encoding", "separator") else _parsed_value(value)
+
+
+def _parsed_value(text: str) -> Any:
+    text = text.strip()
+    try:
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except ValueError:
+        return text
+
+
+def judge_run(given: JobTask, data: Data, folder: Path) -> TaskReport:
+    job, saved = data.job, str(folder)
+    encoder, tokenizer = load_encoder(saved, **job.model.hub_arguments(saved)), tokenizer_of(saved)
+    task = _without_pretrained_texts(given.task, data, tokenizer)
+    models = {BEFORE: _start(job, encoder, tokenizer), AFTER: (encoder, tokenizer)}
+    return judge(task, models, given.tuning)
 
 
 def _start(job: Job, trained: Any, tokenizer: Any) -> tuple[Any, Any]:
@@ -40,12 +100,44 @@ def _start(job: Job, trained: Any, tokenizer: Any) -> tuple[Any, Any]:
     return type(trained)(trained.config).to(trained.device), tokenizer
 
 
+def _without_pretrained_texts(task: Task, data: Data, tokenizer: Any) -> Task:
+    """A test text may stand within a longer one, or the run may have begun without the task."""
+    encode = Encoder(tokenizer)
+    ids, sizes = encode([" " + " ".join(example.whole_texts) for example in task.test])
+    rows = pa.table({"input_ids": list_array(ids, Ragged.of_sizes(sizes).bounds)})
+    windows = HeldOutWindows([rows], Vocabulary.from_tokenizer(tokenizer), [sizes])
+
+    test_keys = {key for example in task.test for key in example.key}
+    trained_keys: set[int] = set()
+    items: Any = data.passages.of(sample(data.sources.train, None, _SEARCHED))
+    while batch := list(islice(items, 1024)):
+        if data.is_tokenized:
+            windows.scan(np.concatenate([row["input_ids"] for row in batch]))
+        else:
+            windows.scan(encode([" " + text for text in batch])[0])
+            trained_keys |= test_keys.intersection(map(copy_key, batch))
+
+    is_within = windows.is_mostly_found() & (data.is_tokenized | (sizes >= _SHORTEST_SOUGHT))
+    fresh = [
+        example
+        for example, stands_within in zip(task.test, is_within, strict=True)
+        if not stands_within and trained_keys.isdisjoint(example.key)
+    ]
+    return task.tested_on(fresh, "stand in the corpus that the model was pretrained on")
+
+
 def flat(report: TaskReport) -> dict[str, float]:
     """For all_results.json."""
     found = {"before": report[BEFORE], "after": report[AFTER], "change": report.differences[AFTER]}
     intervals = {
         f"task_{name}_{metric}": getattr(scores, metric)
         for name, scores in found.items()
-        for metric in ("accuracy", "macro_f1")
+        for metric in report.baseline
     }
-    return {name: each.value for name, each in intervals.items()} | margins(**intervals)
+    values = {name: interval.value for name, interval in intervals.items()}
+    baseline = {f"task_baseline_{metric}": value for metric, value in report.baseline.items()}
+    return values | margins(**intervals) | baseline
+
+
+def card_section(report: TaskReport) -> str:
+    return f"{CARD_HEADING}\n{code_block(str(report))}\n"

@@ -105,6 +105,13 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
         )
     fixed_width = job.data.pad_to_max_length or job.training.torch_compile
     collator.max_length, collator.padding = length, "max_length" if fixed_width else "longest"
+    if job.do_train:
+        trained_length = min(length, corpus.longest) if data.is_tokenized else length
+        knows_longer = config is None and tokenizer.model_max_length > trained_length
+        if not knows_longer:
+            tokenizer.model_max_length = trained_length
+    if new_terms:
+        terms.check_use(tokenizer, len(original), new_terms, data.sources.train)
 
     if weighted_terms or job.adaptation.rare_token_power:
         _set_weights(job, collator, weighted_terms, corpus, resumed=checkpoint is not None)
@@ -185,9 +192,19 @@ def _check_evaluation(corpus: Corpus, job: Job) -> None:
     is_needed = not job.do_train or args.eval_on_start or args.eval_strategy != "no"
     if job.do_eval and is_needed and corpus.validation is None:
         raise ValueError(
-            "There is nothing to evaluate on: the corpus has too few distinct texts to hold some "
-            "out. Add text, or --validation_file."
+            f"There is nothing to evaluate on. {why_nothing_is_scored(corpus, None)} Add text, or "
+            "a --validation_file with other text."
         )
+
+
+def why_nothing_is_scored(corpus: Corpus, checkpoint: Path | None) -> str:
+    if corpus.left_out:
+        return (
+            "Too few held-out rows are new to the model: it trains, or was trained, on their text."
+        )
+    if checkpoint:
+        return "The corpus has none of the run's held-out texts."
+    return "The corpus has too few distinct texts to hold some out."
 
 
 def _saved_collator(job: Job, checkpoint: Path | None) -> Collator | None:

@@ -6,6 +6,7 @@ import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 
 from transformers import PreTrainedTokenizerBase
 
@@ -13,28 +14,32 @@ from ...corpus import sources, stream
 from ...corpus.cache import Cache, digest, glimpse
 from ...corpus.chunking import Passages, RowFormat
 from ...corpus.files import Ignore, ending_of
+from ...corpus.overlap import Sketch
 from ...corpus.prepare import Preparation
 from ...corpus.selection import Corpus, RowSelection
 from ...corpus.sources import Source, Sources
 from ...corpus.split import (
     NO_SPLIT,
     HashSplit,
-    KeySplit,
     Split,
     by_hash,
     by_stretches,
     by_validation,
 )
+from ...corpus.survey import survey
 from ...corpus.workers import cores
 from ...vocabulary import Vocabulary
 from .. import distributed
 from ..arguments import Job
 from ..checkpoints import files
-from ..checkpoints.record import FORMAT_VERSION, HELD_OUT
+from ..checkpoints.held_out import History
+from ..checkpoints.record import FORMAT_VERSION
 
 CORPUS, VALIDATION = "the corpus", "the validation data"
 
 _READ_AHEAD = 2**30  # bytes. A larger stream is known only by its files' sizes and openings.
+_SPLIT_SAMPLE = 2**22  # characters, in which an earlier run's split is tried on this corpus
+_LEAST_HELD_OUT = 0.1  # of the percentage. With less, the corpus gets a split of its own.
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class Data:
     cache: Cache
     version: int
     checkpoint: Path | None = None  # whose held-out texts stay held out, even if the corpus changed
+    left_out: str | None = None  # a digest of the texts that `without` took out of the sources
 
     @classmethod
     def load(cls, job: Job, version: int = FORMAT_VERSION) -> Data:
@@ -73,6 +79,17 @@ class Data:
         if len(set(distributed.gather(data.identity))) > 1:
             raise ValueError("The corpus differs between the machines. Copy it to each again.")
         return data
+
+    def without(self, unwanted: frozenset[int], identity: str) -> Data:
+        """Less the copies of some texts. The corpus keeps its identity."""
+        train = [source.without(unwanted, identity) for source in self.sources.train]
+        return replace(self, sources=self.sources._replace(train=train), left_out=identity)
+
+    @property
+    def training_text_key(self) -> object:
+        """All that decides the text which a new tokenizer learns from."""
+        weights = self.job.data.file_weights
+        return self.identities, self.left_out, self.split.identity, self.passages, weights
 
     @property
     def identity(self) -> str:
@@ -116,11 +133,24 @@ class Data:
             return by_validation(self.sources, self.passages, self.cache)
         if not percentage:
             return NO_SPLIT
+        earlier = self.history.split
+        if earlier is not None and (self.checkpoint or self._holds_out_some(earlier)):
+            return earlier
         if flags.streaming:
             return by_hash(train, self.passages, percentage)
-        if self.checkpoint and (self.checkpoint / HELD_OUT).exists():
-            return KeySplit.load(self.checkpoint / HELD_OUT)
         return by_stretches(train, self.passages, percentage, self.cache)
+
+    @cached_property
+    def history(self) -> History:
+        """That of the checkpoint, or of a starting model of ours."""
+        start = self.checkpoint or self.job.model.model_name_or_path
+        return History.read(Path(start)) if start else History()
+
+    def _holds_out_some(self, split: Split) -> bool:
+        """Whether an earlier run's split fits this corpus, which may be quite other text."""
+        items = self.passages.of(sources.sample(self.sources.train, None, _SPLIT_SAMPLE))
+        held_out = [split.holds_out(item) for item in items]
+        return _LEAST_HELD_OUT * self._percentage / 100 <= fmean(held_out) < 1
 
     @property
     def _percentage(self) -> float:
@@ -128,12 +158,19 @@ class Data:
 
     @property
     def split_identity(self) -> str:
-        return digest(self.split.identity, bool(self.sources.validation), self.job.data.sample_by)
+        flags = self.job.data
+        identity = self.split.identity, bool(self.sources.validation), flags.sample_by
+        if self.version >= 4 and not self.sources.validation:  # a stream scores other rows
+            return digest(identity, flags.streaming)
+        return digest(*identity)
 
-    def save_split(self, checkpoint: Path) -> None:
-        """Only stretches need saving: they would move if the corpus changed."""
-        if isinstance(self.split, KeySplit) and not self.sources.validation:
-            self.split.save(checkpoint / HELD_OUT)
+    def history_after(self, corpus: Corpus) -> History:
+        """What the run's saves store."""
+        trained = Sketch()
+        for sketch in filter(None, [self.history.trained, corpus.trained]):
+            trained.add(sketch.lowest)
+        has_own_split = not self.sources.validation and self.split != NO_SPLIT
+        return History(self.split if has_own_split else None, trained)
 
     @property
     def is_tokenized(self) -> bool:
@@ -164,21 +201,21 @@ class Data:
             flags.file_weights,
             flags.max_train_samples,
             flags.max_eval_samples,
+            checks_overlap=self.version >= 4 and not flags.evaluates_on_training_text,
+            trained_before=self.history.trained if self.job.do_train else None,
             first_rows=self._percentage if self.version < 3 else 0,
             by_file=self.version > 1,
             is_legacy=self.version < 3,
         )
         seed = args.seed if args.data_seed is None else args.data_seed
         if flags.streaming:
-            (corpus,) = distributed.run_on(
+            ((corpus, scored),) = distributed.run_on(
                 args.process_index == 0,
-                lambda: stream.survey(
-                    self.sources, layout, vocabulary, selection, evaluates=evaluates
-                ),
+                lambda: survey(self.sources, layout, vocabulary, selection, evaluates=evaluates),
             )
             if not self.sources.train:
                 return corpus
-            train = stream.training_stream(self.sources.train, layout, selection, seed)
+            train = stream.training_stream(self.sources.train, layout, selection, seed, scored)
             return corpus._replace(train=train)
 
         workers = flags.preprocessing_num_workers or cores()

@@ -5,9 +5,11 @@ from __future__ import annotations
 import copy
 import json
 import math
+import re
 import unicodedata
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +18,16 @@ from tokenizers.models import Unigram
 from transformers import PreTrainedTokenizerBase
 
 from ...collators.weights import Key
+from ...corpus.sources import Source, sample
 from ...models.loading import pieces_of
 from ...ragged import Array
 from ...vocabulary import Snapshot, tokens_by_id
 from ...vocabulary.words import has_letters_at_both_ends
+
+# To check that added terms are used:
+_SAMPLE_SIZE = 2**22  # characters of the corpus
+_PLACES = 20  # of each term
+_CONTEXT = 12  # characters on each side
 
 
 def read_terms(path: str | None, weight: float = 1.0) -> dict[str, float]:
@@ -105,12 +113,50 @@ def _add_pieces(tokenizer: PreTrainedTokenizerBase, terms: list[str]) -> list[st
     vocabulary += [(token, 0.0) for token in tokens_by_id(tokenizer)[len(vocabulary) :]]
     for term in (term for term in terms if len(term.split()) == 1):
         text = (normalizer.normalize_str(term) if normalizer else term).strip("▁ ")
-        piece = text if not text or unicodedata.east_asian_width(text[0]) == "W" else f"▁{text}"
-        if piece and piece not in scores:
+        pieces = [f"▁{text}"] if text else []
+        if text and unicodedata.east_asian_width(text[0]) == "W":  # it needs no space before it
+            pieces.append(text)
+        for piece in (piece for piece in pieces if piece not in scores):
             scores[piece] = 1 + sum(scores.get(t.value, 0) for t in backend.model.tokenize(piece))
             vocabulary.append((piece, scores[piece]))
     backend.model = Unigram(vocabulary, model["unk_id"], model.get("byte_fallback", False))
     return [term for term in terms if len(term.split()) > 1]
+
+
+def check_use(
+    tokenizer: PreTrainedTokenizerBase,
+    first_new_id: int,
+    terms: Iterable[str],
+    sources: list[Source],
+) -> None:
+    """Tokenize some places at which the corpus has each added term, and tell of any miss."""
+    text = "\n".join(sample(sources, None, _SAMPLE_SIZE))
+    missed: dict[str, str] = {}  # a place for each term
+    for term in terms:
+        alone = (pieces_of(term, tokenizer, spaced=spaced) for spaced in (True, False))
+        own_ids = {index for ids in alone for index in ids if index >= first_new_id}
+        if not own_ids:  # it was one token already, or it stays in pieces
+            continue
+        for place in islice(_places(term, text), _PLACES):
+            if own_ids.isdisjoint(pieces_of(place, tokenizer)):
+                missed.setdefault(term, place)
+    if missed:
+        term, place = next(iter(missed.items()))
+        warnings.warn(
+            f"{len(missed):,} added term(s) do not get their token wherever they stand. The "
+            f"tokenizer still splits {term!r:.40} in {place!r:.80}.",
+            stacklevel=2,
+        )
+
+
+def _places(term: str, text: str) -> Iterator[str]:
+    """The term with its neighbours, wherever it is not just a part of a longer word."""
+    for found in re.finditer(re.escape(term), text):
+        before = text[max(found.start() - _CONTEXT, 0) : found.start()].rpartition("\n")[2]
+        after = text[found.end() : found.end() + _CONTEXT].partition("\n")[0]
+        is_joined = re.match(r"\w", before[-1:]) or re.match(r"\w", after)
+        if not (is_joined and _stands_apart(term)):
+            yield before + term + after
 
 
 def token_weights(

@@ -55,7 +55,7 @@ def new_tokenizer(data: Data, max_length: int) -> PreTrainedTokenizerBase:
 
     def trained() -> str:
         settings = job.model.tokenizer_type, size, lowercase
-        key = data.identities, split.identity, passages, weights, settings, SAMPLE_SIZE
+        key = data.training_text_key, settings, SAMPLE_SIZE
         entry = data.cache.entry("tokenizer", key, build)
         return (entry / "tokenizer.json").read_text(encoding="utf-8")
 

@@ -21,7 +21,7 @@ from tokenizers import (
 from tokenizers.processors import TemplateProcessing
 
 from ...corpus import scripts
-from ...corpus.sequences import SMILES_UNIT
+from ...corpus.smiles import SMILES_UNIT
 from ..flags import LEARNED_TYPES
 
 SPECIAL = {

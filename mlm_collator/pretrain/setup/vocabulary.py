@@ -43,8 +43,7 @@ def learned_like(old: PreTrainedTokenizerBase, data: Data) -> PreTrainedTokenize
             copied.unlink()
 
     def trained() -> PreTrainedTokenizerBase:
-        corpus = data.identities, split.identity, data.passages, weights, SAMPLE_SIZE
-        key = corpus, size, type(old).__name__, Encoder(old).identity
+        key = data.training_text_key, SAMPLE_SIZE, size, type(old).__name__, Encoder(old).identity
         entry = data.cache.entry("tokenizer", key, build)
         return AutoTokenizer.from_pretrained(entry, trust_remote_code=job.model.trust_remote_code)
 

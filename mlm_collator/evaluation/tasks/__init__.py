@@ -1,0 +1,1 @@
+"""Judging models by a labelled task. Start reading at `evaluate.py`."""
