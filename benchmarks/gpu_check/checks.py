@@ -18,7 +18,7 @@ import torch
 from transformers import AutoConfig, AutoModelForMaskedLM, PreTrainedModel, TrainerCallback
 
 from mlm_collator import MLMCollator, fast_model, pack_dataset
-from mlm_collator.fast import cross_entropy, forward, unpadding
+from mlm_collator.fast import call, cross_entropy, unpadding
 from mlm_collator.fast.attention import AttentionOptions, FlashAttention, PaddedAttention
 from mlm_collator.fast.outputs import relative_error
 from mlm_collator.fast.verify_attention import LayerCall, check_kernel
@@ -94,13 +94,13 @@ def _agreement(
     exact, rounded = (_step(plain, padded, device, each) for each in ("float32", dtype))
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(forward, "_LEAST_WORK", 0))
+        stack.enter_context(patch.object(call, "LEAST_WORK", 0))
         stack.enter_context(patch.object(unpadding, "GroupedAttention", PaddedAttention))
         if kernel is PaddedAttention:
             stack.enter_context(patch.object(FlashAttention, "devices", ()))
-        for module in (forward, cross_entropy) if chunked else ():
+        for module in (call, cross_entropy) if chunked else ():
             stack.enter_context(patch.object(module, "chunk_rows", lambda *_: 64))
-        made = stack.enter_context(patch.object(forward, "UnpaddedRow", wraps=forward.UnpaddedRow))
+        made = stack.enter_context(patch.object(call, "UnpaddedRow", wraps=call.UnpaddedRow))
         fast: Any = fast_model(copy.deepcopy(plain))
         backend = "inductor" if device == "cuda" else "aot_eager"
         found = _step(

@@ -17,6 +17,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from .. import __version__
 from ..checks import integer
 from ..corpus import files
 from ..corpus.formats import FORMATS, Reading
@@ -30,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print_any_text()
     words = list(sys.argv[1:] if argv is None else argv)
     parser, commands = _parser()
-    if words and words[0] not in (*commands, "-h", "--help"):
+    if words and words[0] not in (*commands, "-h", "--help", "--version"):
         words.insert(0, "audit")
     flags = vars(parser.parse_args(words))
     with one_line_errors():
@@ -43,6 +44,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     """The command's parser, and each subcommand's by its name."""
     parser = argparse.ArgumentParser(prog="mlm-collator", epilog="The default is audit.")
+    parser.add_argument("--version", action="version", version=f"mlm_collator {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, run: Callable[..., None]) -> argparse.ArgumentParser:
@@ -130,7 +132,9 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     unmask.add_argument("--temperature", type=float, default=0, help="0 takes the likeliest token.")
     unmask.add_argument("--seed", type=int, default=0, help="The seed of the draws.")
     unmask.add_argument("--order", choices=["confidence", "random"], default="confidence")
-    unmask.add_argument("--max_new_tokens", type=int, default=32, help="The room after a prompt.")
+    unmask.add_argument(
+        "--max_new_tokens", type=int, help="The room after a prompt. Default: up to 32."
+    )
     unmask.add_argument(
         "--pair", action="store_true", help="Answer each prompt as the second text of a pair."
     )

@@ -18,22 +18,24 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .. import compat
+from ..columns import IGNORE_INDEX
 from . import attention_dispatch
 from .batch_layout import BatchLayout, bucket, from_host
 from .dry_run import Forward, Inputs
 from .unpadding import UnpaddedRow
 
 Hook = Callable[..., Any]
-_ROUTE, _PARAMETERS = "_fast_route", "_fast_parameters"  # attributes of the hooked modules
+_PLAN, _PARAMETERS = "_fast_plan", "_fast_parameters"  # attributes of the hooked modules
 
 
 @dataclass
-class Route:
-    """The savings that one call takes."""
+class HookPlan:
+    """What the hooks do in one call."""
 
     row: UnpaddedRow | None = None  # the encoder works on this
     kept: Tensor | None = None  # the head gets only these of the encoder's flat outputs
-    narrows: bool = False  # and so does what follows the last layer's attention
+    pools: bool = False  # the encoder pools its padded outputs first, and `kept` counts in those
+    narrows: bool = False  # what follows the last layer's attention gets only the `kept` too
     last_attention: nn.Module | None = None
     stops_early: bool = False  # the output layer gets nothing, and so returns just its bias
     # What the output layer would have had, and the dtype in which it computes:
@@ -49,12 +51,25 @@ class Route:
         device: torch.device,
         *,
         bucketed: bool = False,
-    ) -> Route:
+    ) -> HookPlan:
         """The head gets the targets in order, and then spare positions: it needs at least one."""
         kept = layout.scored(shift) - shift
         kept = kept if row is None else row.host_places[kept]
         slots = max(bucket(len(kept)) if bucketed else len(kept), 1)
         return cls(row, from_host(np.pad(kept, (0, slots - len(kept))), device))
+
+    @classmethod
+    def to_targets_after_pooler(
+        cls, layout: BatchLayout, row: UnpaddedRow | None, device: torch.device, *, bucketed: bool
+    ) -> HookPlan:
+        """For a model whose second head reads the pooler."""
+        return cls(row, cls.to_targets(layout, None, 0, device, bucketed=bucketed).kept, pools=True)
+
+    def labels_at_targets(self, labels: Tensor, targets: int) -> Tensor:
+        """(1, kept): the labels that go with the logits of such a model."""
+        kept = labels.flatten()[self.kept]
+        kept[targets:] = IGNORE_INDEX
+        return kept[None]
 
 
 class SavingHooks:
@@ -95,7 +110,7 @@ class SavingHooks:
         self, module: nn.Module, before: Hook | None, after: Hook, *, with_kwargs: bool = True
     ) -> None:
         self._hooked.append(module)
-        vars(module)[_ROUTE] = None
+        vars(module)[_PLAN] = None
         if _has_hook(module, after):
             return
         self._handles.append(module.register_forward_hook(after, with_kwargs=with_kwargs))
@@ -113,30 +128,30 @@ class SavingHooks:
         attention_dispatch.unroute(self._routed or [])
         for module in self._hooked:
             if not any(_has_hook(module, hook) for hook in _OWN_HOOKS):
-                for name in (_ROUTE, _PARAMETERS):
+                for name in (_PLAN, _PARAMETERS):
                     vars(module).pop(name, None)
 
     @torch.compiler.disable(recursive=False)  # a compiler starts its graphs within `forward`
-    def run(self, forward: Forward, inputs: Inputs, route: Route) -> object:
-        route.last_attention = self._last_attention
+    def run(self, forward: Forward, inputs: Inputs, plan: HookPlan) -> object:
+        plan.last_attention = self._last_attention
         for module in self._hooked:
-            vars(module)[_ROUTE] = route
+            vars(module)[_PLAN] = plan
         try:
             return forward(**inputs)
         finally:
             for module in self._hooked:
-                vars(module)[_ROUTE] = None
+                vars(module)[_PLAN] = None
 
 
 def _enter_encoder(encoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    route = getattr(encoder, _ROUTE)
-    if route is None:
+    plan = getattr(encoder, _PLAN)
+    if plan is None:
         return None
-    if route.narrows:  # an argument, unlike the route, is there when checkpointing recomputes
-        kwargs = {**kwargs, "kept": route.kept, "kept_after": route.last_attention}
-    if route.row is None:
+    if plan.narrows:  # an argument, unlike the plan, is there when checkpointing recomputes
+        kwargs = {**kwargs, "kept": plan.kept, "kept_after": plan.last_attention}
+    if plan.row is None:
         return args, kwargs
-    return (), route.row.inputs_for(encoder, by_name(getattr(encoder, _PARAMETERS), args, kwargs))
+    return (), plan.row.inputs_for(encoder, by_name(getattr(encoder, _PARAMETERS), args, kwargs))
 
 
 def _narrow(attention: nn.Module, args: object, kwargs: dict[str, Any], outputs: Any) -> Any:
@@ -148,40 +163,42 @@ def _narrow(attention: nn.Module, args: object, kwargs: dict[str, Any], outputs:
 
 
 def _before_pooler(layers: nn.Module, args: object, kwargs: object, outputs: Any) -> Any:
-    route = getattr(layers, _ROUTE)
-    if route is None or route.row is None or route.kept is not None:
+    plan = getattr(layers, _PLAN)
+    if plan is None or plan.row is None:
         return None
-    return _restored(outputs, route.row)
+    return _restored(outputs, plan.row) if plan.kept is None or plan.pools else None
 
 
 def _leave_encoder(encoder: nn.Module, args: object, kwargs: object, outputs: Any) -> Any:
-    route = getattr(encoder, _ROUTE)
-    if route is None or (route.kept is None and route.row is None):
+    plan = getattr(encoder, _PLAN)
+    if plan is None or (plan.kept is None and plan.row is None):
         return None
-    if route.kept is None:
-        return _restored(outputs, route.row)
-    if route.narrows:
+    if plan.kept is None:
+        return _restored(outputs, plan.row)
+    if plan.narrows:
         return None
-    kept = _select(outputs[0], route.kept)
+    if plan.pools and plan.row is not None:
+        outputs = _restored(outputs, plan.row)
+    kept = _select(outputs[0], plan.kept)
     if isinstance(outputs, tuple):
         return (kept, *outputs[1:])
     return type(outputs)(**{**outputs, next(iter(outputs)): kept})
 
 
 def _take_hidden(layer: nn.Module, args: tuple[Tensor]) -> Any:
-    route = getattr(layer, _ROUTE, None)  # a quantized copy of the layer has only the hooks
-    if route is None or not route.stops_early:
+    plan = getattr(layer, _PLAN, None)  # a quantized copy of the layer has only the hooks
+    if plan is None or not plan.stops_early:
         return None
-    route.hidden = args[0]
+    plan.hidden = args[0]
     return (args[0][..., :0, :],)
 
 
 def _give_bias(layer: nn.Linear, args: object, nothing: Tensor) -> Tensor | None:
     """Return the bias in place of the logits. The model may add another, as ESM does."""
-    route = getattr(layer, _ROUTE, None)
-    if route is None or not route.stops_early:
+    plan = getattr(layer, _PLAN, None)
+    if plan is None or not plan.stops_early:
         return None
-    route.dtype = nothing.dtype
+    plan.dtype = nothing.dtype
     bias = layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias
     return bias[None, None]
 

@@ -17,9 +17,8 @@ from ..columns import IGNORE_INDEX
 class TargetOutput(MaskedLMOutput):
     """What a model returns when it has computed no logits away from the targets: only `loss`."""
 
-    scores = cast(
-        Any, None
-    )  # each target's, for evaluation. It is no field, so it has no position.
+    # Each target's, for evaluation. With no annotation it is no field, so it has no position.
+    scores = cast(Any, None)
 
     def __getitem__(self, key: Any) -> Any:
         if key not in (0, "loss"):  # or the last output would be the loss, and not the logits

@@ -13,11 +13,12 @@ from .batch_layout import BatchLayout
 from .cross_entropy import Scores, score_logits
 from .dry_run import Inputs
 from .findings import Findings
-from .forward import ORDINARY, Request
 from .install import TemporaryInstall, installed, unwrapped
 from .loss import BatchLoss
 from .loss_detection import OwnLoss
 from .outputs import TargetOutput, logits_at_targets
+from .request import ORDINARY, Request
+from .route import Wanted
 
 
 class ModelRunner:
@@ -74,9 +75,8 @@ class ModelRunner:
             del features["labels"]  # so that there are logits everywhere
         if own.has_decoder_cache:  # T5's decoder has a config in which Trainer leaves it on
             features.setdefault("use_cache", False)
-        outputs = self._call(
-            wrapper, features, Request(layout, batch_loss if loss_only else None, loss_only)
-        )
+        request = Request(layout, Wanted.LOSS, batch_loss) if loss_only else Request(layout)
+        outputs = self._call(wrapper, features, request)
         if (loss := batch_loss.of(outputs)) is None:
             raise ValueError(
                 f"{own.model_name} returns neither a loss nor logits for each token. Use a "
@@ -90,7 +90,7 @@ class ModelRunner:
         self, wrapper: nn.Module, inputs: Inputs, layout: BatchLayout
     ) -> Tensor | None:
         """(targets, vocabulary), or None if the logits do not line up with the labels."""
-        request = Request(layout, loss_only=True, target_logits=True)
+        request = Request(layout, Wanted.TARGET_LOGITS)
         outputs = self._call(wrapper, self.own_loss(inputs).accepted(inputs), request)
         return logits_at_targets(outputs, inputs["labels"])
 

@@ -15,10 +15,11 @@ from . import attention_dispatch
 from .attention import FlashAttention, PaddedAttention
 from .batch_layout import BatchLayout, from_host
 from .dry_run import Forward, Inputs, Mismatch, dry_run, failure_of, without_dormant_weights
-from .hooks import Route, SavingHooks
+from .hooks import HookPlan, SavingHooks
 from .loss_detection import OwnLoss, read_loss
-from .outputs import logits_in, relative_error, tensors_in
+from .outputs import logits_in, loss_in, relative_error, tensors_in
 from .packed_mask import Format, block_diagonal, formats_for
+from .route import Head
 from .unpadding import UnpaddedRow, Unpadding
 from .verify_attention import LayerCall, check_kernel
 from .verify_inputs import PackedSample, PaddedSample, check_window
@@ -33,6 +34,7 @@ class Savings:
     unpadding: Unpadding | None = None
     left_padding: bool = True  # false if the model reads a row's first position, padding or not
     mask_format: Format | None = None  # a dense mask that spares transformers a wait for the device
+    head: Head = Head.EVERYWHERE
     shift: int = 0
     returns_tokens: bool = True  # some output has a value for each position
 
@@ -65,7 +67,9 @@ class Verifier:
         routed = [] if self._hooks is None else attention_dispatch.route(self._model.base_model)
         with dry_run(self._model, self._device), without_dormant_weights(self._model):
             self._try(NO_PADDING, self._unpadding)
-            if "labels" in self._like and self._try(TARGETS_ONLY, self._targets_only):
+            if "labels" in self._like:
+                self._try(TARGETS_ONLY, self._targets_only)
+            if self._savings.head is Head.AT_TARGETS:
                 self._try(CHUNKS, self._chunks)
                 self._try(LAST_LAYER, self._last_layer)
             if self._device.type != "cpu" and self._hooks is not None:
@@ -85,14 +89,14 @@ class Verifier:
     def _sample(self) -> PaddedSample:
         return PaddedSample(self._model, self._forward, self._like, "left")
 
-    def _run(self, inputs: Inputs, route: Route) -> object:
+    def _run(self, inputs: Inputs, plan: HookPlan) -> object:
         assert self._hooks is not None
         plain = {name: values for name, values in inputs.items() if name != PACKED}
-        return self._hooks.run(self._forward, plain, route)
+        return self._hooks.run(self._forward, plain, plan)
 
     def _unpadded(self, inputs: Inputs, unpadding: Unpadding) -> object:
         return self._run(
-            inputs, Route(_NoisyPadding(BatchLayout.of(inputs), unpadding, self._device))
+            inputs, HookPlan(_NoisyPadding(BatchLayout.of(inputs), unpadding, self._device))
         )
 
     def _unpadding(self) -> None:
@@ -159,6 +163,10 @@ class Verifier:
         own = read_loss(
             OwnLoss.of_signature(self._model, self._forward), self._forward, sample.inputs
         )
+        if not own.plain and own.shift == 0 and self._has_second_head():
+            self._check_own_loss_at_targets()
+            savings.head = Head.AT_TARGETS_WITH_OWN_LOSS
+            return
         if not own.plain or own.shift is None:
             raise Mismatch("its loss is not just the cross-entropy of its logits")
         outputs = sample.outputs if isinstance(sample.outputs, Mapping) else {"a tuple": None}
@@ -166,6 +174,32 @@ class Verifier:
             raise Mismatch(f"it also returns {', '.join(sorted(others))}")
         savings.shift = own.shift
         self._check_at_targets(narrows=False)
+        savings.head = Head.AT_TARGETS
+
+    def _has_second_head(self) -> bool:
+        """Whether its other outputs are a vector for each row, such as a sentence pair's logits."""
+        outputs = self._sample.outputs
+        if not isinstance(outputs, Mapping):
+            return False
+        known = loss_in(outputs), logits_in(outputs)
+        others = [each for each in tensors_in(outputs) if not any(each is one for one in known)]
+        return bool(others) and all(each.ndim == 2 for each in others)
+
+    def _check_own_loss_at_targets(self) -> None:
+        """Given the targets' states and labels alone, it must compute all else as before."""
+        sample, unpadding = self._sample, self._savings.unpadding
+        layout = BatchLayout.of(sample.inputs)
+        row = None if unpadding is None else _NoisyPadding(layout, unpadding, self._device)
+        plan = HookPlan.to_targets_after_pooler(layout, row, self._device, bucketed=True)
+        targets = len(layout.scored(0))
+        labels = plan.labels_at_targets(sample.inputs["labels"], targets)
+        outputs = self._run(sample.inputs | {"labels": labels}, plan)
+
+        logits = logits_in(outputs)
+        sample.check_logits(None if logits is None else logits[0, :targets], shift=0)
+        for found, expected in zip(tensors_in(outputs), tensors_in(sample.outputs), strict=True):
+            if found is not logits and not relative_error(found, expected) <= sample.tolerance:
+                raise Mismatch("its loss or its second head reads more than the targets")
 
     def _last_layer(self) -> None:
         drops_layers = getattr(self._model.config, "layerdrop", 0)  # which a check cannot show
@@ -180,24 +214,24 @@ class Verifier:
 
     def _at_targets(
         self, *, stops_early: bool = False, narrows: bool = False
-    ) -> tuple[object, Route]:
+    ) -> tuple[object, HookPlan]:
         inputs, unpadding = dict(self._sample.inputs), self._savings.unpadding
         layout = BatchLayout.of(inputs)
         del inputs["labels"]
         row = None if unpadding is None else UnpaddedRow(layout, unpadding, self._device)
-        route = Route.to_targets(layout, row, self._savings.shift, self._device)
-        route.stops_early, route.narrows = stops_early, narrows
-        return self._run(inputs, route), route
+        plan = HookPlan.to_targets(layout, row, self._savings.shift, self._device)
+        plan.stops_early, plan.narrows = stops_early, narrows
+        return self._run(inputs, plan), plan
 
     def _chunks(self) -> None:
         layer = self._model.get_output_embeddings()
         if type(layer) is not nn.Linear:
             raise Mismatch("its output layer is not a plain Linear")
-        outputs, route = self._at_targets(stops_early=True)
-        if route.hidden is None:
+        outputs, plan = self._at_targets(stops_early=True)
+        if plan.hidden is None:
             raise Mismatch("it does not call its output layer")
         bias: Any = logits_in(outputs)
-        logits = nn.functional.linear(route.hidden.to(layer.weight.dtype), layer.weight) + bias
+        logits = nn.functional.linear(plan.hidden.to(layer.weight.dtype), layer.weight) + bias
         self._sample.check_logits(logits[0], self._savings.shift)
 
         # Small logits pass through a soft cap unchanged, so see that large ones do too.

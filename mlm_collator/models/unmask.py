@@ -6,10 +6,12 @@ next step's draws can depend on those that were kept.
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import count, groupby, islice
 from numbers import Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,16 +22,19 @@ from torch.nn.utils.rnn import pad_sequence
 from ..checks import integer
 from ..columns import IGNORE_INDEX
 from ..fast.dry_run import tolerance
+from ..fast.install import unwrapped
 from ..fast.outputs import relative_error
+from ..hub.settings import FILE_NAME
 from ..ragged import Array
 from ..vocabulary import Vocabulary
 from .predict import Predictor, check_ids_fit, predicting, row_length
-from .unmask_text import Draft, Text
+from .unmask_text import Draft, Room, Text
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 ORDERS = ("confidence", "random")
+_NEW_TOKENS = 32
 
 
 def unmask(
@@ -41,7 +46,7 @@ def unmask(
     temperature: float = 0.0,
     seed: int = 0,
     order: str = "confidence",
-    max_new_tokens: int = 32,
+    max_new_tokens: int | None = None,
     batch_tokens: int = 4096,
     on_step: Callable[[list[Any]], object] | None = None,
 ) -> list[Any]:
@@ -60,6 +65,7 @@ def unmask(
         seed: The seed of the draws.
         order: Which tokens a step keeps: "confidence" for the likeliest, or "random".
         max_new_tokens: The masks that are added to a text with none, as far as the model has room.
+            By default 32, or fewer if the rows that it was trained on were too short for them.
         batch_tokens: The tokens in a batch, which bound the memory.
         on_step: Is called after each step, with the texts as they then stand.
 
@@ -80,12 +86,16 @@ def unmask(
     if not isinstance(temperature, Real) or not 0 <= float(temperature) < math.inf:
         raise ValueError(f"temperature must be a number of at least 0, got {temperature!r}.")
     steps, seed = steps if steps is None else integer("steps", steps, 1), integer("seed", seed, 0)
-    room, limit = integer("max_new_tokens", max_new_tokens, 0), row_length(model, tokenizer, None)
+    limit = row_length(model, tokenizer, None)
+    if max_new_tokens is None:
+        room = Room(_NEW_TOKENS, min(_trained_length(model) or limit, limit), limit)
+    else:
+        room = Room(integer("max_new_tokens", max_new_tokens, 0), limit, limit)
     batch_tokens = integer("batch_tokens", batch_tokens, 1)
     if isinstance(texts, Mapping) or (isinstance(texts, tuple) and len(texts) == 2):
         raise ValueError(f"Put the texts, or a pair, in a list. Got {texts!r:.60}.")
     given = [texts] if isinstance(texts, str) else texts
-    drafts = [Draft(tokenizer, text, room, limit, seed) for text in given]
+    drafts = [Draft(tokenizer, text, room, seed) for text in given]
     check_ids_fit(model, max([0, *(draft.ids.max(initial=0) for draft in drafts)]))
 
     with predicting(model) as predictor:
@@ -101,6 +111,14 @@ def unmask(
             if on_step is not None:
                 on_step([draft.text() for draft in drafts])
     return [draft.text() for draft in drafts]
+
+
+def _trained_length(model: nn.Module) -> int | None:
+    """That of the collator in the model's folder, which `MLMTrainer` and `train.py` save."""
+    folder = getattr(unwrapped(model), "name_or_path", "")
+    if not folder or not (path := Path(folder, FILE_NAME)).is_file():
+        return None
+    return json.loads(path.read_bytes())["options"].get("max_length")
 
 
 class _Sampler:

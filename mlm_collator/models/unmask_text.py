@@ -6,7 +6,7 @@ import os
 import re
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,33 +18,43 @@ _USUAL_MASKS = re.compile(r"\[mask\]|<mask>", re.I)
 _CONTEXT = 16  # the tokens before a run of masks that can bear on its spelling
 
 
-class Draft:
-    """`room` is the masks that a prompt gets, and `limit` the tokens that the model takes."""
+class Room(NamedTuple):
+    masks: int  # that a prompt gets
+    prompt_and_masks: int  # the most tokens that these may come to
+    limit: int  # the tokens that the model takes
 
-    def __init__(self, tokenizer: Any, text: Any, room: int, limit: int, seed: int) -> None:
+
+class Draft:
+    """A text whose masks are being filled."""
+
+    def __init__(self, tokenizer: Any, text: Any, room: Room, seed: int) -> None:
         self._tokenizer, self._mask = tokenizer, tokenizer.mask_token
         self._runs = re.compile(rf"( *)((?: *{re.escape(self._mask)})+)")
         self._parts = parts = self._checked_parts(text)
-        is_prompt = room > 0 and not (parts[-1] and self._mask in "".join(parts))
+        has_own_masks = bool(parts[-1]) and self._mask in "".join(parts)
+        is_prompt = room.masks > 0 and not has_own_masks
         if is_prompt:
-            room = min(room, limit + 1 - len(self._encoded(parts[-1] + self._mask)["input_ids"]))
-            parts[-1] += self._mask * max(room, 1)
+            prompt_length = len(self._encoded(parts[-1] + self._mask)["input_ids"]) - 1
+            masks = min(room.masks, room.prompt_and_masks - prompt_length)
+            parts[-1] += self._mask * max(masks, 1)
 
         row = self._encoded(parts[-1])
         self.ids = np.array(row["input_ids"], np.int64)
         self.types = np.array(row.get("token_type_ids", np.zeros_like(self.ids)), np.int64)
         self._masks = self.unfilled = np.flatnonzero(self.ids == tokenizer.mask_token_id)
-        if len(self.ids) > limit and len(self._masks):
+        if len(self.ids) > room.limit and len(self._masks):
             raise ValueError(
                 f"The text {text!r:.40} needs {len(self.ids):,} tokens, and the model takes "
-                f"{limit:,}. Shorten it."
+                f"{room.limit:,}. Shorten it."
             )
         if len(self._masks) != sum(part.count(self._mask) for part in parts):
             raise ValueError(f"The tokenizer does not read each {self._mask} in {text!r:.40}.")
 
         # A user's own masks at the end may close too, but the first of them must be filled.
         *_, last_run, rest = ["", *self._runs.split(parts[-1])]
-        closable = 0 if rest.strip() else max(last_run.count(self._mask) - (not is_prompt), 0)
+        closable = 0 if rest.strip() else last_run.count(self._mask)
+        if closable and not is_prompt:
+            closable -= 1
         self.closes_from = self._masks[-closable] if closable else len(self.ids)
         self._end = len(self.ids)  # where the first closing token was drawn
         self.random = np.random.default_rng([seed, *self.ids.tolist()])

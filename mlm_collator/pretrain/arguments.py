@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import argparse
 import json
 import os
-import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import patch_environment
-from transformers import HfArgumentParser, Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
-from .. import compat
 from ..checks import integer
-from ..cli.flags import add_masking_flags, true_or_false
 from ..collators.denoisers import SpanOptions
 from .flags import (
+    MUON,
     OBJECTIVES,
     WEIGHT_FLAGS,
     AdaptationArguments,
@@ -28,20 +25,10 @@ from .flags import (
     ModelArguments,
     Objective,
 )
+from .parser import flags_in, new_parser
 
 BUILTIN_STEPS = 1000
 
-_ESSENTIALS = (
-    "train_file",
-    "model_name_or_path",
-    "model_size",
-    "max_seq_length",
-    "mlm_probability",
-    "unit",
-    "max_steps",
-    "output_dir",
-    "resume_from_checkpoint",
-)
 _NEW_TOKENIZER = ("tokenizer_type", "vocab_size", "lowercase")
 _SETTLED_BY = {
     "model_name_or_path": ("model_size", "config_overrides", *_NEW_TOKENIZER),
@@ -104,10 +91,10 @@ class Job:
 
 
 def parse(argv: Sequence[str]) -> Job:
-    parser, masking_names = _parser()
+    parser = new_parser(_own_defaults(on_cpu=not torch.accelerator.is_available()))
     arguments_file = Path(argv[0]) if argv and argv[0].lower().endswith(".json") else None
     if arguments_file:
-        argv = [*_flags_in(arguments_file), *argv[1:]]
+        argv = [*flags_in(arguments_file), *argv[1:]]
     given = vars(parser.parse_args(argv))
     if len(given.get("text_column", ())) == 1:  # checkpoints store a single name as text
         (given["text_column"],) = given["text_column"]
@@ -116,7 +103,7 @@ def parse(argv: Sequence[str]) -> Job:
         return kind(**{flag.name: given[flag.name] for flag in fields(kind) if flag.name in given})
 
     data, model, adaptation = map(of, (DataArguments, ModelArguments, AdaptationArguments))
-    masking = {name: given[name] for name in masking_names if name in given}
+    masking = {name: given[name] for name in parser.masking_names if name in given}
     _check_masking(model.objective, masking, given)
     do_train = given.get("do_train", not given.get("do_eval"))
     can_evaluate = data.validation_split_percentage > 0 or bool(data.validation_file)
@@ -197,6 +184,8 @@ def _check(job: Job) -> None:
         raise ValueError("--task_file judges a training run. For a model, use mlm-collator task.")
     if job.adaptation.lora_rank and not pretrained:
         raise ValueError("LoRA adapts a pretrained model. Add --model_name_or_path.")
+    if job.adaptation.lora_rank and job.given.get("optim") == MUON:
+        raise ValueError("Muon is for whole matrices, and not for LoRA's. Drop --optim.")
     if "term_weight" in job.given and not job.adaptation.weight_terms:
         raise ValueError("--term_weight has no terms to weigh. Add --weight_terms.")
     if "token_weights" in job.given and (also := sorted(WEIGHT_FLAGS & job.given.keys())):
@@ -229,10 +218,9 @@ def _check_libraries(args: TrainingArguments) -> None:
             raise ValueError(f"--optim {args.optim.value} needs a package. {error}") from None
 
 
-def _training_values(given: dict[str, Any], data: DataArguments) -> dict[str, Any]:
-    """The flags given, over this command's defaults. `settle` adds what depends on the model."""
-    on_cpu = given.get("use_cpu", not torch.accelerator.is_available())
-    values = {
+def _own_defaults(*, on_cpu: bool) -> dict[str, Any]:
+    """Those that differ from TrainingArguments'."""
+    return {
         "output_dir": "mlm-output",
         "per_device_train_batch_size": 32,
         "per_device_eval_batch_size": 32,
@@ -243,8 +231,16 @@ def _training_values(given: dict[str, Any], data: DataArguments) -> dict[str, An
         "report_to": "none",
         "use_cpu": on_cpu,
         "dataloader_pin_memory": not on_cpu,
-        "dataloader_drop_last": given.get("torch_compile", False),  # a short batch would recompile
     }
+
+
+def _training_values(given: dict[str, Any], data: DataArguments) -> dict[str, Any]:
+    """The flags given, over this command's defaults. `settle` adds what depends on the model."""
+    on_cpu = given.get("use_cpu", not torch.accelerator.is_available())
+    values = _own_defaults(on_cpu=on_cpu)
+    values["dataloader_drop_last"] = given.get(
+        "torch_compile", False
+    )  # a short one would recompile
     if data.is_builtin and "num_train_epochs" not in given:
         values["max_steps"] = BUILTIN_STEPS
     if "early_stopping_patience" in given:
@@ -258,7 +254,10 @@ def _training_values(given: dict[str, Any], data: DataArguments) -> dict[str, An
         and torch.cuda.is_available()
     ):
         values["bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"] = True
-    return values | {name: value for name, value in given.items() if name in _TRAINING_NAMES}
+    values |= {name: value for name, value in given.items() if name in _TRAINING_NAMES}
+    if values.get("optim") == MUON:  # which Trainer does not know
+        del values["optim"]
+    return values
 
 
 def _keeping_the_best(given: dict[str, Any]) -> dict[str, Any]:
@@ -274,94 +273,3 @@ def _keeping_the_best(given: dict[str, Any]) -> dict[str, Any]:
             "Set only --eval_steps or --eval_strategy epoch, and drop the flags on saving."
         )
     return needed
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> Any:
-        raise ValueError(f"{message}. See --help.")
-
-
-def _group(title: str, flags: type) -> argparse.ArgumentParser:
-    """A dataclass's flags, which --help lists under `title`."""
-    parser = HfArgumentParser(flags, add_help=False)
-    compat.set_title(parser, title)
-    return parser
-
-
-def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
-    masking = argparse.ArgumentParser(add_help=False)
-    masking_names = add_masking_flags(masking, SpanOptions)
-    parser = _Parser(
-        parents=[
-            _group("data", DataArguments),
-            _group("model and tokenizer", ModelArguments),
-            masking,
-            _group("adaptation", AdaptationArguments),
-            _group("TrainingArguments", TrainingArguments),
-        ],
-        usage="%(prog)s [ARGUMENTS.json] [flags]",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-        conflict_handler="resolve",
-    )
-
-    run = parser.add_argument_group("output")
-    run.add_argument("--output_dir", help="Where the model goes. Default: mlm-output.")
-    run.add_argument(
-        "--resume_from_checkpoint",
-        nargs="?",
-        const="latest",
-        help="Carry on from the last complete checkpoint, or from the one named. With auto, "
-        "start afresh if there is none, and do nothing if the run is finished.",
-    )
-    run.add_argument(
-        "--prepare_only",
-        type=true_or_false,
-        nargs="?",
-        const=True,
-        help="Put the tokenizer and the rows in the cache, and stop.",
-    )
-    run.add_argument(
-        "--overwrite_output_dir",
-        type=true_or_false,
-        nargs="?",
-        const=True,
-        help="Replace a model, checkpoints or other files that are in the way, but no input.",
-    )
-    run.add_argument("--warmup_ratio", type=float, help="The share of steps that warm up.")
-    run.add_argument(  # HfArgumentParser would take only the true and false
-        "--include_num_input_tokens_seen",
-        type=lambda text: {"true": "all", "false": "no"}.get(text.lower(), text),
-        choices=["no", "all", "non_padding"],
-        nargs="?",
-        const="all",
-        help="Which tokens to count in the logs.",
-    )
-
-    for action in compat.actions(parser):
-        action.default = argparse.SUPPRESS  # so that the result holds just the flags given
-    helps = {action.dest: action.help or "" for action in compat.actions(parser)}
-    summary = [
-        textwrap.fill(f"  --{name:<24}{helps[name]}", 100, subsequent_indent=" " * 28)
-        for name in _ESSENTIALS
-    ]
-    opening = "Train or adapt a masked language model. The flags that matter most:\n"
-    parser.description = "\n".join([opening, *summary]).replace("%%", "%")
-    return parser, masking_names
-
-
-def _flags_in(path: Path) -> Iterator[str]:
-    """A JSON file of arguments as flags, so that both go through the same checks."""
-    try:
-        values = dict(json.loads(path.read_bytes()))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{path} must hold one JSON object of arguments ({error}).") from None
-    for name, value in values.items():
-        if name in ("rate_schedule", "token_weights") and isinstance(value, dict):
-            value = list(value.items())
-        if isinstance(value, list) and name != "denoisers":
-            yield f"--{name}"
-            for item in value:
-                yield ":".join(map(str, item)) if isinstance(item, list | tuple) else str(item)
-        elif value is not None:
-            yield f"--{name}={value if isinstance(value, str) else json.dumps(value)}"

@@ -28,6 +28,7 @@ MODEL_SIZES = {
     "base": (12, 768, 12),
 }
 
+MUON = "muon"  # as --optim
 LEARNED_TYPES = ("wordpiece", "bpe", "word")  # of tokenizer, for prose
 _UNIT_TYPES = r"whitespace|character|smiles|([1-9]|1[0-2])mer"
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Container
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -25,6 +25,7 @@ from .checkpoints.held_out import History
 from .checkpoints.manager import CheckpointManager
 from .checkpoints.record import BEFORE, FORMAT_VERSION, STATE
 from .checkpoints.version_3 import FixedWithoutPrompts
+from .flags import MUON
 from .setup import lora, recipe
 from .setup.data import Data
 from .setup.recipe import scheduler_settings
@@ -68,10 +69,12 @@ class RunTrainer(compat.OwnCheckpoints, MLMTrainer):
         with signals.deferring_termination(self.watchdog.request):
             return super().train(*args, **kwargs)
 
-    def finish_resuming(self, checkpoint: Path, flags: Container[str]) -> None:
+    def finish_resuming(self, checkpoint: Path, flags: Mapping[str, Any]) -> None:
         """Restore what Trainer does not, and apply the `flags` that the checkpoint would undo."""
-        if self.manager.record.muon and "optim" in flags:
-            warnings.warn("--optim is new, but the checkpoint's Muon stays.", stacklevel=2)
+        has_muon = self.manager.record.muon
+        if "optim" in flags and (flags["optim"] == MUON) != has_muon:
+            own = "Muon" if has_muon else "optimizer"
+            warnings.warn(f"--optim is new, but the checkpoint's {own} stays.", stacklevel=2)
         if "learning_rate" in flags:
             recipe.rescale(self.lr_scheduler, self.args.learning_rate)
         find_the_best(self.state, checkpoint)

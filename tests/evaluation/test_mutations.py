@@ -49,6 +49,13 @@ def test_every_substitution_costs_one_pass_for_each_position(esm):
     assert result.scores[200] == pytest.approx(plain(*esm, PROTEIN, result.variants[200]), abs=1e-3)
 
 
+def test_variants_may_be_numbered_from_any_position(esm):
+    with pytest.raises(ValueError, match="first_position"):
+        score_mutations(*esm, PROTEIN, "V28H")
+    found = score_mutations(*esm, PROTEIN, "V28H", first_position=24).scores
+    assert found == pytest.approx([plain(*esm, PROTEIN, "V5H")], abs=1e-4)
+
+
 def test_a_long_protein_is_scored_in_windows(esm):
     variants = ["M1A", "G10A", "S20A", "T7A:T14A", "M1A:S20A"]
     expected = [
@@ -103,6 +110,7 @@ def files(esm, tmp_path, monkeypatch):
             ["id", "Variant ", "score"],
         ),
         ("note\tmutation\na, b\tV5H\n\tV5H:K6R\n", ["note", "mutation", "score"]),
+        ("mutant,y,y\nV5H,1,2\nV5H:K6R,3,4\n", ["mutant", "y", "y.1", "score"]),
         ("V5H\n\nV5H:K6R\n", ["variant", "score"]),
     ],
 )
@@ -119,10 +127,13 @@ def test_the_command_scans_by_default_and_spares_files(files, capsys):
     assert len(capsys.readouterr().out.splitlines()) == 1 + 19 * 20
     (files / "in.csv").write_text("change,y\nV5H,1\n")
     (files / "two.fa").write_text(">a\nMK\n>b\nMK\n")
+    (files / "two.txt").write_text("MK\nMK\n")
     for words, cause in [
         ("p.fasta in.csv --output=in.csv", "in.csv exists"),
         ("p.fasta in.csv", "no column named variant"),
         ("two.fa", "must hold one sequence"),
+        ("two.txt", "must hold one sequence"),
+        ("protein", "protein does not exist"),
     ]:
         with pytest.raises(SystemExit, match=cause):
             main(["mutations", "model", *words.split()])

@@ -13,7 +13,7 @@ from support import CLS, SEP, tiny_model, toy_collator, toy_text, toy_trainer, w
 from transformers import TrainerCallback
 
 from mlm_collator import DiffusionCollator, fast_model, muon_optimizer, pack_dataset
-from mlm_collator.fast import attention, batch_layout, cross_entropy, forward
+from mlm_collator.fast import attention, batch_layout, call, cross_entropy
 from mlm_collator.pretrain import callbacks
 from mlm_collator.pretrain.run import run
 
@@ -23,7 +23,7 @@ def like_a_gpu(monkeypatch):
     monkeypatch.setattr(batch_layout, "PINNING", (NAME,))
     monkeypatch.setattr(attention.FlashAttention, "devices", (NAME,))
     monkeypatch.setattr("mlm_collator.models.muon._FUSING", (NAME,))
-    monkeypatch.setattr(forward, "_LEAST_WORK", 0)  # counts do not depend on a model's width
+    monkeypatch.setattr(call, "LEAST_WORK", 0)  # counts do not depend on a model's width
     with flash_kernels():
         yield
 
@@ -74,10 +74,10 @@ def test_each_route_gives_the_ordinary_step_and_never_waits(monkeypatch, family,
     rows = paragraphs(8)
     packed = pack_dataset(datasets.Dataset.from_list(rows), 128)[:] if route == "packed" else None
     if route == "chunks":
-        for module in (forward, cross_entropy):
+        for module in (call, cross_entropy):
             monkeypatch.setattr(module, "chunk_rows", lambda *_: 16)
     if route == "too small to unpad":
-        monkeypatch.setattr(forward, "_LEAST_WORK", 2**25)
+        monkeypatch.setattr(call, "LEAST_WORK", 2**25)
     model = tiny_model(family, initializer_range=0.3)
     _, (ours, found), (stock, expected) = both_steps(model, rows, packed)
     assert_same(found, expected)
@@ -164,7 +164,7 @@ def test_mlm_trainer_never_waits_between_logs(tmp_path, options, packed):
 
 @pytest.mark.parametrize("flags", ["", "--line_by_line --optim=adamw_torch_fused"])
 def test_train_py_never_waits_between_logs(tmp_path, monkeypatch, flags):
-    monkeypatch.setattr(forward, "_LEAST_WORK", 2**25)
+    monkeypatch.setattr(call, "LEAST_WORK", 2**25)
     monkeypatch.setattr(callbacks, "AtTrainBegin", lambda _: Counting())
     text = write_lines(
         tmp_path / "text.txt", [f"{x} {x[: n % 9]}" for n, x in enumerate(toy_text())]

@@ -156,7 +156,7 @@ def test_flash_attention_gets_the_bounds_of_packed_sequences(monkeypatch, weight
 
 @needs_transformers_5
 def test_a_device_that_keeps_a_graph_for_each_shape_meets_few_shapes(monkeypatch):
-    monkeypatch.setattr("mlm_collator.fast.forward.GRAPH_FOR_EACH_SHAPE", ("cpu",))
+    monkeypatch.setattr("mlm_collator.fast.call.GRAPH_FOR_EACH_SHAPE", ("cpu",))
     fast, ordinary = twins()
     assert_same_step(fast, ordinary, padded())
     first_layer = fast.bert.encoder.layer[0].intermediate.dense
@@ -172,7 +172,7 @@ def test_a_device_that_keeps_a_graph_for_each_shape_meets_few_shapes(monkeypatch
 @needs_transformers_5
 @pytest.mark.parametrize("family", ["bert", "modernbert"])
 def test_on_a_gpu_the_flash_operator_is_on_and_agrees_with_the_ordinary_path(monkeypatch, family):
-    monkeypatch.setattr("mlm_collator.fast.forward._LEAST_WORK", 0)
+    monkeypatch.setattr("mlm_collator.fast.call.LEAST_WORK", 0)
     fast, ordinary = (model.cuda() for model in twins(family, hidden_size=128))
     batch = {name: values.cuda() for name, values in padded().items()}
     assert_same_step(fast, ordinary, batch, atol=1e-3, rtol=1e-2)

@@ -13,7 +13,6 @@ from checks import (
     assert_same_step,
     needs_transformers_5,
     padded,
-    positions_computed,
     tokens,
     twins,
 )
@@ -154,11 +153,6 @@ def test_other_heads_skip_the_padding_too(kind, family, column):
         else:
             batch[column] = torch.arange(6) % 2
         assert_same_step(fast, ordinary, batch)
-    if (
-        kind is AlbertForPreTraining
-    ):  # it returns outputs at the padding, which its caller must give up
-        assert positions_computed(fast, batch) == batch["input_ids"].numel()
-        assert_same_step(fast_model(fast, keep_logits=True), ordinary, batch)
     layer = next(m for m in fast.base_model.encoder.modules() if type(m) is torch.nn.Linear)
     with rows_through(layer) as seen:
         fast(**batch)

@@ -15,6 +15,7 @@ from support import (
     gpu_test,
     load_tokenizer,
     tiny_model,
+    toy_tokenizer,
     training_arguments,
     weights,
 )
@@ -115,6 +116,18 @@ def test_steps_share_the_masks_evenly_and_a_random_order_favours_none():
     assert [{text.count("[MASK]") for text in step} for step in steps] == [{4}, {2}, {0}]
     first = torch.tensor([[word != "[MASK]" for word in text.split()[:7]] for text in steps[0]])
     assert first.double().mean(0).tolist() == pytest.approx([3 / 7] * 7, abs=0.06)
+
+
+def test_by_default_a_prompt_is_continued_only_to_the_length_that_was_trained(tmp_path):
+    tokenizer = toy_tokenizer()
+    tiny_model(vocab_size=len(tokenizer)).save_pretrained(tmp_path)
+    DiffusionCollator(tokenizer, max_length=12).save_pretrained(tmp_path)
+    model = AutoModelForMaskedLM.from_pretrained(tmp_path)
+    model.cls.predictions.bias.data[tokenizer.sep_token_id] = -1e3  # so that it never stops early
+    for options, masks in (({}, 12 - 4), ({"max_new_tokens": 20}, 20)):
+        steps = []
+        unmask(model, tokenizer, "the fox", on_step=steps.append, **options)
+        assert len(steps) == masks
 
 
 def test_logits_are_computed_only_at_the_masks(monkeypatch):

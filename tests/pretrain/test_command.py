@@ -305,14 +305,19 @@ def test_a_json_file_holds_the_arguments_and_flags_override_it():
     assert job.masking == {"rate_schedule": [(0, 0.3), (1, 0.1)]}
 
 
-def test_help_opens_with_the_flags_that_matter(capsys):
-    with pytest.raises(SystemExit):
-        main(["--help"])
-    text = capsys.readouterr().out
-    assert all(
-        flag in text[:1500] for flag in ("--train_file", "--model_name_or_path", "--output_dir")
-    )
-    assert all(flag in text for flag in ("--span_p", "--adam_epsilon", "--streaming"))
+def test_help_is_short_and_help_all_has_every_flag_with_its_default(capsys):
+    texts = []
+    for flag in ("--help", "--help_all", "--version"):
+        with pytest.raises(SystemExit):
+            main([flag])
+        texts.append(capsys.readouterr().out)
+    short, whole, version = texts
+    assert len(short.splitlines()) < 100
+    assert short.count("\n  --") == short.count("Default:") > 20
+    assert all(flag in whole for flag in ("--span_p", "--adam_epsilon", "--streaming"))
+    assert "The opposite of --fast_model." in " ".join(whole.split())
+    assert " ".join(whole.split()).count("Compute nothing at padding") == 1
+    assert version.startswith("mlm_collator 0.")
 
 
 @pytest.mark.parametrize(

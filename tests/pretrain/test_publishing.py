@@ -39,6 +39,9 @@ train("lora", f"{{push}}lora {{lora}} --hub_strategy=checkpoint")
 with pytest.raises(SystemExit, match="user/public exists and is public"):
     train("refused", f"{{push}}public --hub_private_repo=true --hub_revision=new")
 assert not os.path.exists("refused")
+with pytest.raises(SystemExit, match="token cannot write to user/theirs"):
+    train("refused", f"{{push}}theirs")
+assert not os.path.exists("refused")
 train("plain", f"{{push}}reused --hub_strategy=end --collator_name_or_path=user/lora")
 
 snapshot_download("user/lora", local_dir="download")
@@ -72,6 +75,8 @@ def pushed(tmp_path_factory):
     (folder / "base" / "modules.json").write_text('[{"path": ""}, {"path": "1_Pooling"}]')
     with serve() as hub:
         hub.repos["user/public"]["main"]["notes.txt"] = b"mine"
+        hub.repos["user/theirs"]["main"]["notes.txt"] = b"theirs"
+        hub.read_only.add("user/theirs")
         names = [*EARLIER, *POOLING, "last-checkpoint/optimizer.pt", "README.md", "LICENSE"]
         hub.repos["user/reused"]["main"] |= dict.fromkeys(names, b"mine")
         run([sys.executable, "-c", PUSHES], env=hub.environment(folder / "home"), cwd=folder)

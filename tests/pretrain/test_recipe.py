@@ -74,3 +74,20 @@ def test_only_training_text_is_counted(rows):
         started.append(weights(prepared(flags).model))
     assert started[0].equal(started[1])
     assert not started[0].equal(started[2])
+
+
+@pytest.mark.parametrize(
+    ("start", "flags", "muon", "rate"),
+    [
+        ("out", "--optim=muon", True, 2e-3),
+        ("out", "", False, 5e-5),
+        ("other", "--optim=muon", True, 5e-5),
+    ],
+)
+def test_a_model_of_ours_goes_on_with_muon_at_a_rate_that_fits_it(start, flags, muon, rate):
+    train(TEXT)
+    shutil.copytree("out", "other", ignore=shutil.ignore_patterns("mlm_run.json"))
+    for previous, phase in ((start, "second"), ("second", "third")):
+        train(f"{TEXT} --model_name_or_path={previous} --max_seq_length=48 {flags}", phase)
+        record = saved("mlm_run", phase)
+        assert (record["muon"], record["phases"][0]["learning_rate"]) == (muon, rate)

@@ -20,7 +20,7 @@ ALLOWED = {
     "inspection": {"masking", "vocabulary", "batches"},
     "collators": BELOW_COLLATORS,
     "fast": set(),
-    "models": {"vocabulary", "batches", "collators", "fast"},
+    "models": {"hub", "vocabulary", "batches", "collators", "fast"},
     "evaluation": BELOW_COLLATORS | {"collators", "fast", "models", "corpus"},
     "training": {"batches", "hub", "collators", "fast", "models", "evaluation"},
     "corpus": {"vocabulary", "batches"},

@@ -40,6 +40,7 @@ class Record:
     task: str | None = None  # a digest of the test texts that the run has kept out of training
     phases: list[dict[str, Any]] = field(default_factory=list)  # see report/phases.py
     before: dict[str, float] | None = None  # a pretrained model's scores before training
+    from_scratch: bool = False  # this run made the model, or continues one that a run made
     counts: bool = False  # the model started from counts
     muon: bool = False  # its optimizer is ours, and not the one that --optim names
     files: dict[str, int] | None = None  # the size of each file that was saved with the record

@@ -26,6 +26,12 @@ from .scores import RunScores
 from .usage import objective_and_call
 
 _ALWAYS_TOLD = {"mlm_probability", "mask_replace_prob", "random_replace_prob", "strategy", "unit"}
+_SIZES = {
+    "layers": "num_hidden_layers",
+    "width": "hidden_size",
+    "attention heads": "num_attention_heads",
+    "feed-forward width": "intermediate_size",
+}
 _WHERE = "In place of FOLDER, put this model's folder or its name on the Hub.\n\n"
 _NEEDS_RESIZING = (
     "This adapter has more tokens than its base, so it does not load by itself. Use the merged "
@@ -62,7 +68,7 @@ def model_card(job: Job, setup: Setup, results: Results, *, of_adapter: bool = F
     where = "" if is_named else _WHERE
     sections = {
         "Use": _NEEDS_RESIZING if needs_resizing else where + code_block(call),
-        "Model": _listed({"model": console.describe_model(setup.model)} | start),
+        "Model": _listed(_model(setup, results.record) | start),
         "Data": _listed(_data(job, setup)),
         "Masking": _listed({"objective": job.model.objective} | _masking(setup, results.record)),
         "Recipe": _listed(_recipe(job, setup, results)),
@@ -72,6 +78,21 @@ def model_card(job: Job, setup: Setup, results: Results, *, of_adapter: bool = F
     parts += [f"It was trained by {objective}."]
     parts += [f"## {title}\n\n{text}" for title, text in sections.items()]
     return "\n\n".join(parts) + "\n"
+
+
+def _model(setup: Setup, record: Record) -> dict[str, Any]:
+    config, tokenizer = setup.model.config, setup.collator.tokenizer
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    algorithm = type(tokenizer if backend is None else backend.model).__name__
+    name = record.settings.get("tokenizer_name")
+    origin = f", from {public_name(name)}" if name else ""
+    units = record.settings.get("tokenizer_type") or algorithm
+    sizes = {title: getattr(config, attribute, None) for title, attribute in _SIZES.items()}
+    return {
+        "model": console.describe_model(setup.model),
+        **sizes,
+        "tokenizer": f"{units}, {len(tokenizer):,} tokens{origin}",
+    }
 
 
 def _data(job: Job, setup: Setup) -> dict[str, Any]:

@@ -217,5 +217,5 @@ def loss_figure(history: list[dict[str, Any]], baseline: float | None, kept: int
     axes.set(xlabel="step", ylabel="loss at the targets (nats)")
     axes.spines[["top", "right"]].set_visible(False)
     if axes.lines:
-        axes.legend(frameon=False)
+        figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure

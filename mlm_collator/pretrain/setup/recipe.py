@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,11 +18,13 @@ from ...models.muon import default_rate, muon_optimizer
 from .. import distributed
 from ..arguments import Job
 from ..checkpoints.record import Record
+from ..flags import MUON
 from . import lora
 
 PRETRAINED_LEARNING_RATE = 5e-5
 LORA_LEARNING_RATE = 5e-4
 TINY_LEARNING_RATE = 2e-3  # for a new model of width 128. It falls to 1.4e-4 at BERT-base's 768.
+_NEXT_PHASE = 0.5  # of a new model's rate with Muon. docs/from_scratch.md has the measurement.
 
 
 def _starts_from_counts(job: Job, model: Any) -> bool:
@@ -39,10 +42,18 @@ def start(model: Any, collator: Collator, rows: Any, log_frequencies: Tensor, jo
 
 
 def chosen(record: Record, job: Job, model: Any) -> Record:
-    """Note a new run's start and optimizer. Muon needs unsharded matrices."""
-    counts = _starts_from_counts(job, model)
-    own_optimizer = "optim" in job.given or distributed.sharding(job.training)
-    return replace(record, counts=counts, muon=counts and not own_optimizer)
+    """Note a new run's start and optimizer."""
+    counts, sharding = _starts_from_counts(job, model), distributed.sharding(job.training)
+    asks_for_muon = job.given.get("optim") == MUON
+    if asks_for_muon and sharding:
+        raise ValueError(f"Muon needs each matrix whole, and {sharding} shards them. Drop --optim.")
+    muon = asks_for_muon or (counts and "optim" not in job.given and not sharding)
+
+    from_scratch = True
+    if start := job.model.model_name_or_path:
+        earlier = Record.read(Path(start))
+        from_scratch = earlier.from_scratch or earlier.counts
+    return replace(record, from_scratch=from_scratch, counts=counts, muon=muon)
 
 
 def learning_rate(job: Job, record: Record, model: Any) -> float:
@@ -50,7 +61,8 @@ def learning_rate(job: Job, record: Record, model: Any) -> float:
     if lora.is_adapted(model):
         return LORA_LEARNING_RATE
     if job.model.model_name_or_path:
-        return PRETRAINED_LEARNING_RATE
+        is_next_phase = record.muon and record.from_scratch
+        return _NEXT_PHASE * default_rate(model) if is_next_phase else PRETRAINED_LEARNING_RATE
     if record.muon:
         return default_rate(model)
     return TINY_LEARNING_RATE * min(128 / model.config.hidden_size, 1) ** 1.5

@@ -1,0 +1,220 @@
+"""One call of a fast model: gathers the facts, takes the route, and makes the outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from .batch_layout import BatchLayout, from_host
+from .cross_entropy import Scores, chunk_rows, score_in_chunks, score_logits
+from .dry_run import Inputs
+from .findings import Findings
+from .hooks import HookPlan, SavingHooks
+from .loss import BatchLoss
+from .outputs import TargetOutput, logits_in, loss_in, with_loss
+from .packed_mask import block_diagonal
+from .request import Request
+from .route import Facts, Head, Route, Rows, Wanted, can_flatten, choose_route
+from .unpadding import UnpaddedRow
+from .verify import CHUNKS, LAST_LAYER, Savings
+
+# On an accelerator, unpadding adds up to 12 launches to a layer, or about 0.1 ms, and each position
+# that it skips saves 72 * width**2 FLOPs. So at 25 TFLOP/s it pays from this much padding times
+# width**2: 57 positions in BERT-base, and 2,048 in a model of width 128.
+LEAST_WORK = 2**25
+GRAPH_FOR_EACH_SHAPE = ("mps",)  # these devices compile and keep one, as `torch.compile` does
+
+
+class Call:
+    """After `prepare`, run the model on `inputs` under `plan`, and hand its outputs back."""
+
+    def __init__(
+        self,
+        model: Any,
+        request: Request,
+        inputs: Inputs,
+        loss: BatchLoss | None,
+        keep_logits: bool,
+    ) -> None:
+        """`loss` is to replace the model's own in its ordinary outputs."""
+        self._model, self._loss, self._keep_logits = model, loss, keep_logits
+        self.request, self.inputs = request, dict(inputs)
+        self.route = Route(Rows.AS_GIVEN)
+        self.plan: HookPlan | None = None  # None if the hooks have nothing to do
+
+    @property
+    def may_save(self) -> bool:
+        if (layout := self.request.layout) is None:
+            return False
+        trains = self._model.training and self.inputs.get("labels") is not None
+        return layout.packed or trains or self._keep_logits or self.request.wanted is not Wanted.ALL
+
+    def prepare(
+        self, findings: Findings, hooks: SavingHooks | None, *, compiling: bool, log_level: int
+    ) -> None:
+        layout = self.request.layout
+        assert layout is not None
+        if hooks is not None:
+            hooks.attach(self._model, findings.structure)
+        savings = findings.savings(hooks, self.inputs, log_level)
+        facts = self._facts(layout, findings, savings)
+        self.route = choose_route(facts)
+        _log_user_code(facts, findings, log_level)
+
+        if hooks is not None and can_flatten(facts):
+            hooks.route_attention(self._model)
+        else:  # every rank checks the dense mask, whether or not its own rows are packed
+            self.inputs = findings.with_dense_mask(self.inputs, layout)
+        # With sizes that are rounded up, few shapes occur.
+        bucketed = compiling or self._device.type in GRAPH_FOR_EACH_SHAPE
+        row = self._prepare_rows(layout, savings, bucketed=bucketed)
+        self._prepare_head(layout, savings, row, bucketed=bucketed)
+
+    @property
+    def _device(self) -> torch.device:
+        return self.inputs["input_ids"].device
+
+    def _facts(self, layout: BatchLayout, findings: Findings, savings: Savings) -> Facts:
+        is_full = layout.sequences is not None and bool(layout.real.all())
+        return Facts(
+            self.request.wanted,
+            self._keep_logits,
+            findings.user_code,
+            takes_flat_row=savings.unpadding is not None,
+            verified_head=savings.head,
+            takes_chunks=CHUNKS in savings,
+            narrows_last_layer=LAST_LAYER in savings,
+            takes_ready_mask=savings.mask_format is not None,
+            returns_tokens=savings.returns_tokens,
+            checks_cover_inputs=findings.cover(self.inputs),
+            is_packed=layout.packed,
+            has_targets=self._has_targets(layout, savings),
+            has_idle_padding=_has_idle_padding(layout, savings),
+            needs_no_mask=is_full and self.inputs.get("position_ids") is None,
+            unpadding_pays=self._unpadding_pays(layout, savings),
+            chunks_pay=CHUNKS in savings and self._chunks_pay(layout, savings),
+        )
+
+    def _has_targets(self, layout: BatchLayout, savings: Savings) -> bool:
+        if layout.targets is None:
+            return False
+        if savings.head is Head.AT_TARGETS_WITH_OWN_LOSS:  # whose mean over none would be NaN
+            return len(layout.targets) > 0
+        return self.request.loss is not None or self.request.wanted is Wanted.TARGET_LOGITS
+
+    def _unpadding_pays(self, layout: BatchLayout, savings: Savings) -> bool:
+        if savings.unpadding is None:
+            return False
+        padding = np.count_nonzero(~layout.real)
+        if padding < savings.unpadding.kernel.least_padding * layout.real.size:
+            return False
+        if self._device.type == "cpu":
+            return True
+        return padding * self._model.config.get_text_config().hidden_size ** 2 >= LEAST_WORK
+
+    def _chunks_pay(self, layout: BatchLayout, savings: Savings) -> bool:
+        """On an accelerator, a single chunk takes more launches than the ordinary loss."""
+        if self._device.type == "cpu" or layout.targets is None:
+            return True
+        vocabulary = self._model.get_output_embeddings().out_features
+        return len(layout.scored(savings.shift)) > chunk_rows(vocabulary, self._device)
+
+    def _prepare_rows(
+        self, layout: BatchLayout, savings: Savings, *, bucketed: bool
+    ) -> UnpaddedRow | None:
+        rows = self.route.rows
+        if rows is Rows.FLAT and layout.real.any():
+            assert savings.unpadding is not None
+            return UnpaddedRow(layout, savings.unpadding, self._device, bucketed=bucketed)
+        if rows is Rows.NO_MASK:
+            self.inputs["attention_mask"] = None
+        elif rows is Rows.READY_MASK:
+            assert savings.mask_format is not None
+            allowed = block_diagonal(layout, self._device)
+            self.inputs["attention_mask"] = savings.mask_format(self._model, allowed)
+        return None
+
+    def _prepare_head(
+        self, layout: BatchLayout, savings: Savings, row: UnpaddedRow | None, *, bucketed: bool
+    ) -> None:
+        if self.route.head is Head.EVERYWHERE:
+            self.plan = None if row is None else HookPlan(row)
+            if self.request.wanted is Wanted.TARGET_LOGITS:
+                self.inputs.pop("labels", None)  # as nobody wants the loss
+            return
+
+        labels = self.inputs.pop("labels")
+        self._places = from_host(layout.scored(savings.shift), labels.device)
+        if self.route.head is Head.AT_TARGETS_WITH_OWN_LOSS:
+            self.plan = HookPlan.to_targets_after_pooler(
+                layout, row, labels.device, bucketed=bucketed
+            )
+            self.inputs["labels"] = self.plan.labels_at_targets(labels, len(self._places))
+        else:
+            self.plan = HookPlan.to_targets(
+                layout, row, savings.shift, labels.device, bucketed=bucketed
+            )
+            self.plan.stops_early = self.route.in_chunks
+            self.plan.narrows = self.route.narrows_last_layer
+
+    # From what the model returned to the call's outputs
+
+    @torch.compiler.disable
+    def ordinary_outputs(self, outputs: Any) -> object:
+        loss = None if self._loss is None else self._loss.of(outputs)
+        return outputs if loss is None else with_loss(outputs, loss)
+
+    @torch.compiler.disable
+    def own_loss_outputs(self, outputs: Mapping[str, Any]) -> TargetOutput:
+        """The loss, and as attributes the outputs of the other heads."""
+        batch_loss, logits = self.request.loss, logits_in(outputs)
+        assert logits is not None
+        result = TargetOutput(loss_in(outputs) if batch_loss is None else batch_loss.of(outputs))
+        others = {name: value for name, value in outputs.items() if name != "loss"}
+        vars(result).update({k: None if v is logits else v for k, v in others.items()})
+        if batch_loss is not None and not self._model.training:
+            targets = batch_loss.targets_at(self._places)
+            batch_loss.scores = score_logits(logits[0], **targets, guess=True)
+        return result
+
+    @torch.compiler.disable
+    def scorer(self, outputs: Mapping[str, Any]) -> Callable[[], Scores]:
+        """What computes the cross-entropy, when the head has run at the targets only."""
+        plan, loss, logits = self.plan, self.request.loss, logits_in(outputs)
+        assert plan is not None
+        assert loss is not None
+        assert logits is not None
+        targets = loss.targets_at(self._places)
+        targets["guess"] = not self._model.training
+        if plan.hidden is None:
+            return partial(score_logits, logits.squeeze(0), **targets)
+        # The output layer was given nothing, so `logits` holds only its bias.
+        hidden = plan.hidden[0, : len(self._places)].to(plan.dtype)
+        weight = self._model.get_output_embeddings().weight
+        return partial(score_in_chunks, hidden, weight, logits.flatten(), **targets)
+
+    @torch.compiler.disable
+    def scored_outputs(self, scores: Scores) -> TargetOutput:
+        assert self.request.loss is not None
+        return self.request.loss.of_scores(scores)
+
+
+def _has_idle_padding(layout: BatchLayout, savings: Savings) -> bool:
+    if layout.sequences is None or not 0 < layout.real.mean() < 1:
+        return False
+    if not (savings.left_padding or layout.real[:, 0].all()):
+        return False
+    if layout.targets is None:
+        return True
+    predicting = layout.scored(savings.shift) - savings.shift
+    return bool(layout.real.take(predicting).all())
+
+
+def _log_user_code(facts: Facts, findings: Findings, level: int) -> None:
+    user = facts.user_code
+    if user.sees_padding or user.encoder or (user.forward and not facts.keep_logits):
+        findings.log_once(level, "savings that your hooks or code could notice are off")
