@@ -20,13 +20,13 @@ from mlm_collator import MLMCollator, fast_model, replace_vocabulary
 from mlm_collator.corpus.builtin import paragraphs
 from mlm_collator.evaluation.compare import Difference, measure_per_byte
 from mlm_collator.fast.batch_layout import batch_to
-from mlm_collator.models.count_init import SAMPLE_TOKENS, log_frequencies, sample
+from mlm_collator.models.adapt.new_vocabulary import start_from_company
+from mlm_collator.models.adapt.resizing import extend_positions
+from mlm_collator.models.adapt.terms import add_tokens
 from mlm_collator.models.loading import grow, load_masked_lm
-from mlm_collator.models.new_vocabulary import start_from_company
 from mlm_collator.models.predict import predicting
-from mlm_collator.models.resizing import extend_positions
+from mlm_collator.models.scratch.count_init import SAMPLE_TOKENS, log_frequencies, sample
 from mlm_collator.pretrain import main as train
-from mlm_collator.pretrain.setup.terms import add_tokens
 
 from .inputs import TOKENIZERS, Texts
 from .results import Row, print_table

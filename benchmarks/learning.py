@@ -26,8 +26,8 @@ from transformers import (
 )
 
 from mlm_collator import MLMTrainer, score
-from mlm_collator.models.attention_init import start_locally
 from mlm_collator.models.loading import load_masked_lm, tokenizer_of
+from mlm_collator.models.scratch.attention_init import start_locally
 from mlm_collator.pretrain import main as train
 from mlm_collator.pretrain.arguments import parse
 from mlm_collator.pretrain.report import scores

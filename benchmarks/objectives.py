@@ -12,8 +12,8 @@ import torch
 from transformers import AutoModelForMaskedLM
 
 from mlm_collator import DiffusionCollator, SpanCorruptionCollator, fast_model, unmask
-from mlm_collator.collators.denoisers import PRESETS
-from mlm_collator.masking import Denoiser
+from mlm_collator.objectives.denoisers import PRESETS
+from mlm_collator.objectives.noise import Denoiser
 from mlm_collator.ragged import Array
 
 from .collation import in_numpy, on_batches, ratio, side_by_side

@@ -16,9 +16,9 @@ from typing import NamedTuple
 import datasets
 import psutil
 
-from mlm_collator.corpus.workers import cores
 from mlm_collator.pretrain.arguments import parse
 from mlm_collator.pretrain.setup.build import set_up
+from mlm_collator.workers import cores
 
 from .inputs import TOKENIZERS, Texts, tokenizer
 from .results import Result

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from transformers import AutoConfig, AutoModel, AutoTokenizer, set_seed
 
-from mlm_collator.corpus.reading import Reading
+from mlm_collator.corpus.readers.reading import Reading
 from mlm_collator.evaluation.task import Task
 from mlm_collator.evaluation.task_report import TaskDifference, TaskScore
 from mlm_collator.pretrain import main as train

@@ -3,13 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ._version import __version__ as __version__
+
 if TYPE_CHECKING:
     from .batches.arrow import fast_dataset as fast_dataset
     from .batches.packing import pack_dataset as pack_dataset
-    from .collators.diffusion import DiffusionCollator as DiffusionCollator
     from .collators.labml import MLM as MLM
     from .collators.mlm import MLMCollator as MLMCollator
-    from .collators.span_corruption import SpanCorruptionCollator as SpanCorruptionCollator
     from .evaluation.compare import compare as compare
     from .evaluation.mutations import score_mutations as score_mutations
     from .evaluation.score import score as score
@@ -17,21 +17,21 @@ if TYPE_CHECKING:
     from .fast.install import fast_model as fast_model
     from .inspection.audit import audit as audit
     from .inspection.explain import explain as explain
-    from .models.count_init import start_from_counts as start_from_counts
-    from .models.muon import muon_optimizer as muon_optimizer
-    from .models.new_vocabulary import replace_vocabulary as replace_vocabulary
-    from .models.unmask import unmask as unmask
+    from .models.adapt.new_vocabulary import replace_vocabulary as replace_vocabulary
+    from .models.scratch.count_init import start_from_counts as start_from_counts
+    from .models.scratch.muon import muon_optimizer as muon_optimizer
+    from .objectives.diffusion import DiffusionCollator as DiffusionCollator
+    from .objectives.span_corruption import SpanCorruptionCollator as SpanCorruptionCollator
+    from .objectives.unmask import unmask as unmask
     from .training.callback import MaskingCallback as MaskingCallback
     from .training.trainer import MLMTrainer as MLMTrainer
-
-__version__ = "0.3.0"
 
 # Names load at first use, so that a spawned worker never imports Trainer, datasets or matplotlib.
 _HOMES = {
     "MLM": "collators.labml",
     "MLMCollator": "collators.mlm",
-    "DiffusionCollator": "collators.diffusion",
-    "SpanCorruptionCollator": "collators.span_corruption",
+    "DiffusionCollator": "objectives.diffusion",
+    "SpanCorruptionCollator": "objectives.span_corruption",
     "MLMTrainer": "training.trainer",
     "MaskingCallback": "training.callback",
     "audit": "inspection.audit",
@@ -43,10 +43,10 @@ _HOMES = {
     "pack_dataset": "batches.packing",
     "score": "evaluation.score",
     "score_mutations": "evaluation.mutations",
-    "replace_vocabulary": "models.new_vocabulary",
-    "start_from_counts": "models.count_init",
-    "muon_optimizer": "models.muon",
-    "unmask": "models.unmask",
+    "replace_vocabulary": "models.adapt.new_vocabulary",
+    "start_from_counts": "models.scratch.count_init",
+    "muon_optimizer": "models.scratch.muon",
+    "unmask": "objectives.unmask",
 }
 __all__ = list(_HOMES)
 

@@ -12,7 +12,8 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 from hypothesis import settings  # noqa: E402
 from support import load_tokenizer  # noqa: E402
 
-collect_ignore = ["fast/counting_device.py", "fast/on_device.py"]  # they need their own process
+# These need their own process.
+collect_ignore = ["fast/attention/counting_device.py", "fast/attention/on_device.py"]
 
 settings.register_profile("quick", max_examples=150, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

@@ -18,10 +18,11 @@ import torch
 from transformers import AutoConfig, AutoModelForMaskedLM, PreTrainedModel, TrainerCallback
 
 from mlm_collator import MLMCollator, fast_model, pack_dataset
-from mlm_collator.fast import call, cross_entropy, unpadding
-from mlm_collator.fast.attention import AttentionOptions, FlashAttention, PaddedAttention
+from mlm_collator.fast import call, unpadding
+from mlm_collator.fast.attention.kernels import AttentionOptions, FlashAttention, PaddedAttention
+from mlm_collator.fast.checks.verify_attention import LayerCall, check_kernel
+from mlm_collator.fast.loss import cross_entropy
 from mlm_collator.fast.outputs import relative_error
-from mlm_collator.fast.verify_attention import LayerCall, check_kernel
 
 from ..inputs import random_paragraphs, tokenizer
 from ..runs import Subject, new_trainer

@@ -17,10 +17,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from .. import __version__
+from .._version import __version__
 from ..checks import integer
-from ..corpus import files
-from ..corpus.formats import FORMATS, Reading
+from ..corpus.readers import files
+from ..corpus.readers.formats import FORMATS, Reading
 from . import tables
 from .flags import add_masking_flags, check_new, check_writable, one_line_errors, print_any_text
 
@@ -293,7 +293,7 @@ def _unmask(
 ) -> None:
     """Fill in each text's masks, or continue it, and print a line for each."""
     from ..models.loading import load_masked_lm, tokenizer_of
-    from ..models.unmask import unmask
+    from ..objectives.unmask import unmask
 
     if texts == ["-"]:
         texts = [line.strip() for line in sys.stdin if line.strip()]

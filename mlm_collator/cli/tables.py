@@ -8,9 +8,9 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from ..corpus.files import File
-from ..corpus.reading import SAMPLE, Reading
-from ..corpus.records import Record, find_column
+from ..corpus.readers.files import File
+from ..corpus.readers.reading import SAMPLE, Reading
+from ..corpus.readers.records import Record, find_column
 
 VARIANT_COLUMNS = ("variant", "variants", "mutant", "mutation", "mutations")
 

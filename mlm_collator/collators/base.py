@@ -32,10 +32,10 @@ from ..batches.padding import Padding, pad_examples
 from ..batches.reading import to_numpy
 from ..checks import integer
 from ..columns import GUIDE_COLUMNS, PACKED, Batch
-from ..guards import guard
 from ..masking import Masked
 from ..ragged import Array
 from ..vocabulary import Snapshot, Spellings, Vocabulary
+from .guards import guard
 from .options import Options
 from .plan import Plan
 from .randomness import Fixed, Fresh, PerEpoch, Randomness, Step, hashed

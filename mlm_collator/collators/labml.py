@@ -9,9 +9,9 @@ import torch
 
 from .. import masking
 from ..checks import integer, probability, token_ids
-from ..guards import padded_with
 from ..masking import Masked, Recipe, Replacements
 from ..ragged import Array, Ragged
+from .guards import padded_with
 from .options import labml_shares
 
 

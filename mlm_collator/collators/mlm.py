@@ -15,9 +15,9 @@ from transformers import BatchEncoding, DataCollatorForLanguageModeling
 from ..batches.padding import check_length
 from ..batches.reading import to_numpy
 from ..columns import GUIDE_COLUMNS, PACKED, Batch
-from ..guards import guard, padded_with
 from ..ragged import Array
 from .base import Collator, Lineage, collator_class, exported
+from .guards import guard, padded_with
 from .options import BatchFields, MaskingFields, option
 from .randomness import hashed
 

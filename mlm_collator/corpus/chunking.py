@@ -15,7 +15,7 @@ from ..batches.arrow import list_array
 from ..batches.packing import Frame, pack_dataset
 from ..ragged import Array, Ragged
 from .cache import digest
-from .reading import VERSION
+from .readers.reading import VERSION
 from .tokenize import Encoder
 
 if TYPE_CHECKING:

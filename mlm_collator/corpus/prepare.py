@@ -20,11 +20,12 @@ from tqdm.auto import tqdm
 from ..batches.packing import WINDOW
 from ..ragged import Array, Ragged
 from ..vocabulary import Vocabulary
+from ..workers import in_parallel
 from .cache import Cache, digest
 from .census import Census, Tally, check_unknown
 from .chunking import RowFormat, Tokenized
 from .overlap import HeldOutWindows, Sketch, row_sizes, running_ids
-from .reading import Reading
+from .readers.reading import Reading
 from .selection import (
     Corpus,
     RowSelection,
@@ -38,7 +39,6 @@ from .selection import (
 from .sources import Source, Sources, Table
 from .split import NO_SPLIT, Split, first_rows, held_out_rows
 from .stream import Pool, RowStream
-from .workers import in_parallel
 
 _ROWS, _FILES, _CENSUS, _OVERLAP = "rows.arrow", "files.json", "census.npz", "overlap.npz"
 _SIDES = "train.arrow", "held_out.arrow"

@@ -11,14 +11,15 @@ from typing import Any, NamedTuple, Protocol
 
 import datasets
 
-from . import builtin, files
-from .column_choice import choose
+from . import builtin
 from .copies import copy_key
-from .formats import FORMATS
-from .reading import SAMPLE, Reading
-from .records import Record
-from .sequences import notation
-from .text_column import TextColumns
+from .readers import files
+from .readers.column_choice import choose
+from .readers.formats import FORMATS
+from .readers.reading import SAMPLE, Reading
+from .readers.records import Record
+from .readers.sequences import notation
+from .readers.text_column import TextColumns
 
 _VALIDATION_SPLITS = ("validation", "valid", "dev")
 _PIECE_SIZES = 2**17, 2**24  # bytes

@@ -20,7 +20,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..ragged import Array, Ragged
-from . import scripts
+from ..vocabulary import scripts
 from .cache import digest
 
 if TYPE_CHECKING:

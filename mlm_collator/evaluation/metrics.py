@@ -21,8 +21,8 @@ from torch import Tensor
 from ..batches.reading import to_numpy
 from ..collators.base import Collator
 from ..columns import IGNORE_INDEX, LOSS_WEIGHTS
-from ..fast.cross_entropy import Scores
-from ..fast.dry_run import Inputs
+from ..fast.checks.dry_run import Inputs
+from ..fast.loss.cross_entropy import Scores
 from ..masking import Treatment
 from ..ragged import Array
 from ..stats import Interval, mean_per_token

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..columns import IGNORE_INDEX, PACKED, packed_sequences
 from ..ragged import Array, Ragged
-from .dry_run import Inputs
+from .checks.dry_run import Inputs
 
 PINNING = ("cuda",)  # a non-blocking copy to MPS could read host memory that was freed
 

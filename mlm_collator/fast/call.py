@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from .attention.packed_mask import block_diagonal
 from .batch_layout import BatchLayout, from_host
-from .cross_entropy import Scores, chunk_rows, score_in_chunks, score_logits
-from .dry_run import Inputs
-from .findings import Findings
+from .checks.dry_run import Inputs
+from .checks.findings import Findings
+from .checks.verify import CHUNKS, LAST_LAYER, Savings
 from .hooks import HookPlan, SavingHooks
-from .loss import BatchLoss
+from .loss.batch_loss import BatchLoss
+from .loss.cross_entropy import Scores, chunk_rows, score_in_chunks, score_logits
 from .outputs import TargetOutput, logits_in, loss_in, with_loss
-from .packed_mask import block_diagonal
 from .request import Request
 from .route import Facts, Head, Route, Rows, Wanted, can_flatten, choose_route
 from .unpadding import UnpaddedRow
-from .verify import CHUNKS, LAST_LAYER, Savings
 
 # On an accelerator, unpadding adds up to 12 launches to a layer, or about 0.1 ms, and each position
 # that it skips saves 72 * width**2 FLOPs. So at 25 TFLOP/s it pays from this much padding times

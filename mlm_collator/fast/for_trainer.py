@@ -10,8 +10,8 @@ import inspect
 from types import MappingProxyType
 
 from .. import compat
+from ..collators.guards import inspecting_trainer
 from ..columns import COLLATOR_COLUMNS, STORED_COLUMNS
-from ..guards import inspecting_trainer
 
 
 class SignatureWithColumns(inspect.Signature):

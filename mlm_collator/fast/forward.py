@@ -20,10 +20,10 @@ from transformers import PreTrainedModel
 from .. import compat
 from ..columns import GUIDE_COLUMNS, LOSS_WEIGHTS, PACKED
 from .call import Call
-from .dry_run import Forward, Inputs
-from .findings import Findings
+from .checks.dry_run import Forward, Inputs
+from .checks.findings import Findings
 from .hooks import SavingHooks, by_name
-from .loss_detection import COUNT
+from .loss.detection import COUNT
 from .outputs import logits_in
 from .replica import replica_forward
 from .request import Request, read_users_call

@@ -19,9 +19,9 @@ from torch.utils.hooks import RemovableHandle
 
 from .. import compat
 from ..columns import IGNORE_INDEX
-from . import attention_dispatch
+from .attention import dispatch
 from .batch_layout import BatchLayout, bucket, from_host
-from .dry_run import Forward, Inputs
+from .checks.dry_run import Forward, Inputs
 from .unpadding import UnpaddedRow
 
 Hook = Callable[..., Any]
@@ -119,13 +119,13 @@ class SavingHooks:
 
     def route_attention(self, model: Any) -> None:
         if self._routed is None:
-            self._routed = attention_dispatch.route(model.base_model)
+            self._routed = dispatch.route(model.base_model)
 
     def detach(self) -> None:
         """Take off what this object put on. Another model that shares the modules keeps its own."""
         for handle in self._handles:
             handle.remove()
-        attention_dispatch.unroute(self._routed or [])
+        dispatch.unroute(self._routed or [])
         for module in self._hooked:
             if not any(_has_hook(module, hook) for hook in _OWN_HOOKS):
                 for name in (_PLAN, _PARAMETERS):

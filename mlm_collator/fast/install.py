@@ -12,7 +12,7 @@ from torch import nn
 from .. import compat
 from .for_trainer import accepts_loss_kwargs
 from .forward import FastForward
-from .loss_detection import OwnLoss
+from .loss.detection import OwnLoss
 from .subclass import FAST_FORWARD, FastModule, fast_class
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from ..columns import LOSS_WEIGHTS, PACKED
-from .loss import BatchLoss
-from .loss_detection import COUNT, OwnLoss
+from .loss.batch_loss import BatchLoss
+from .loss.detection import COUNT, OwnLoss
 from .outputs import with_loss
 from .subclass import own_forward
 

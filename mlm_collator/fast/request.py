@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..collators.guards import PackedInput, PaddedLabels, WeightedLabels, label_pad_of, unguarded
 from ..columns import LOSS_WEIGHTS, PACKED, warn_of_unmarked_packing
-from ..guards import PackedInput, PaddedLabels, WeightedLabels, label_pad_of, unguarded
 from .batch_layout import BatchLayout, batch_to, padding_index
-from .dry_run import Inputs
-from .findings import Findings
-from .loss import BatchLoss, scored_labels
-from .loss_detection import COUNT, LABEL_PAD
+from .checks.dry_run import Inputs
+from .checks.findings import Findings
+from .loss.batch_loss import BatchLoss, scored_labels
+from .loss.detection import COUNT, LABEL_PAD
 from .route import Wanted
 
 

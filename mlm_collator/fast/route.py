@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from .changes import UserCode
+from .checks.changes import UserCode
 
 
 class Wanted(Enum):

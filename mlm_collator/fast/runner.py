@@ -8,14 +8,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..columns import IGNORE_INDEX
-from . import changes
 from .batch_layout import BatchLayout
-from .cross_entropy import Scores, score_logits
-from .dry_run import Inputs
-from .findings import Findings
+from .checks import changes
+from .checks.dry_run import Inputs
+from .checks.findings import Findings
 from .install import TemporaryInstall, installed, unwrapped
-from .loss import BatchLoss
-from .loss_detection import OwnLoss
+from .loss.batch_loss import BatchLoss
+from .loss.cross_entropy import Scores, score_logits
+from .loss.detection import OwnLoss
 from .outputs import TargetOutput, logits_at_targets
 from .request import ORDINARY, Request
 from .route import Wanted

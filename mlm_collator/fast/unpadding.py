@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ..ragged import Array, Ragged
-from . import attention_dispatch
-from .attention import FlashAttention, GroupedAttention, PaddedAttention, VarlenAttention
+from .attention import dispatch
+from .attention.kernels import FlashAttention, GroupedAttention, PaddedAttention, VarlenAttention
 from .batch_layout import BatchLayout, bucket, from_host, own_positions, padding_index
 
 
@@ -29,7 +29,7 @@ class Unpadding:
         """Guess the settings from the encoder's modules. `Verifier` checks the guess."""
         embeddings = getattr(encoder, "embeddings", nn.Identity())
         portable = GroupedAttention if device.type == "cpu" else PaddedAttention
-        kernel = FlashAttention if attention_dispatch.has_own_flash(encoder) else portable
+        kernel = FlashAttention if dispatch.has_own_flash(encoder) else portable
         if "attention_mask" in inspect.signature(embeddings.forward).parameters:
             return cls(embeds_rows=True, padding_index=None, kernel=kernel)
         return cls(embeds_rows=False, padding_index=padding_index(encoder), kernel=kernel)
@@ -86,7 +86,7 @@ class UnpaddedRow:
                 "input_ids": None,
                 "inputs_embeds": self._embed(encoder.get_submodule("embeddings"), given),
             }
-        return given | flat | attention_dispatch.attention_arguments(encoder, self._attention)
+        return given | flat | dispatch.attention_arguments(encoder, self._attention)
 
     def _positions(self, given: dict[str, Any]) -> Tensor:
         ids, positions = given["input_ids"], given.get("position_ids")

@@ -7,7 +7,7 @@ from textwrap import indent
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from .. import __version__
+from .._version import __version__
 
 _METADATA = "---\nlibrary_name: mlm_collator\ntags:\n- data-collator\n- masked-lm\n---\n\n"
 _END = "<!-- end of the part that push_to_hub rewrites -->"

@@ -7,7 +7,7 @@ import shutil
 from importlib.metadata import distribution
 from pathlib import Path
 
-from .. import __version__
+from .._version import __version__
 
 _PACKAGE = Path(__file__).parent.parent
 _SUFFIXES = (".py", ".pyi", ".pyx", ".pxi", ".typed")  # pip builds the kernel anew

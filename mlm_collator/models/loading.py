@@ -15,9 +15,9 @@ from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer, PreTrai
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file, find_adapter_config_file, logging
 
-from ..fast.dry_run import dry_run, logits_for
+from ..fast.checks.dry_run import dry_run, logits_for
 from ..fast.install import unwrapped
-from .resizing import resize, tables
+from .adapt.resizing import resize, tables
 
 # On a GPU, transformers 5 would download kernels by default, and fail on a machine that is offline.
 WITHOUT_HUB_KERNELS = {"use_kernels": False}

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import integer
+from ..collators.guards import unguarded
 from ..fast.batch_layout import BatchLayout, batch_to, position_limit
-from ..fast.dry_run import Inputs, evaluation_mode
+from ..fast.checks.dry_run import Inputs, evaluation_mode
 from ..fast.install import unwrapped
-from ..fast.loss_detection import OwnLoss
+from ..fast.loss.detection import OwnLoss
 from ..fast.runner import ModelRunner
-from ..guards import unguarded
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -15,7 +15,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
 from ..checks import integer
-from ..collators.denoisers import SpanOptions
+from ..objectives.denoisers import SpanOptions
 from .flags import (
     MUON,
     OBJECTIVES,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..fast.dry_run import evaluation_mode, logits_for
+from ..fast.checks.dry_run import evaluation_mode, logits_for
 from .checkpoints.record import STATE
 
 # Steps. Under fp16 the loss scale halves at each overflow, from 2**16, which takes fewer than this.

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from accelerate import DistributedType
 from transformers import TrainingArguments
 
-from ..corpus.workers import cores
+from ..workers import cores
 from . import threads
 from .arguments import Job
 

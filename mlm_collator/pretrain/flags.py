@@ -11,13 +11,13 @@ from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 from transformers.models.auto import modeling_auto
 
 from ..checks import integer
-from ..collators.diffusion import DiffusionCollator
 from ..collators.mlm import MLMCollator
-from ..collators.span_corruption import SpanCorruptionCollator
 from ..columns import MAX_ROW_LENGTH
 from ..corpus.chunking import Kind
-from ..corpus.formats import FORMATS
-from ..corpus.reading import Reading
+from ..corpus.readers.formats import FORMATS
+from ..corpus.readers.reading import Reading
+from ..objectives.diffusion import DiffusionCollator
+from ..objectives.span_corruption import SpanCorruptionCollator
 
 # name: layers, width, heads. BERT's miniatures, but with heads enough for `tiny` to look both ways.
 MODEL_SIZES = {

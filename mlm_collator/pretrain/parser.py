@@ -11,9 +11,10 @@ from typing import Any
 
 from transformers import HfArgumentParser, TrainingArguments
 
-from .. import __version__, compat
+from .. import compat
+from .._version import __version__
 from ..cli.flags import add_masking_flags, true_or_false
-from ..collators.denoisers import SpanOptions
+from ..objectives.denoisers import SpanOptions
 from .flags import MUON, AdaptationArguments, DataArguments, ModelArguments
 
 # What --help shows.

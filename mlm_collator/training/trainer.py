@@ -20,17 +20,7 @@ from transformers.trainer_utils import default_compute_objective, get_last_check
 from .. import compat, hub
 from ..batches.arrow import FastDataset
 from ..collators.base import Collator
-from ..columns import COLLATOR_COLUMNS, IGNORE_INDEX, LOSS_WEIGHTS, STORED_COLUMNS
-from ..compat import overriding
-from ..evaluation.metrics import Evaluation, Measurement, TreatmentSums, sums_for
-from ..fast.batch_layout import BatchLayout, batch_to, to_device
-from ..fast.dry_run import Inputs
-from ..fast.install import unwrapped
-from ..fast.loss import scored_labels, target_weights
-from ..fast.loss_detection import LABEL_PAD, OwnLoss
-from ..fast.outputs import loss_in
-from ..fast.runner import ModelRunner
-from ..guards import (
+from ..collators.guards import (
     UNWEIGHTED,
     WeightedLabels,
     label_pad_of,
@@ -39,6 +29,16 @@ from ..guards import (
     unguarded,
     weighted,
 )
+from ..columns import COLLATOR_COLUMNS, IGNORE_INDEX, LOSS_WEIGHTS, STORED_COLUMNS
+from ..compat import overriding
+from ..evaluation.metrics import Evaluation, Measurement, TreatmentSums, sums_for
+from ..fast.batch_layout import BatchLayout, batch_to, to_device
+from ..fast.checks.dry_run import Inputs
+from ..fast.install import unwrapped
+from ..fast.loss.batch_loss import scored_labels, target_weights
+from ..fast.loss.detection import LABEL_PAD, OwnLoss
+from ..fast.outputs import loss_in
+from ..fast.runner import ModelRunner
 from . import checkpoint_weights, dataloader, streaming
 from .callback import EpochCallback, MaskingCallback
 from .fsdp import sharding_by_layer

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from mlm_collator.corpus import sources, stream
 from mlm_collator.corpus.chunking import RowFormat
-from mlm_collator.corpus.formats import Reading
+from mlm_collator.corpus.readers.formats import Reading
 from mlm_collator.corpus.selection import RowSelection
 from mlm_collator.corpus.split import HashSplit
 from mlm_collator.pretrain.setup.tokenizer import train, wrap

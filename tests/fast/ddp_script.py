@@ -2,9 +2,9 @@
 
 import torch
 import torch.distributed as dist
-from checks import padded, twins
 from support import gradients, toy_rows
 from torch.nn.parallel import DistributedDataParallel
+from twins import padded, twins
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")

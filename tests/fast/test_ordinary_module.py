@@ -8,10 +8,10 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from checks import needs_transformers_5, padded, savings_of
 from support import missing, rows_through, tiny_model, toy_rows, toy_trainer
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import BertForMaskedLM, TrainerCallback
+from twins import needs_transformers_5, padded, savings_of
 
 from mlm_collator import fast_model
 

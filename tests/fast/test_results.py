@@ -3,7 +3,9 @@
 import datasets
 import pytest
 import torch
-from checks import (
+from support import HUB_NAMES, PAD, load_tokenizer, rows_through, toy_collator, toy_rows
+from transformers import AutoModelForMaskedLM
+from twins import (
     FAMILIES,
     ROWS,
     assert_same_step,
@@ -13,8 +15,6 @@ from checks import (
     tokens,
     twins,
 )
-from support import HUB_NAMES, PAD, load_tokenizer, rows_through, toy_collator, toy_rows
-from transformers import AutoModelForMaskedLM
 
 from mlm_collator import MLMCollator, fast_model, pack_dataset
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from mlm_collator.fast.changes import UserCode
+from mlm_collator.fast.checks.changes import UserCode
 from mlm_collator.fast.route import Facts, Head, Route, Rows, Wanted, choose_route
 
 # A user's training call of a BERT, on a padded batch.

@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 import zoo
-from checks import assert_same_step, needs_transformers_5, padded, positions_computed, tokens
 from support import rows_through, tiny_model, toy_collator, toy_rows, toy_trainer
+from twins import assert_same_step, needs_transformers_5, padded, positions_computed, tokens
 
 from mlm_collator import fast_model
 

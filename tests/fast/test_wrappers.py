@@ -9,15 +9,6 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from checks import (
-    ROWS,
-    assert_same_step,
-    needs_transformers_5,
-    padded,
-    positions_computed,
-    tokens,
-    twins,
-)
 from support import (
     contents,
     launch_command,
@@ -34,6 +25,15 @@ from support import (
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.data import DataLoader
 from transformers import Trainer
+from twins import (
+    ROWS,
+    assert_same_step,
+    needs_transformers_5,
+    padded,
+    positions_computed,
+    tokens,
+    twins,
+)
 
 from mlm_collator import fast_model, pack_dataset
 

@@ -9,9 +9,9 @@ from collections import defaultdict
 
 import torch
 import transformers
-from checks import savings_of
 from transformers import CONFIG_MAPPING, PretrainedConfig
 from transformers.models.auto import modeling_auto
+from twins import savings_of
 
 from mlm_collator import MLMCollator, fast_model
 

@@ -34,11 +34,11 @@ from support import ROOT, environment, launch_command, run, toy_text, write_line
 from transformers import TrainingArguments
 
 from mlm_collator.corpus import prepare
-from mlm_collator.corpus.workers import cores
 from mlm_collator.pretrain import distributed as launching
 from mlm_collator.pretrain import signals
 from mlm_collator.pretrain.arguments import parse
 from mlm_collator.pretrain.setup import model
+from mlm_collator.workers import cores
 
 SCRIPT = Path(__file__).with_name("launched_script.py")
 JOB = f"{TEXT} {TINY} --max_steps=20 --save_steps=4 --resume_from_checkpoint auto"

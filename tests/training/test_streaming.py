@@ -8,7 +8,7 @@ from runs import make_trainer
 from support import toy_collator, toy_rows, toy_spans, weights
 
 from mlm_collator import DiffusionCollator
-from mlm_collator.guards import unguarded
+from mlm_collator.collators.guards import unguarded
 from mlm_collator.training import stream_position, streaming
 from mlm_collator.training.dataloader import EvaluationCollate
 

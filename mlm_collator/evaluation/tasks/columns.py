@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ...corpus.conll import ENTITY_TAG
-from ...corpus.records import Record, find_column, folded, prose_length
+from ...corpus.readers.conll import ENTITY_TAG
+from ...corpus.readers.records import Record, find_column, folded, prose_length
 
 _PAIRS = (
     ("text", "text_pair"),

@@ -11,8 +11,8 @@ from random import Random
 from typing import Any
 
 from ...corpus.copies import copy_key
-from ...corpus.reading import Reading
-from ...corpus.records import Record
+from ...corpus.readers.reading import Reading
+from ...corpus.readers.records import Record
 from .columns import NUMBER, Columns, Named
 from .table import is_filled, read_rows
 

@@ -18,8 +18,8 @@ from torch.nn import functional as F
 from transformers import PretrainedConfig, PreTrainedModel, get_linear_schedule_with_warmup
 
 from ...fast.batch_layout import from_host
-from ...fast.changes import has_hub_kernels
-from ...fast.dry_run import forked_generators
+from ...fast.checks.changes import has_hub_kernels
+from ...fast.checks.dry_run import forked_generators
 from ...fast.install import fast_model
 from ...ragged import Array, Ragged
 from .rows import Row

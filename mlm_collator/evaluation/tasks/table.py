@@ -12,11 +12,11 @@ from typing import Any
 
 import datasets
 
-from ...corpus import columnar, files
 from ...corpus.copies import LONGEST_READ
-from ...corpus.formats import FORMATS
-from ...corpus.reading import SAMPLE, Reading
-from ...corpus.records import Record, folded
+from ...corpus.readers import columnar, files
+from ...corpus.readers.formats import FORMATS
+from ...corpus.readers.reading import SAMPLE, Reading
+from ...corpus.readers.records import Record, folded
 from .columns import USUAL_NAMES, Named
 
 _DELIMITED = ("csv", "tsv")

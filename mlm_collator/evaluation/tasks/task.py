@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ...checks import integer
-from ...corpus.reading import Reading
+from ...corpus.readers.reading import Reading
 from .columns import NUMBER, Named
 from .examples import (
     Example,

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ...corpus.reading import VERSION
+from ...corpus.readers.reading import VERSION
 from . import version_1, version_2
 
 FORMAT_VERSION = VERSION

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import transformers
 from huggingface_hub import ModelCardData
 
-from ... import __version__
-from ...collators.denoisers import SpanOptions
+from ..._version import __version__
 from ...hub.card import code_block
+from ...objectives.denoisers import SpanOptions
 from .. import callbacks
 from ..arguments import Job
 from ..checkpoints.files import CARD_SIGN

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from datasets import Dataset
 
-from ...models.unmask import unmask
+from ...objectives.unmask import unmask
 from ...ragged import Array
 from ...vocabulary import Spellings
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ...collators.base import Collator
-from ...collators.diffusion import DiffusionCollator
-from ...collators.span_corruption import SpanCorruptionCollator
+from ...objectives.diffusion import DiffusionCollator
+from ...objectives.span_corruption import SpanCorruptionCollator
 
 # The calls have no words, as a card knows no language and quotes none of the user's text.
 _PRESETS: dict[object, str] = {"bart": "BART's denoising", "ul2": "UL2's mixture of denoisers"}

@@ -12,11 +12,11 @@ from ...corpus.selection import Corpus
 from ...evaluation.compare import measure_per_byte
 from ...evaluation.metrics import Measurement
 from ...fast.batch_layout import position_limit
-from ...models.count_init import SAMPLE_TOKENS, sample
-from ...models.head import fit_head
+from ...models.adapt.head import fit_head
+from ...models.adapt.new_vocabulary import move, start_from_company
+from ...models.adapt.resizing import extend_positions
 from ...models.loading import adapter_base, own_tokenizer
-from ...models.new_vocabulary import move, start_from_company
-from ...models.resizing import extend_positions
+from ...models.scratch.count_init import SAMPLE_TOKENS, sample
 from ...stats import FEWEST_EXAMPLES
 from .. import distributed
 from ..arguments import Job

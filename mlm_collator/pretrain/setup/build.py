@@ -12,20 +12,21 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 from transformers.trainer_utils import has_length
 
 from ...collators.base import Collator
-from ...collators.denoisers import SpanOptions
-from ...collators.span_corruption import SpanCorruptionCollator
 from ...collators.weights import TokenWeights
 from ...columns import MASK_WEIGHTS
 from ...corpus.selection import Corpus
 from ...fast.batch_layout import position_limit
-from ...models.count_init import log_frequencies
+from ...models.adapt import terms
+from ...models.adapt.new_vocabulary import check_tokenizers
 from ...models.loading import adapter_base, own_tokenizer
-from ...models.new_vocabulary import check_tokenizers
+from ...models.scratch.count_init import log_frequencies
+from ...objectives.denoisers import SpanOptions
+from ...objectives.sentinels import as_plain_text
+from ...objectives.span_corruption import SpanCorruptionCollator
 from ...vocabulary import same_vocabulary
-from ...vocabulary.sentinels import as_plain_text
 from ..arguments import Job
 from ..checkpoints.carried import Carried
-from . import adapt, recipe, terms
+from . import adapt, recipe
 from .data import Data
 from .model import Loaded, check_it_runs, checkpoint_model, new_config, new_model, pretrained_model
 from .tokenizer import add_span_tokens, load_tokenizer, new_tokenizer

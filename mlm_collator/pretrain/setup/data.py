@@ -13,9 +13,9 @@ from transformers import PreTrainedTokenizerBase
 from ...corpus import sources, stream
 from ...corpus.cache import Cache, digest, glimpse
 from ...corpus.chunking import Passages, RowFormat
-from ...corpus.files import Ignore, ending_of
 from ...corpus.overlap import Sketch
 from ...corpus.prepare import Preparation
+from ...corpus.readers.files import Ignore, ending_of
 from ...corpus.selection import Corpus, RowSelection
 from ...corpus.sources import Source, Sources
 from ...corpus.split import (
@@ -27,8 +27,8 @@ from ...corpus.split import (
     by_validation,
 )
 from ...corpus.survey import survey
-from ...corpus.workers import cores
 from ...vocabulary import Vocabulary
+from ...workers import cores
 from .. import distributed
 from ..arguments import Job
 from ..checkpoints import files

@@ -16,7 +16,7 @@ from transformers import (
 )
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from ...fast.dry_run import logits_for
+from ...fast.checks.dry_run import logits_for
 from ...models.loading import (
     Base,
     adapter_base,

@@ -12,9 +12,9 @@ from torch import Tensor
 from transformers import TrainingArguments, get_scheduler
 
 from ...collators.base import Collator
-from ...models.attention_init import is_known, start_locally
-from ...models.count_init import SAMPLE_TOKENS, sample, start_from_sample
-from ...models.muon import default_rate, muon_optimizer
+from ...models.scratch.attention_init import is_known, start_locally
+from ...models.scratch.count_init import SAMPLE_TOKENS, sample, start_from_sample
+from ...models.scratch.muon import default_rate, muon_optimizer
 from .. import distributed
 from ..arguments import Job
 from ..checkpoints.record import Record

@@ -12,10 +12,10 @@ from tqdm.auto import tqdm
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ...checks import integer
-from ...collators.denoisers import SpanOptions
-from ...corpus.scripts import is_turkic
 from ...corpus.sources import sample
-from ...vocabulary.sentinels import SENTINEL, SENTINEL_COUNT, sentinels_of
+from ...objectives.denoisers import SpanOptions
+from ...objectives.sentinels import SENTINEL, SENTINEL_COUNT, sentinels_of
+from ...vocabulary.scripts import is_turkic
 from .. import distributed
 from ..arguments import Job
 from ..flags import LEARNED_TYPES

@@ -20,8 +20,8 @@ from tokenizers import (
 )
 from tokenizers.processors import TemplateProcessing
 
-from ...corpus import scripts
-from ...corpus.smiles import SMILES_UNIT
+from ...corpus.readers.smiles import SMILES_UNIT
+from ...vocabulary import scripts
 from ..flags import LEARNED_TYPES
 
 SPECIAL = {

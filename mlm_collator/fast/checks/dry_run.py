@@ -1,0 +1,152 @@
+"""Dry runs: calling a model on a sample, with no effect on it or on any random generator."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ... import compat
+from .changes import without_user_hooks
+
+Inputs = Mapping[str, Any]
+Forward = Callable[..., object]
+
+_DORMANT = 1e-3  # well below a usual start, which has a deviation of 0.02
+_NOISE = 0.1
+
+
+class Mismatch(Exception):
+    """A saving does not give the ordinary result. The message says how it differs."""
+
+
+def failure_of(check: Callable[[], object]) -> str | None:
+    """Run a check, and return why it failed, or None. A model may raise any exception."""
+    try:
+        check()
+    except Mismatch as mismatch:
+        return str(mismatch)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return f"the model raises {type(error).__name__}: {' '.join(str(error).split()):.100}"
+    return None
+
+
+@contextmanager
+def dry_run(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Turn off dropout, gradients, autocast and user's hooks; then restore model and RNGs."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(forked_generators(device))
+        stack.enter_context(without_user_hooks(model))
+        # Up to torch 2.10, an autocast within would leave weights with no gradient in its cache.
+        stack.callback(torch.clear_autocast_cache)
+        stack.enter_context(torch.no_grad())
+        if not _needs_autocast(model):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        for module in model.modules():
+            stack.callback(_restorer(module))
+        stack.enter_context(evaluation_mode(model))
+        model.training = True  # for a term that the loss has only in training
+        yield
+
+
+def _needs_autocast(model: nn.Module) -> bool:
+    """Flash attention refuses float32, and transformers casts for it only under autocast."""
+    attention = getattr(getattr(model, "config", None), compat.ATTENTION_NAME, None) or ""
+    return "flash" in attention and next(model.parameters()).dtype == torch.float32
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """Turn off dropout and the like, and afterwards give each module the mode that it had.
+
+    `model.eval()` would also swap in the Hub kernels for inference, which may lack a backward pass.
+    """
+    modes = {module: module.training for module in model.modules()}
+    for module in modes:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+@contextmanager
+def without_dormant_weights(model: nn.Module) -> Iterator[None]:
+    """Fill the weights that are near zero with noise, and afterwards put them back.
+
+    A layer that starts at zero adds nothing yet, so no check would see what it will do.
+    """
+    generator = torch.Generator().manual_seed(0)
+    with ExitStack() as stack:
+        for weight in filter(_is_dormant, model.parameters()):
+            values = weight.data  # a change through this leaves the graphs of earlier calls valid
+            stack.callback(values.copy_, values.clone())
+            values.copy_(_NOISE * torch.randn(values.shape, generator=generator))
+        yield
+
+
+def _is_dormant(weight: torch.Tensor) -> bool:
+    is_whole = type(weight) is nn.Parameter and not compat.is_flattened_by_fsdp(weight)
+    if not is_whole or weight.is_meta or weight.is_inference() or not weight.numel():
+        return False
+    return weight.is_floating_point() and bool(weight.detach().abs().max() < _DORMANT)
+
+
+def forked_generators(device: torch.device) -> AbstractContextManager[None]:
+    """Puts back torch's generators for the CPU and for this device, and touches no other."""
+    if device.type == "cpu":
+        return torch.random.fork_rng([])
+    return torch.random.fork_rng([device], device_type=device.type)
+
+
+def _restorer(module: nn.Module) -> Callable[[], None]:
+    """Return a function that restores a module to its present state.
+
+    Some modules adapt to their first input: BigBird swaps its attention for good when that is
+    short.
+    """
+    if type(module).__module__.startswith("torch."):  # such as FSDP's, whose state must move on
+        return lambda: None
+    owners = [module, *filter(None, [vars(module).get("config")])]
+    attributes = [(vars(each), dict(vars(each))) for each in owners if hasattr(each, "__dict__")]
+    children = dict(module.named_children())
+    buffers = {name: (each, each.clone()) for name, each in module.named_buffers(recurse=False)}
+
+    def restore() -> None:
+        for live, saved in attributes:
+            live.update(saved)
+        for name, child in children.items():
+            if getattr(module, name) is not child:
+                setattr(module, name, child)
+        for name, (buffer, values) in buffers.items():
+            setattr(module, name, buffer if buffer.equal(values) else buffer.copy_(values))
+
+    return restore
+
+
+def logits_for(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    """A transformers model's logits for `ids`. If it has a decoder, that gets the same ids."""
+    decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    return model(input_ids=ids, **decoder).logits
+
+
+def tolerance(model: nn.Module, run: Callable[[], object]) -> float:
+    """The relative error that rounding may cause, by the dtype that the model uses in `run`."""
+    dtypes = set()
+    layer = next((each for each in model.modules() if isinstance(each, nn.Linear)), nn.Identity())
+    with layer.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype)):
+        run()
+    weights = next(model.parameters())
+    if min(dtype.itemsize for dtype in dtypes or [weights.dtype]) < 4:
+        return 5e-2
+    return 1e-4 if weights.device.type == "cpu" else 5e-3  # GPUs may use TF32

@@ -1,0 +1,151 @@
+"""The loss of a batch, for `fast_model`, `MLMTrainer` and `score` alike.
+
+It is the model's own loss, with `loss_weights` and label smoothing applied to its cross-entropy,
+summed over the batch's targets and divided by the weight of the whole step. It comes from the
+model's ordinary outputs, or, where the head ran at the targets only, from what the head made.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils import ModelOutput
+
+from ...columns import IGNORE_INDEX, LOSS_WEIGHTS
+from ..batch_layout import BatchLayout, to_device
+from ..checks.dry_run import Inputs
+from ..outputs import TargetOutput, logits_at_targets, loss_in
+from .cross_entropy import Scores, score_logits
+from .detection import COUNT, OwnLoss
+
+_TINY = 1e-30  # a step with no target has the loss 0, and not 0 / 0
+
+
+@dataclass
+class BatchLoss:
+    """Call the model with `inputs()`, and give what it returns to `of`.
+
+    The labels must be `scored_labels`. The step's weight is `step_weight`, or else the batch's
+    `num_items_in_batch`, or else the batch's own.
+    """
+
+    own: OwnLoss
+    batch: Inputs
+    smoothing: float = 0.0
+    step_weight: Tensor | float | None = None
+    scores: Scores | None = field(default=None, init=False)  # if the head ran at the targets only
+
+    def __post_init__(self) -> None:
+        own, labels, count = self.own, self.batch["labels"], self.batch.get(COUNT)
+        self._weighted = self.batch.get(LOSS_WEIGHTS) is not None
+        self._is_target, self._weights = labels != IGNORE_INDEX, target_weights(self.batch)
+        self._reweighs = self._weighted and not own.takes_weights
+        if own.exists and not own.plain:
+            self._check_adjustments()
+        if self._weighted and count is not None:
+            if count != self._is_target.sum():
+                raise ValueError(
+                    f"With {LOSS_WEIGHTS}, fast_model needs the weight of the whole step, but "
+                    "num_items_in_batch counts its targets. Use MLMTrainer to accumulate "
+                    "gradients or to train on several ranks."
+                )
+            count = None
+        divisor = self.step_weight if self.step_weight is not None else count
+        divisor = self._weights.sum() if divisor is None else torch.as_tensor(divisor)
+        self._divisor = divisor.reshape(()).clamp(min=_TINY)
+
+    def _check_adjustments(self) -> None:
+        problem = f"The loss of {self.own.model_name} is not just the cross-entropy of its logits"
+        if self.smoothing:
+            raise ValueError(
+                f"{problem}, so label smoothing would have to replace it. Set "
+                "label_smoothing_factor=0, or smooth the labels in the model."
+            )
+        if self._reweighs:
+            raise ValueError(
+                f"{problem}, so {LOSS_WEIGHTS} cannot be applied to it. Give its forward a "
+                f"{LOSS_WEIGHTS} argument, and use that."
+            )
+
+    def inputs(self) -> dict[str, Any]:
+        """Those for which the model's own loss is its mean over this batch."""
+        inputs = {**self.batch, "labels": self._with_a_target()}
+        if inputs.get(COUNT) is not None:
+            inputs[COUNT] = self._is_target.sum().clamp(min=1)
+        return self.own.accepted(inputs)
+
+    def _with_a_target(self) -> Tensor:
+        """A mean over no target is NaN. This gives such a batch one, which then weighs nothing."""
+        labels = self.batch["labels"].clone()
+        last = (-1,) * labels.ndim
+        any_id = 1 if self.own.label_pad == 0 else 0
+        labels[last] = torch.where(self._is_target.any(), labels[last], any_id)
+        return labels
+
+    def of(self, outputs: Any) -> Tensor | None:
+        """None if the outputs hold neither a loss nor logits for each token."""
+        means = loss_in(outputs)
+        if isinstance(outputs, TargetOutput):
+            return means
+        if means is None:
+            if isinstance(outputs, ModelOutput) and not any("logits" in name for name in outputs):
+                return None  # an encoder's hidden states
+            total = self._cross_entropy(outputs, self._weights, self.smoothing)
+            return None if total is None else total / self._divisor
+
+        own_weights = self._is_target if self._reweighs else self._weights
+        sizes = torch.stack([part.sum() for part in own_weights.chunk(means.numel())])  # by replica
+        sizes = to_device(sizes, means.device)
+        total = (torch.where(sizes > 0, means.flatten().float(), 0) * sizes).sum()
+        if self.smoothing or self._reweighs:
+            wanted = self._cross_entropy(outputs, self._weights, self.smoothing)
+            included = self._cross_entropy(outputs, own_weights, 0)
+            if wanted is None or included is None:
+                return None
+            # What a hook of the user's has added to the cross-entropy keeps its share.
+            total = wanted + (total - included) * self._weights.sum() / sizes.sum().clamp(min=_TINY)
+        return total / to_device(self._divisor, total.device)
+
+    def _cross_entropy(self, outputs: Any, weights: Tensor, smoothing: float) -> Tensor | None:
+        labels = self._with_a_target()
+        logits = logits_at_targets(outputs, labels, self.own.shift or 0)
+        if logits is None:
+            return None
+        scored = labels != IGNORE_INDEX
+        labels, weights = (each[scored].to(logits.device) for each in (labels, weights))
+        return score_logits(logits, labels, smoothing, guess=False, weights=weights).total
+
+    def targets_at(self, places: Tensor) -> dict[str, Any]:
+        """The arguments for scoring the targets whose flat positions are `places`."""
+        return {
+            "labels": self.batch["labels"].flatten()[places],
+            "weights": self._weights.flatten()[places] if self._weighted else None,
+            "smoothing": self.smoothing,
+        }
+
+    def of_scores(self, scores: Scores) -> TargetOutput:
+        self.scores = scores
+        return TargetOutput(scores.total / to_device(self._divisor, scores.total.device))
+
+
+def target_weights(batch: Inputs) -> Tensor:
+    """Shaped like the labels: how much each position counts in the loss."""
+    scored, weights = batch["labels"] != IGNORE_INDEX, batch.get(LOSS_WEIGHTS)
+    if weights is not None and weights.shape != scored.shape:
+        raise ValueError(f"{LOSS_WEIGHTS} must have one number for each label.")
+    return scored if weights is None else weights * scored
+
+
+def scored_labels(batch: Inputs, own: OwnLoss) -> Tensor:
+    """The labels that the loss counts. If logits predict the next token, none predict the first."""
+    labels = batch["labels"]
+    if not own.shift:
+        return labels
+    labels = labels.clone()
+    labels[:, 0] = IGNORE_INDEX
+    if "position_ids" in batch and BatchLayout.of(batch).packed:
+        labels[batch["position_ids"] == 0] = IGNORE_INDEX
+    return labels

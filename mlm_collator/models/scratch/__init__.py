@@ -1,0 +1,1 @@
+"""How a new model starts and learns: counts, local attention and Muon."""

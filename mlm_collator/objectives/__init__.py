@@ -1,0 +1,1 @@
+"""Other objectives: masked diffusion with its sampler, and the denoising of T5, BART and UL2."""
