@@ -1,96 +1,37 @@
-"""Base class of the collators. It holds the options, pads a batch and masks it.
-
-A call is `mask(pad(examples))`, and takes one of these routes:
-
-    fused        `MLMCollator` with no method overridden: pads and masks in NumPy, in one go.
-    two halves   Any other collator, or a subclass: `pad`, then `mask`, which may be overridden.
-    stock hook   A subclass that overrides `torch_mask_tokens`: `mask` hands it the padded ids.
-    scheduled    Under a rate schedule the loader calls only `pad`, and `MLMTrainer` calls `mask`.
-
-Each ends in `Plan.decide`, which depends only on the batch and a `Step`. The step comes from the
-collator's `randomness`, or from a Trainer through `at`. Last, `guard` marks the tensors that a
-plain model would misread.
-"""
+"""What every collator does: pad a batch, and have it masked for the step that it serves."""
 
 from __future__ import annotations
 
 import copy
-import inspect
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from functools import cache, cached_property
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
 from transformers.tokenization_utils_base import BatchEncoding, PreTrainedTokenizerBase
 
-from .. import hub
 from ..batches.padding import Padding, pad_examples
 from ..batches.reading import to_numpy
 from ..checks import integer
-from ..columns import GUIDE_COLUMNS, PACKED, Batch
+from ..columns import GUIDE_COLUMNS, IGNORE_INDEX, LOSS_WEIGHTS, PACKED, Batch
 from ..masking import Masked
 from ..ragged import Array
 from ..vocabulary import Snapshot, Spellings, Vocabulary
-from .guards import guard
 from .options import Options
 from .plan import Plan
 from .randomness import Fixed, Fresh, PerEpoch, Randomness, Step, hashed
+from .saving import Saving
+from .stock import LikeStockDataclass, own_class
 
 if TYPE_CHECKING:
-    from huggingface_hub import CommitInfo
     from typing_extensions import Self
-
-_Class = TypeVar("_Class", bound=type)
-_OWN_CLASSES: list[type] = []
-_OWN_METHODS: set[object] = set()
-_ROWS, _LENGTH = 2000, 128  # of the sample on which a card's rates are measured
-
-
-def collator_class(cls: _Class) -> _Class:
-    """Marks a collator of this package, and writes the `Args` of its docstring from its fields.
-
-    Its methods are noted now, so that a later assignment to the class counts as an override too.
-    """
-    _OWN_CLASSES.append(cls)
-    _OWN_METHODS.update(method for _, method in inspect.getmembers(cls, inspect.isfunction))
-    described = [each for each in fields(cast(Any, cls)) if "help" in each.metadata]
-    described.sort(key=lambda each: each.kw_only is True)  # as in the signature
-    arguments = "".join(f"    {each.name}: {each.metadata['help']}\n" for each in described)
-    cls.__doc__ = inspect.cleandoc(cls.__doc__ or "").replace(">>>", f"Args:\n{arguments}\n>>>", 1)
-    return cls
-
-
-def own_class(cls: type) -> type:
-    """The collator of this package that `cls` is, or derives from."""
-    return next((each for each in cls.__mro__ if each in _OWN_CLASSES), cls)
-
-
-class Lineage:
-    """A last field, which brings a collator's other state through `dataclasses.replace`.
-
-    `replace` reads every field of the original, and passes it to the constructor.
-    """
-
-    def __get__(self, collator: Collator | None, owner: type) -> Any:
-        if collator is None:
-            return None  # the field's default
-        state = {name: getattr(collator, name, None) for name in ("unit", "randomness", "_ids")}
-        return SimpleNamespace(**state)
-
-    def __set__(self, collator: Any, original: SimpleNamespace | None) -> None:
-        # As for a copy, the calls of the two are counted together, so they never share a mask.
-        collator.randomness = Fresh() if original is None else original.randomness
-        if original is not None:
-            vars(collator).setdefault("_ids", original._ids)
 
 
 @dataclass(eq=False, repr=False)
-class Collator:
-    """A subclass inherits its options as fields, and turns a padded batch into a model's inputs."""
+class Collator(LikeStockDataclass, Saving):
+    """A subclass inherits its options as fields, and implements `_masked_columns`."""
 
     __slots__ = ("__dict__", "__weakref__", "_step")  # a view shares all but its step: see `at`
 
@@ -128,7 +69,7 @@ class Collator:
         vocabulary = Vocabulary.from_ids(vocab_size, pad_token_id, mask_token_id, special_token_ids)
         return cls(vocabulary, **options)
 
-    # Collating
+    # A call: pad, then mask. `kind` is "pt" or "np".
 
     def __call__(self, features: Any, return_tensors: str | None = None) -> BatchEncoding:
         """Collate examples into a masked batch: `mask(pad(features))`.
@@ -146,15 +87,23 @@ class Collator:
         return self.torch_call(features) if kind == "pt" else self.numpy_call(features)
 
     def torch_call(self, examples: Any) -> BatchEncoding:
-        return self._call(examples, "pt")
+        return self._collate(examples, "pt")
 
     def numpy_call(self, examples: Any) -> BatchEncoding:
-        return self._call(examples, "np")
+        return self._collate(examples, "np")
 
-    def _call(self, examples: Any, kind: str) -> BatchEncoding:
+    def _collate(self, examples: Any, kind: str) -> BatchEncoding:
+        if self.overrides("pad", "mask"):
+            return self._collate_through_overrides(examples, kind)
+        # Nobody sees the batch between the halves, so it stays in NumPy and is masked in place.
+        plan = self.plan
+        batch = self._padded(examples, plan.vocabulary)
+        return _finished(self._masked(batch, plan, kind), plan, kind)
+
+    def _collate_through_overrides(self, examples: Any, kind: str) -> BatchEncoding:
         if kind == self.options.return_tensors:
             return self.mask(self.pad(examples))
-        return self._guarded(exported(self.mask(exported(self.pad(examples), kind)), kind))
+        return _finished(self.mask(exported(self.pad(examples), kind)), self.plan, kind)
 
     def pad(self, examples: Any) -> BatchEncoding:
         """The first half of a call. A subclass may override it.
@@ -167,12 +116,6 @@ class Collator:
         """
         return exported(self._padded(examples, self.vocabulary), self.options.return_tensors)
 
-    def _padded(self, examples: Any, vocabulary: Vocabulary) -> dict[str, Any]:
-        batch = pad_examples(examples, vocabulary, self._padding())
-        if self.options.packed is not None:
-            _mark_packing(batch, self.options.packed)
-        return batch
-
     def mask(self, batch: Mapping[str, Any]) -> BatchEncoding:
         """The second half of a call. A subclass may override it.
 
@@ -182,48 +125,56 @@ class Collator:
         Returns:
             The batch with masked `input_ids` and with `labels`, less the columns that guided it.
         """
-        kind = "pt" if torch.is_tensor(batch["input_ids"]) else "np"
-        arrays = {name: to_numpy(v) if torch.is_tensor(v) else v for name, v in batch.items()}
-        self.plan.refuse_masked_rows(arrays)
-        columns = self._passed_on(batch) | self._masked_columns(arrays, kind)
-        return self._guarded(exported(columns, self.options.return_tensors))
+        plan, kind = self.plan, "pt" if torch.is_tensor(batch["input_ids"]) else "np"
+        arrays = dict(exported(batch, "np"))
+        arrays["input_ids"] = arrays["input_ids"].copy()
+        plan.vocabulary.check("input_ids", arrays["input_ids"])
+        masked = self._masked(dict(arrays), plan, kind)
+        # A column that masking has left alone stays the caller's own tensor.
+        for name in masked.keys() & batch.keys() - {"input_ids"}:
+            if masked[name] is arrays[name]:
+                masked[name] = batch[name]
+        return _finished(masked, plan, self.options.return_tensors)
 
-    def _guarded(self, batch: BatchEncoding) -> BatchEncoding:
-        guard(batch.data, self.plan.label_pad)
+    def _padded(self, examples: Any, vocabulary: Vocabulary) -> dict[str, Any]:
+        batch = pad_examples(examples, vocabulary, self._padding())
+        if self.options.packed is not None:
+            _mark_packing(batch, self.options.packed)
         return batch
 
-    def _passed_on(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: values for name, values in batch.items() if name not in GUIDE_COLUMNS}
+    def _masked(self, batch: dict[str, Any], plan: Plan, kind: str) -> dict[str, Any]:
+        plan.refuse_masked_rows(batch)
+        batch = self._masked_columns(batch, plan, kind)
+        for name in GUIDE_COLUMNS:
+            batch.pop(name, None)
+        return batch
 
-    def _masked_columns(self, batch: Batch, kind: str) -> dict[str, Any]:
+    def _masked_columns(self, batch: dict[str, Any], plan: Plan, kind: str) -> dict[str, Any]:
+        """A padded batch -> a model's inputs. It may overwrite the dict and its `input_ids`."""
         raise NotImplementedError
-
-    def overrides(self, *methods: str) -> bool:
-        """Whether a subclass or an assignment has replaced any of these methods."""
-        for name in methods:
-            function = getattr(getattr(self, name, None), "__func__", None)
-            if function not in _OWN_METHODS and hasattr(self, name):
-                return True
-        return False
 
     def decide(self, batch: Batch) -> Masked:
         """Every decision that masking makes for a padded NumPy batch. `explain` shows these."""
-        return self._decide(self.plan, batch)
+        plan = self.plan
+        plan.vocabulary.check("input_ids", batch["input_ids"])
+        return plan.decide(batch, self._next_step(batch))
 
-    def _decide(self, plan: Plan, batch: Batch) -> Masked:
-        ids = batch["input_ids"]
-        plan.vocabulary.check("input_ids", ids)
-        return plan.decide(batch, self._next_step(ids.size // ids.shape[-1]))
+    def _decisions(self, batch: Batch, plan: Plan) -> Masked:
+        """`decide`, for ids that are checked already."""
+        if self.overrides("decide"):
+            return self.decide(batch)
+        return plan.decide(batch, self._next_step(batch))
 
     def _padding(self) -> Padding:
         options, tokenizer = self.options, self.tokenizer
         shape = options.max_length, options.padding == "max_length", options.pad_to_multiple_of
         if tokenizer is None:
             return Padding(*shape)
-        own = None if type(tokenizer).pad is PreTrainedTokenizerBase.pad else tokenizer.pad
-        return Padding(*shape, tokenizer.padding_side == "left", tokenizer.pad_token_type_id, own)
+        own_pad = None if type(tokenizer).pad is PreTrainedTokenizerBase.pad else tokenizer.pad
+        is_left = tokenizer.padding_side == "left"
+        return Padding(*shape, is_left, tokenizer.pad_token_type_id, own_pad)
 
-    # Steps
+    # The step that seeds a batch's masks: from `randomness`, or from a Trainer through `at`
 
     def fixed(self, seed: int = 0) -> Self:
         """A copy for evaluation, with which an example always gets the same mask.
@@ -239,10 +190,10 @@ class Collator:
         Args:
             seed: By default the collator's own, or else torch's.
         """
-        seeds = (seed, self.options.seed, torch.initial_seed())
-        seed = integer("seed", next(each for each in seeds if each is not None))
-        other = self._with(PerEpoch(seed))
-        other.seed = seed  # so that it is saved, and a Trainer keeps it
+        if seed is None:
+            seed = torch.initial_seed() if self.options.seed is None else self.options.seed
+        other = self._with(PerEpoch(integer("seed", seed)))
+        other.seed = int(seed)  # so that it is saved, and a Trainer keeps it
         return other
 
     def set_epoch(self, epoch: int) -> None:
@@ -268,7 +219,9 @@ class Collator:
             del other._step
         return other
 
-    def _next_step(self, rows: int) -> Step:
+    def _next_step(self, batch: Batch) -> Step:
+        ids = batch["input_ids"]
+        rows = ids.size // ids.shape[-1]
         step: Step | None = getattr(self, "_step", None)
         if step is None:
             if self.options.rate_schedule and not isinstance(self.randomness, Fixed):
@@ -282,8 +235,8 @@ class Collator:
             return Step(hashed(step.salt, step.examples[0]), np.arange(rows), step.progress)
         return step
 
-    # Settings. They are plain attributes, checked at the next use, so that two which depend on each
-    # other can be changed one after the other.
+    # From the attributes to the plan. They are checked at the next use, so that two which depend on
+    # each other can be changed one after the other.
 
     def __post_init__(self) -> None:
         if self.tokenizer is None and getattr(self, "_ids", None) is None:
@@ -330,97 +283,6 @@ class Collator:
             vars(self)["_snapshot"] = snapshot
         return snapshot
 
-    def __setattr__(self, name: str, value: object) -> None:
-        if name in self.option_names():
-            vars(self).pop("options", None)
-        elif name == "tokenizer" and isinstance(value, Vocabulary):
-            vars(self)["_ids"], value = value, None
-        elif name == "tokenizer" and value is None and self._snapshot is not None:
-            vars(self)["_ids"] = self._snapshot.vocabulary
-        super().__setattr__(name, value)
-
-    # Saving, publishing and loading. `hub` does the work.
-
-    def settings(self) -> hub.Settings:
-        """What `mlm_collator.json` holds."""
-        options = {name: getattr(self.options, name) for name in self.option_names()}
-        if (weights := options.get("token_weights")) is not None:
-            options["token_weights"] = [*weights.items()]  # as pairs: JSON's keys are all text
-        return hub.Settings.of(
-            self._class_names(),
-            options,
-            self.vocabulary if self.tokenizer is None else self.tokenizer,
-            fixed_seed=self.randomness.seed if type(self.randomness) is Fixed else None,
-        )
-
-    @classmethod
-    def _class_names(cls) -> list[str]:
-        """From this class up to the one of this package that it derives from."""
-        return [each.__name__ for each in cls.__mro__ if issubclass(each, own_class(cls))]
-
-    def save_pretrained(
-        self, save_directory: str | os.PathLike[str], *, include_code: bool = False
-    ) -> None:
-        """Write the settings and the tokenizer. A model's files in the folder stay as they are.
-
-        Args:
-            save_directory: The folder, which is made if need be.
-            include_code: Also write this package's source, so that pip can install the folder.
-        """
-        hub.save(self.settings(), self.tokenizer, save_directory, include_code=include_code)
-
-    def push_to_hub(self, repo_id: str, **arguments: Any) -> CommitInfo:
-        """Publish the settings, the tokenizer and a card, in one commit.
-
-        Args:
-            repo_id: The repository, which is made if need be.
-            arguments: `private`, `token`, `revision`, `subfolder`, `commit_message`, `create_pr`
-                and `include_code`.
-        """
-        facts = hub.Facts(
-            own_class(type(self)).__name__, self.vocabulary.size, self._delivered_rates()
-        )
-        return hub.push(self.settings(), self.tokenizer, facts, repo_id, **arguments)
-
-    @classmethod
-    def from_pretrained(
-        cls, pretrained_model_name_or_path: str | os.PathLike[str], **arguments: Any
-    ) -> Self:
-        """Load a collator, running none of the code that lies beside it.
-
-        Args:
-            pretrained_model_name_or_path: A folder or a Hub repository.
-            arguments: `revision`, `subfolder`, `token`, `cache_dir`, `local_files_only` and
-                `force_download`. Any argument of the constructor overrides what was saved.
-        """
-        where = {key: arguments.pop(key) for key in hub.LOCATION_ARGUMENTS if key in arguments}
-        place = hub.Location.named(pretrained_model_name_or_path, **where)
-        settings = hub.load_settings(place, cls.options_type, cls._class_names())
-        tokenizer = arguments.pop("tokenizer", None)
-        if tokenizer is None:
-            tokenizer = settings.vocabulary or hub.load_tokenizer(place, settings)
-        collator = cls(tokenizer, **cls._loaded_options(settings, tokenizer, arguments))
-        return collator if settings.fixed_seed is None else collator.fixed(settings.fixed_seed)
-
-    @classmethod
-    def _loaded_options(
-        cls, settings: hub.Settings, tokenizer: Any, overrides: dict[str, Any]
-    ) -> dict[str, Any]:
-        return settings.arguments(overrides)
-
-    def _delivered_rates(self) -> tuple[str, str] | None:
-        """How they were measured, and their table."""
-        from ..inspection.audit import audit
-
-        ordinary = np.setdiff1d(np.flatnonzero(self.plan.maskable), self.plan.marks)
-        if not self.options.mlm or not len(ordinary):
-            return None
-        rows = np.random.default_rng(0).choice(ordinary, (_ROWS, _LENGTH)).tolist()
-        places = list(range(_LENGTH))
-        layout = {"word_ids": places} | ({"position_ids": places} if self.options.packed else {})
-        method = f"Measured on {_ROWS:,} sequences of {_LENGTH} random tokens, each token a word."
-        return method, str(audit(self.fixed(), [{"input_ids": row, **layout} for row in rows]))
-
     def __repr__(self) -> str:
         defaults = asdict(self.options_type())
         changed = {k: v for k, v in asdict(self.options).items() if v != defaults[k]}
@@ -437,6 +299,15 @@ def exported(batch: Mapping[str, Any], kind: str) -> BatchEncoding:
             columns[name] = torch.from_numpy(values) if type(values) is np.ndarray else values
         else:
             columns[name] = to_numpy(values) if torch.is_tensor(values) else values
+    return encoding
+
+
+def _finished(batch: Mapping[str, Any], plan: Plan, kind: str) -> BatchEncoding:
+    encoding = exported(batch, kind)
+    if plan.label_pad != IGNORE_INDEX or LOSS_WEIGHTS in batch or "position_ids" in batch:
+        from .guards import guard  # an ordinary batch needs none
+
+        guard(encoding.data, plan.label_pad)
     return encoding
 
 

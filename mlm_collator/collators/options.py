@@ -7,10 +7,11 @@ read-only copy of their values.
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, FrozenInstanceError, dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
@@ -19,9 +20,20 @@ from ..columns import IGNORE_INDEX, MAX_ROW_LENGTH
 from ..masking import Recipe, SpanLengths
 from .weights import TokenWeights
 
+_Class = TypeVar("_Class", bound=type)
+
 
 def option(default: Any, help: str, *choices: str) -> Any:
     return field(default=default, metadata={"help": help, "choices": choices})
+
+
+def with_documented_options(cls: _Class) -> _Class:
+    """Write the `Args` of a collator's docstring from its fields."""
+    described = [each for each in fields(cast(Any, cls)) if "help" in each.metadata]
+    described.sort(key=lambda each: each.kw_only is True)  # as in the signature
+    arguments = "".join(f"    {each.name}: {each.metadata['help']}\n" for each in described)
+    cls.__doc__ = inspect.cleandoc(cls.__doc__ or "").replace(">>>", f"Args:\n{arguments}\n>>>", 1)
+    return cls
 
 
 @dataclass(eq=False, repr=False)

@@ -80,7 +80,7 @@ class Window(NamedTuple):
     unread: list[int]  # the characters that were dropped from the end of each long text
 
 
-class Findings(NamedTuple):
+class Counted(NamedTuple):
     unknown: dict[str, dict[str, tuple[int, int]]]  # (unknown, all) tokens by source and file
     tallies: dict[str, Tally]  # by content, so that a file that is named twice counts once
 
@@ -96,13 +96,13 @@ class Preparation:
 
     def corpus(self, sources: Sources, selection: RowSelection, *, evaluates: bool) -> Corpus:
         """Tokenize both sides of the split, pack, apply the limits and mix."""
-        findings = Findings({}, {})
-        sides = [self._tokenized(source, selection, findings) for source in sources.train]
+        counted = Counted({}, {})
+        sides = [self._tokenized(source, selection, counted) for source in sources.train]
         train, held_out = ([pair[side] for pair in sides] for side in (0, 1))
         whole = replace(selection, split=NO_SPLIT)
-        given = [self._tokenized(s, whole, findings)[0] for s in sources.validation if evaluates]
-        check_unknown(findings.unknown, strict=not selection.is_legacy)
-        tally = Tally.total(findings.tallies.values())
+        given = [self._tokenized(s, whole, counted)[0] for s in sources.validation if evaluates]
+        check_unknown(counted.unknown, strict=not selection.is_legacy)
+        tally = Tally.total(counted.tallies.values())
         if selection.first_rows:
             train, given = _split_first_rows(train, selection.first_rows)
         elif sources.validation and (count := sum(map(len, held_out))):
@@ -184,7 +184,7 @@ class Preparation:
         return Pool(rows.name, Source(rows.name, (table,)).pieces(), as_they_are, seed=self.seed)
 
     def _tokenized(
-        self, source: Source, selection: RowSelection, findings: Findings
+        self, source: Source, selection: RowSelection, counted: Counted
     ) -> list[SourceRows]:
         """A source's training and held-out rows."""
         split, content = selection.split, self.cache.identity(source)
@@ -199,14 +199,14 @@ class Preparation:
             key = content, self.layout.identity(), split.identity
             entry = self.cache.entry("tokenized", key, partial(self._tokenize, source, split))
             by_file, tally = json.loads((entry / _FILES).read_text())
-            totals, findings.tallies[content] = np.array(by_file), Tally(*tally)
-            findings.tallies[content].check(source.name)
+            totals, counted.tallies[content] = np.array(by_file), Tally(*tally)
+            counted.tallies[content].check(source.name)
             unknown = {p.name: (a, b) for p, a, b in zip(source.parts, *totals[2:], strict=True)}
             sides = [
                 SourceRows(source.name, _load(path), (key, path.name), sizes, _sizes_file(path))
                 for path, sizes in zip((entry / name for name in _SIDES), totals[:2], strict=True)
             ]
-        findings.unknown[source.name] = unknown
+        counted.unknown[source.name] = unknown
         return [r if selection.by_file else replace(r, sizes=r.sizes.sum()[None]) for r in sides]
 
     def _converted(self, source: Source) -> datasets.Dataset:

@@ -13,7 +13,7 @@ _METADATA = "---\nlibrary_name: mlm_collator\ntags:\n- data-collator\n- masked-l
 _END = "<!-- end of the part that push_to_hub rewrites -->"
 
 
-class Facts(NamedTuple):
+class CardFacts(NamedTuple):
     """What a card tells beyond the options."""
 
     class_name: str
@@ -24,7 +24,7 @@ class Facts(NamedTuple):
 def updated(
     existing: str | None,
     options: dict[str, Any],
-    facts: Facts,
+    facts: CardFacts,
     repo_id: str,
     subfolder: str,
     *,

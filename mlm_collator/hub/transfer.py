@@ -111,7 +111,7 @@ def save(
 def push(
     settings: Settings,
     tokenizer: Tokenizer | None,
-    facts: card.Facts,
+    facts: card.CardFacts,
     repo_id: str,
     *,
     private: bool | None = None,

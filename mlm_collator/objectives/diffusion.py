@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..collators.base import Collator, Lineage, collator_class
-from ..collators.options import BatchFields
+from ..collators.base import Collator
+from ..collators.options import BatchFields, with_documented_options
 from ..collators.plan import Plan, sequences_of
 from ..collators.randomness import Step
+from ..collators.stock import Lineage
 from ..columns import LOSS_WEIGHTS, MASK_WEIGHTS, Batch
 from ..masking import Masked
 from ..ragged import Array
@@ -47,7 +48,7 @@ class DiffusionPlan(Plan):
         return float(((sizes + 1) / 2)[sizes > 0].sum() / max(sizes.sum(), 1))
 
 
-@collator_class
+@with_documented_options
 @dataclass(eq=False, repr=False)
 class DiffusionCollator(BatchFields, Collator):
     """Masks each sequence to a random level, and adds the `loss_weights` of masked diffusion.
@@ -70,9 +71,9 @@ class DiffusionCollator(BatchFields, Collator):
 
     plan_type = DiffusionPlan
 
-    def _masked_columns(self, batch: Batch, kind: str) -> dict[str, Any]:
-        masked, inputs = self.decide(batch), batch["input_ids"].copy()
-        labels = masked.overwrite(inputs, self.plan.label_pad)
-        weights = np.zeros(inputs.shape, np.float32)
-        weights.reshape(-1)[masked.targets] = masked.loss_weights
-        return {"input_ids": inputs, "labels": labels, LOSS_WEIGHTS: weights}
+    def _masked_columns(self, batch: dict[str, Any], plan: Plan, kind: str) -> dict[str, Any]:
+        masked, ids = self._decisions(batch, plan), batch["input_ids"]
+        batch["labels"] = masked.overwrite(ids, plan.label_pad)
+        batch[LOSS_WEIGHTS] = np.zeros(ids.shape, np.float32)
+        batch[LOSS_WEIGHTS].reshape(-1)[masked.targets] = masked.loss_weights
+        return batch

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, cast
 
 import numpy as np
 
-from .. import hub
-from ..batches.padding import Padding, spread_out
+from ..batches.padding import spread_out
 from ..checks import integer
-from ..collators.base import Collator, Lineage, collator_class
-from ..collators.options import BatchFields, Options
-from ..columns import IGNORE_INDEX, MAX_ROW_LENGTH, PACKED, Batch
+from ..collators.base import Collator
+from ..collators.options import BatchFields, Options, with_documented_options
+from ..collators.plan import Plan
+from ..collators.stock import Lineage
+from ..columns import IGNORE_INDEX, MAX_ROW_LENGTH, PACKED
 from ..masking import GONE, Masked
 from ..ragged import Array, Ragged
 from ..vocabulary import Vocabulary
@@ -24,7 +24,7 @@ from .sentinels import numbered, sentinels_of
 from .span_plan import SpanPlan
 
 
-@collator_class
+@with_documented_options
 @dataclass(eq=False, repr=False)
 class SpanCorruptionCollator(BatchFields, SpanFields, Collator):
     """Replaces spans by sentinels, and makes the labels that a T5 decoder learns to write.
@@ -79,28 +79,29 @@ class SpanCorruptionCollator(BatchFields, SpanFields, Collator):
     def _special_tokens(self) -> int:
         return 0 if self.tokenizer is None else self.tokenizer.num_special_tokens_to_add()
 
-    def _passed_on(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """The columns to keep. One with a value for each token would no longer line up."""
-        shape, kept = tuple(batch["input_ids"].shape), super()._passed_on(batch)
-        kept.pop(PACKED, None)
-        return {k: v for k, v in kept.items() if tuple(getattr(v, "shape", ()))[:2] != shape}
-
-    def _masked_columns(self, batch: Batch, kind: str) -> dict[str, Any]:
-        ids, masked = batch["input_ids"], self.decide(batch)
+    def _masked_columns(self, batch: dict[str, Any], plan: Plan, kind: str) -> dict[str, Any]:
+        ids, masked = batch["input_ids"], self._decisions(batch, plan)
         real = batch["attention_mask"] != 0
         inputs = splice(masked.shuffled(ids), real, masked.targets, masked.shown, masked.inserted)
-        none, infills = masked.targets[:0], self.span_plan.options.infills
-        labels = splice(ids, real, none, none) if infills else self._spans(masked, ids)
+        if self.span_plan.options.infills:  # whose labels are the text itself
+            labels = Ragged.of_sizes(real.sum(1), ids[real])
+        else:
+            labels = self._spans(masked, ids)
 
-        padding, (for_inputs, for_labels) = self._padding(), self._fixed_widths()
-        input_ids, filled = spread_out(
-            inputs, padding._replace(max_length=for_inputs), self.vocabulary.pad_id
-        )
-        on_the_right: Padding = padding._replace(max_length=for_labels, left=False)
-        return {
+        input_width, label_width = self._fixed_widths()
+        input_padding = self._padding()._replace(max_length=input_width)
+        label_padding = input_padding._replace(max_length=label_width, left=False)
+        input_ids, filled = spread_out(inputs, input_padding, plan.vocabulary.pad_id)
+        # A column with a value for each token would no longer line up.
+        per_row = {
+            name: values
+            for name, values in batch.items()
+            if name != PACKED and getattr(values, "shape", ())[:2] != ids.shape
+        }
+        return per_row | {
             "input_ids": input_ids,
             "attention_mask": filled.astype(np.int64),
-            "labels": spread_out(labels, on_the_right, IGNORE_INDEX)[0],
+            "labels": spread_out(labels, label_padding, IGNORE_INDEX)[0],
         }
 
     def _spans(self, masked: Masked, ids: Array) -> Ragged:
@@ -126,12 +127,11 @@ class SpanCorruptionCollator(BatchFields, SpanFields, Collator):
         return length + plan.longest_prefix, length if plan.options.infills else 2 * hidden + 1
 
     @classmethod
-    def _loaded_options(
-        cls, settings: hub.Settings, tokenizer: Any, overrides: dict[str, Any]
+    def migrated_options(
+        cls, options: dict[str, Any], saved: Any, tokenizer: Any
     ) -> dict[str, Any]:
         """A file from before denoisers used `<extra_id_N>`, even where the model has others."""
-        options = settings.arguments(overrides)
-        is_older = "denoisers" not in settings.options and not isinstance(tokenizer, Vocabulary)
+        is_older = "denoisers" not in saved and not isinstance(tokenizer, Vocabulary)
         if is_older and options.get("sentinel_ids") is None:
             used = numbered(tokenizer)
             options["sentinel_ids"] = used if used and used != sentinels_of(tokenizer) else None

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel, Trainer
 from transformers.trainer_pt_utils import nested_detach
 from transformers.trainer_utils import default_compute_objective, get_last_checkpoint, has_length
 
-from .. import compat, hub
+from .. import compat
 from ..batches.arrow import FastDataset
 from ..collators.base import Collator
 from ..collators.guards import (
@@ -39,6 +39,8 @@ from ..fast.loss.batch_loss import scored_labels, target_weights
 from ..fast.loss.detection import LABEL_PAD, OwnLoss
 from ..fast.outputs import loss_in
 from ..fast.runner import ModelRunner
+from ..hub.collators import settings_of
+from ..hub.settings import save_settings
 from . import checkpoint_weights, dataloader, streaming
 from .callback import EpochCallback, MaskingCallback
 from .fsdp import sharding_by_layer
@@ -391,7 +393,7 @@ class MLMTrainer(compat.WholeWeights, Trainer):
         if self._collator is not None and self.args.should_save:  # first, so that a push has it
             folder = Path(output_dir or self.args.output_dir)
             folder.mkdir(parents=True, exist_ok=True)
-            hub.save_settings(self._collator.settings(), folder)
+            save_settings(settings_of(self._collator), folder)
         if self._epochs.sharded_loader is not None and self.is_in_train and output_dir is not None:
             self._epochs.sharded_loader.save_positions(Path(output_dir))
         with compat.saving_on_any_machine(self.model):

@@ -6,6 +6,7 @@ import json
 import math
 import re
 from contextlib import redirect_stdout
+from itertools import permutations
 from pathlib import Path
 
 import datasets
@@ -58,8 +59,13 @@ def test_blocks_are_well_formed_and_lose_no_token():
 
 
 def test_run_mlms_flags_keep_their_meaning():
+    lines = [
+        f"{' '.join(words)} and more"
+        for words in permutations(["red", "fox", "old", "owl", "big", "bear"], 4)
+    ][:300]
+    write_lines(Path("text.txt"), lines)
     setup = prepared(f"{TEXT} --line_by_line --max_seq_length=6 --validation_split_percentage=10")
-    expected = toy_tokenizer()(toy_text(), truncation=True, max_length=6)["input_ids"]
+    expected = toy_tokenizer()(lines, truncation=True, max_length=6)["input_ids"]
     assert sorted(row for part in setup.corpus[:2] for row in part["input_ids"]) == sorted(expected)
     assert len(setup.corpus.validation) == pytest.approx(30, abs=8)
     limits = "--max_train_samples=7 --max_eval_samples=3 --preprocessing_num_workers=2"

@@ -34,8 +34,7 @@ from support import ROOT, environment, launch_command, run, toy_text, write_line
 from transformers import TrainingArguments
 
 from mlm_collator.corpus import prepare
-from mlm_collator.pretrain import distributed as launching
-from mlm_collator.pretrain import signals
+from mlm_collator.pretrain import signals, threads
 from mlm_collator.pretrain.arguments import parse
 from mlm_collator.pretrain.setup import model
 from mlm_collator.workers import cores
@@ -202,7 +201,7 @@ def test_one_thread_stands_only_if_the_user_chose_it(parent, variables, chosen, 
     monkeypatch.setattr(psutil.Process, "cmdline", lambda _: parent.split())
     monkeypatch.setattr(psutil.Process, "environ", lambda _: variables)
     monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
-    assert launching._threads_were_chosen() == chosen
+    assert threads.count_was_chosen() == chosen
 
 
 def test_one_process_on_several_gpus_is_told_how_to_launch(monkeypatch):

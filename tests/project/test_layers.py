@@ -3,28 +3,30 @@
 import ast
 import re
 import sys
+from collections import Counter
 from graphlib import TopologicalSorter
 from importlib.metadata import packages_distributions
 from importlib.util import resolve_name
 
-from support import ROOT
+from support import ROOT, run
 
 # What each package may import, beside itself and the files at the top.
-BELOW_COLLATORS = {"kernel", "masking", "vocabulary", "batches", "hub", "inspection"}
+CORE = {"kernel", "masking", "vocabulary", "batches", "collators"}
 ALLOWED = {
     "kernel": set(),
     "masking": {"kernel"},
     "vocabulary": {"kernel"},
     "batches": {"kernel", "vocabulary"},
-    "hub": {"vocabulary"},
-    "inspection": {"masking", "vocabulary", "batches"},
-    "collators": BELOW_COLLATORS,
-    "fast": set(),
-    "models": {"hub", "vocabulary", "batches", "collators", "fast"},
-    "evaluation": BELOW_COLLATORS | {"collators", "fast", "models", "corpus"},
-    "training": {"batches", "hub", "collators", "fast", "models", "evaluation"},
-    "corpus": {"vocabulary", "batches"},
-    "cli": {"inspection", "collators", "models", "evaluation", "corpus"},
+    "collators": CORE,
+    "inspection": CORE,
+    "hub": CORE | {"inspection"},
+    "corpus": CORE,
+    "fast": CORE,
+    "models": CORE | {"fast", "corpus"},
+    "objectives": CORE | {"hub", "fast", "models"},
+    "evaluation": CORE | {"fast", "models", "corpus"},
+    "training": CORE | {"hub", "fast", "models", "evaluation"},
+    "cli": CORE | {"inspection", "objectives", "models", "evaluation", "corpus"},
 }
 ALLOWED["pretrain"] = set(ALLOWED)
 MODULES = {
@@ -47,6 +49,8 @@ def imports(module):
 
 # The package's own __init__ is left out. It loads the public names only when they are used.
 GRAPH = {m: set(imports(m)) & MODULES.keys() - {m} for m in MODULES.keys() - {"mlm_collator"}}
+# So does a collator's `save_pretrained` and the like, which only passes its call on.
+GRAPH["mlm_collator.collators.saving"].remove("mlm_collator.hub.collators")
 
 
 def package_of(module):
@@ -62,6 +66,25 @@ def test_each_package_imports_only_those_below_it():
         for module, each in pairs
         if package_of(each) not in {None, package_of(module), *ALLOWED.get(package_of(module), ())}
     ] == []
+
+
+def test_a_call_of_the_collator_loads_only_the_core():
+    script = """
+import sys, mlm_collator
+mlm_collator.MLMCollator.from_ids(vocab_size=9, pad_token_id=0, mask_token_id=1)([[5, 6, 7]])
+print(*sys.modules)
+"""
+    loaded = MODULES.keys() & run([sys.executable, "-c", script]).stdout.split()
+    assert {package_of(module) for module in loaded} == {None, *CORE}
+    assert sum(len(MODULES[module].read_text().splitlines()) for module in loaded) < 3700
+
+
+def test_no_folder_is_crowded_and_no_class_name_stands_twice():
+    sources = [p for p in (ROOT / "mlm_collator").rglob("*.p[xy]*") if p.suffix != ".pyc"]
+    assert max(Counter(path.parent for path in sources).values()) <= 14
+    nodes = (node for path in MODULES.values() for node in ast.parse(path.read_bytes()).body)
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -30,7 +30,7 @@ _GAINS = (0, 0.25, 0.5, 0.7, 1, 1.4, 2, 3, 4, 6)
 _LINEAR = 3  # GELU is nearly linear around it, and the normalisation takes it off again
 
 
-class Masked(NamedTuple):
+class StatesAtMasks(NamedTuple):
     """The encoder's states at some masks. It runs once, and the head as often as need be."""
 
     states: Tensor  # (masks, width)
@@ -41,7 +41,7 @@ class Masked(NamedTuple):
 
 def _at_masks(
     model: Any, tokenizer: PreTrainedTokenizerBase, sequences: Ragged, count: int
-) -> Masked:
+) -> StatesAtMasks:
     """About `count` masks, in sequences that are drawn at random. The model must be in eval()."""
     rng, encoder, collator = np.random.default_rng(0), model.base_model, MLMCollator(tokenizer)
     width = min(_ROW, position_limit(model) or _ROW)
@@ -71,7 +71,7 @@ def _at_masks(
     counts = np.bincount(sequences.values, minlength=collator.vocabulary.size)
     known = log_frequencies(counts, collator)
     guess = F.pad(known, (0, model.config.vocab_size - len(known)), value=float(known.min()))
-    return Masked(torch.cat(states), torch.cat(targets), head, guess.to(model.device))
+    return StatesAtMasks(torch.cat(states), torch.cat(targets), head, guess.to(model.device))
 
 
 @torch.no_grad()

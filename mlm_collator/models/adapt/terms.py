@@ -130,15 +130,18 @@ def check_use(
     sources: list[Source],
 ) -> None:
     """Tokenize some places at which the corpus has each added term, and tell of any miss."""
+
+    def new_tokens_in(text: str) -> set[str]:
+        ids = [index for index in pieces_of(text, tokenizer) if index >= first_new_id]
+        return {token.removeprefix("▁") for token in tokenizer.convert_ids_to_tokens(ids)}
+
     text = "\n".join(sample(sources, None, _SAMPLE_SIZE))
     missed: dict[str, str] = {}  # a place for each term
     for term in terms:
-        alone = (pieces_of(term, tokenizer, spaced=spaced) for spaced in (True, False))
-        own_ids = {index for ids in alone for index in ids if index >= first_new_id}
-        if not own_ids:  # it was one token already, or it stays in pieces
+        if not (own := new_tokens_in(term)):  # it was one token already, or it stays in pieces
             continue
         for place in islice(_places(term, text), _PLACES):
-            if own_ids.isdisjoint(pieces_of(place, tokenizer)):
+            if own.isdisjoint(new_tokens_in(place)):
                 missed.setdefault(term, place)
     if missed:
         term, place = next(iter(missed.items()))

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
-from ...hub import TOKENIZER_FILES
+from ...hub.transfer import TOKENIZER_FILES
 from ..arguments import Job
 from .record import HELD_OUT, RECORD, STATE, TRAINED, Record, step_of
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
-from ...hub import Repository, files_in
+from ...hub.repository import Repository, files_in
 from ..arguments import Job
 from . import files
 from .files import ADAPTER, ARGUMENTS, CARD

@@ -120,7 +120,7 @@ def test_a_model_that_finds_no_entity_scores_0_and_the_results_can_be_kept():
         return ["B-FOX" if word.startswith("fox") else "O" for word in words]
 
     rows = [row | {"tags": tags(row["tokens"])} for row in TAGGED]
-    report = quickly({"blind": blind_pair(), "model": pair()}, jsonl(rows))
+    report = quickly({"blind": blind_pair(), "model": pair()}, jsonl(rows), steps=100)
     assert (report["blind"].entity_f1.value, report["blind"].accuracy.value > 0.9) == (0, True)
     assert "model is better than blind: its entity F1 is higher" in report.verdict
     kept = json.loads(report.to_json())

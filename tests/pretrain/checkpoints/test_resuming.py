@@ -115,7 +115,7 @@ def test_the_card_of_a_resumed_run_names_no_local_folder():
     train(f"{JOB} {RESUME} --save_steps=2 --save_total_limit=1")
     text = Path("out/README.md").read_text()
     assert steps_saved() == [6]
-    assert f"learning_rate: {saved_rate():.3g}" in text
+    assert f"peak learning rate of {saved_rate():.3g}" in text
     assert not [word for word in ("base_model", "datasets:", "checkpoint-") if word in text]
 
 

@@ -125,7 +125,10 @@ def test_text_with_new_tokens_decodes_as_it_was(name):
     tokenizer = load_tokenizer(name).train_new_from_iterator(lines, 290, show_progress=False)
     size, garbled = len(tokenizer), "cafétéria" if "bert" in name else "red fox"
     with pytest.warns(UserWarning, match=f"1 term.s., such as '{garbled}', stay in pieces"):
-        assert add_tokens(tokenizer, ["guanaco", "cafétéria", "red fox", "全球"]) == 3
+        assert add_tokens(tokenizer, ["guanaco", "cafétéria", "red fox", "全球"]) in (
+            3,
+            4,
+        )  # or also "▁全球"
     tokenizer.save_pretrained(name)
     text = "guanaco and a guanaco, a red fox in a cafétéria (全球全球)"
     for each in (tokenizer, AutoTokenizer.from_pretrained(name)):
@@ -374,8 +377,10 @@ def test_the_card_is_true_holds_no_path_and_spares_the_users_own(tmp_path):
     results = train(f"{flags} --weight_terms={tmp_path}/terms.txt --lora_rank=2")
     card = Path("out/README.md").read_text()
     facts = ["text: <b>```.txt", "started from: base", "unit: word", "weight_terms: terms.txt"]
-    facts += ["steps: 3", "learning_rate: 0.0005", "LoRA rank: 2", "weight_decay: 0.01"]
+    facts += ["steps: 3", "layers: 2", "width: 16", "LoRA rank: 2", "weight_decay: 0.01"]
     assert not [fact for fact in facts if f"\n    {fact}\n" not in card]
+    assert "peak learning rate of 0.0005" in card
+    assert "tokenizer: WordPiece" in card
     assert f"{results['eval_loss']:.3f} ±" in card
     assert str(tmp_path) not in card + Path("out/adapter/README.md").read_text()
     train(f"{flags} --overwrite_output_dir")

@@ -4,7 +4,7 @@ import os
 import time
 import warnings
 from collections import Counter
-from itertools import islice
+from itertools import islice, permutations
 from pathlib import Path
 
 import datasets
@@ -97,9 +97,12 @@ def test_nothing_is_written_in_a_tokenized_folder():
 @pytest.mark.parametrize("limit", ["", "--max_eval_samples=8"])
 def test_every_file_gives_its_share_of_the_validation_rows(paths, limit):
     Path("corpus").mkdir()
-    write_lines(Path("corpus/a.txt"), [f"the fox {n}" for n in range(300)])
-    write_lines(Path("corpus/b.txt"), [f"the owl {n}" for n in range(300, 400)])
-    corpus = prepared(f"--train_file {paths} --line_by_line --max_seq_length=4 {limit}").corpus
+    endings = [
+        " ".join(words) for words in permutations(["red", "old", "big", "wet", "shy", "a"], 4)
+    ]
+    write_lines(Path("corpus/a.txt"), [f"the fox {ending}" for ending in endings[:300]])
+    write_lines(Path("corpus/b.txt"), [f"the owl {ending}" for ending in endings[:100]])
+    corpus = prepared(f"--train_file {paths} --line_by_line {limit}").corpus
     held_out = Counter(toy_tokenizer().decode(row[2]) for row in corpus.validation["input_ids"])
     expected = {"fox": 6, "owl": 2} if limit else {"fox": 15, "owl": 5}
     assert held_out == pytest.approx(expected, abs=1)
