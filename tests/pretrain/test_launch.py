@@ -34,6 +34,7 @@ from support import ROOT, environment, launch_command, run, toy_text, write_line
 from transformers import TrainingArguments
 
 from mlm_collator.corpus import prepare
+from mlm_collator.pretrain import distributed as launching
 from mlm_collator.pretrain import signals, threads
 from mlm_collator.pretrain.arguments import parse
 from mlm_collator.pretrain.setup import model
