@@ -43,7 +43,8 @@ def replace_files(folder: Path, new: Path, old: Iterable[str], last: str) -> Non
     """
     pointer = new.with_name(_POINTER)
     via = pointer.relative_to(folder)
-    if not (pointer.is_symlink() and pointer.readlink().name == new.name):
+    is_turned = pointer.is_symlink() and pointer.readlink().name == new.name
+    if not is_turned:
         names = {*old, *(path.name for path in new.iterdir())}
         try:
             new.with_name(_OLD).mkdir(exist_ok=True)
@@ -54,8 +55,8 @@ def replace_files(folder: Path, new: Path, old: Iterable[str], last: str) -> Non
                     kept.hardlink_to((folder / name).resolve())
                 _link(folder / name, via / name, new.parent)
             _link(pointer, Path(new.name), new.parent)
-        except OSError:
-            for name in sorted(names, key=last.__ne__):
+        except OSError:  # there are no links
+            for name in (last, *names):
                 (folder / name).unlink(missing_ok=True)
     for file in sorted(new.iterdir(), key=lambda path: path.name == last):
         file.replace(folder / file.name)

@@ -42,7 +42,7 @@ def packed_sequences(batch: Batch) -> Ragged | None:
     positions = np.atleast_2d(batch["position_ids"])
     real = np.atleast_2d(batch.get("attention_mask", np.ones_like(positions))) != 0
     starts = (positions == 0) & real
-    opening = np.arange(len(real)), real.argmax(1)  # each row's first token
+    opening = (np.arange(len(real)), real.argmax(1))  # each row's first token
     if PACKED in batch:
         marked = batch[PACKED] != 0
         if not marked.any():

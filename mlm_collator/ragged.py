@@ -82,6 +82,7 @@ class Ragged:
 @lru_cache(maxsize=1024)
 def _even_rows(items: int, width: int) -> tuple[Array, Array, Array]:
     rows = Ragged(np.arange(0, items + 1, width))
-    for array in (shared := (rows.bounds, rows.starts, rows.sizes)):
+    shared = (rows.bounds, rows.starts, rows.sizes)
+    for array in shared:
         array.flags.writeable = False
     return shared

@@ -85,7 +85,8 @@ def mean_per_token(sums: Array, tokens: Array) -> Interval:
     for at in range(0, _RESAMPLES, 100):
         picks = rng.integers(count, size=(100, count))
         errors[at : at + 100] = sums[picks].sum(1) / tokens[picks].sum(1) - value
-    margin = float(np.quantile(abs(errors), 0.95)) * _student(count) * (count / (count - 1)) ** 0.5
+    bessel = (count / (count - 1)) ** 0.5
+    margin = float(np.quantile(abs(errors), 0.95)) * _student(count) * bessel
     return Interval(value, value - margin, value + margin)
 
 
@@ -111,6 +112,8 @@ def _student(count: int) -> float:
 def table(rows: Sequence[Sequence[str]]) -> str:
     """The first column to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
-    )
+    lines = []
+    for title, *cells in rows:
+        aligned = map(str.rjust, cells, widths[1:])
+        lines.append("  ".join([title.ljust(widths[0]), *aligned]))
+    return "\n".join(lines)

@@ -5,6 +5,7 @@ joblib's workers would outlive it.
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import os
 import signal
@@ -27,12 +28,12 @@ _function: Callable[[Any], Any]  # a worker's own, which spares sending it with 
 
 def cores() -> int:
     """The cores that this process may use, under a scheduler's affinity or a container's quota."""
-    count = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    count = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        count = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):  # there is no quota
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        count = min(count, -(-quota // period))
+        count = min(count, math.ceil(quota / period))
     return count
 
 

@@ -122,7 +122,7 @@ def _pack(table: pa.Table, max_length: int, frame: Frame | None, pad_id: int | N
     ]
     rows = best_fit_decreasing([len(sequence) for sequence in sequences], max_length)
     ordered = [sequences[index] for row in rows for index in row]
-    tokens = np.concatenate([real[:0], *ordered])
+    tokens = np.concatenate(ordered) if ordered else np.empty(0, np.int64)
     in_order = Ragged.of_sizes(np.array([len(sequence) for sequence in ordered], np.int64))
     row_bounds = in_order.bounds[np.cumsum([0, *map(len, rows)])]
 
@@ -162,7 +162,8 @@ def best_fit_decreasing(sizes: list[int], capacity: int) -> list[list[int]]:
         at = bisect_left(spaces, sizes[index])
         if at == len(spaces):
             space = capacity
-            rows.append(row := [])
+            row: list[int] = []
+            rows.append(row)
         else:
             space = spaces[at]
             row = open_rows[space].pop()

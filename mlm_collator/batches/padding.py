@@ -7,6 +7,7 @@ that each column has a number for every token or one value for every row.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from numbers import Number
 from typing import Any, NamedTuple
@@ -44,8 +45,9 @@ class Padding(NamedTuple):
         check_length(longest)
         if longest == 0:
             raise ValueError("The batch is empty: no example has any token. Filter out empty rows.")
-        width, multiple = (self.fixed_width and self.max_length) or longest, self.multiple or 1
-        return -(-width // multiple) * multiple
+        width = self.max_length if self.fixed_width and self.max_length else longest
+        multiple = self.multiple or 1
+        return math.ceil(width / multiple) * multiple
 
     def fillers(self, vocabulary: Vocabulary) -> dict[str, int]:
         """What pads each column. Any other is padded with 0."""
@@ -109,9 +111,8 @@ def _truncate(
     per_token: dict[str, Array], rows: Ragged, limit: int, vocabulary: Vocabulary
 ) -> tuple[dict[str, Array], Ragged]:
     """Cut the rows to `limit`. A long row loses its padding first, and keeps its closing token."""
-    unpadded = rows.subset(
-        np.flatnonzero(rows.spread(rows.sizes <= limit) | (per_token["attention_mask"] != 0))
-    )
+    stays = rows.spread(rows.sizes <= limit) | (per_token["attention_mask"] != 0)
+    unpadded = rows.subset(np.flatnonzero(stays))
     kept = Ragged.of_sizes(np.minimum(unpadded.sizes, limit))
     heads = unpadded.values[kept.ranges(unpadded.starts)]
 
@@ -121,7 +122,10 @@ def _truncate(
     closed = heads.copy()
     closed[kept.bounds[cut[closes] + 1] - 1] = last[closes]
     # The closing token moves up, and takes the position of the token that it replaces.
-    return {k: v[heads if k == "position_ids" else closed] for k, v in per_token.items()}, kept
+    truncated = {name: values[closed] for name, values in per_token.items()}
+    if "position_ids" in per_token:
+        truncated["position_ids"] = per_token["position_ids"][heads]
+    return truncated, kept
 
 
 def _padded_by_tokenizer(
@@ -166,11 +170,11 @@ def pad_examples(examples: Any, vocabulary: Vocabulary, padding: Padding) -> dic
     """`pad(read(examples))`, by the shortest way that gives the same."""
     if not kernel.enabled or padding.tokenizers_own is not None:
         return pad(read(examples), vocabulary, padding)
-    if (columns := kernel.compiled.by_column(examples)) is None:
-        if isinstance(examples, ColumnBatch):
-            columns = examples.unread_columns()
-        else:
-            columns = examples = by_column(examples)  # an iterator can be read only once
+    columns = kernel.compiled.by_column(examples)
+    if columns is None and isinstance(examples, ColumnBatch):
+        columns = examples.unread_columns()
+    elif columns is None:
+        columns = examples = by_column(examples)  # an iterator can be read only once
     longest = padding.max_length or MAX_ROW_LENGTH
     batch = kernel.compiled.pad(columns, vocabulary, padding, longest, NO_WORD)
     if batch is None or not _add_other_columns(batch, columns):

@@ -80,34 +80,49 @@ def _why_not_ids(ids: Column) -> str:
 
 
 def read_column(name: str, rows: Any) -> Column:
-    if getattr(rows, "ndim", 0) >= 2 and len(rows) and (block := to_numpy(rows)).dtype != object:
-        return Ragged(
-            np.arange(len(block) + 1) * block.shape[1], block.reshape(-1, *block.shape[2:])
-        )
+    """Flat numbers if each row is a sequence of them, or else the cells as they are."""
+    if getattr(rows, "ndim", 0) >= 2 and len(rows):
+        block = to_numpy(rows)
+        if block.dtype != object:
+            bounds = np.arange(len(block) + 1) * block.shape[1]
+            return Ragged(bounds, block.reshape(-1, *block.shape[2:]))
+
     rows = list(rows)
-    plain_lists = set(map(type, rows)) == {list}
-    if not (plain_lists or (rows and all(map(is_sequence, rows)))):
+    are_lists = set(map(type, rows)) == {list}
+    if not (are_lists or (rows and all(map(is_sequence, rows)))):
         return rows
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     if name == "word_ids":
         rows = [_without_none(row) for row in rows]
-    if plain_lists:
-        if name != "input_ids":
-            with suppress(TypeError, ValueError):  # masks and segment ids fit in a byte
-                return Ragged.of_sizes(
-                    lengths, np.frombuffer(b"".join(map(bytearray, rows)), np.uint8)
-                )
-        for code in "Qq":  # unsigned integers are read three times as fast
-            with suppress(TypeError, OverflowError):
-                integers = array(code)
-                for row in rows:
-                    integers.fromlist(row)
-                return Ragged.of_sizes(lengths, np.frombuffer(integers, np.int64))
+
+    values = _flat_integers(name, rows) if are_lists else None
+    if values is None:
+        values = _flat_numbers(rows)
+    return rows if values is None else Ragged.of_sizes(lengths, values)
+
+
+def _flat_integers(name: str, rows: list[list[Any]]) -> Array | None:
+    """None unless the lists hold nothing but integers."""
+    if name != "input_ids":
+        with suppress(TypeError, ValueError):  # masks and segment ids fit in a byte
+            return np.frombuffer(b"".join(map(bytearray, rows)), np.uint8)
+    for code in ("Q", "q"):  # unsigned integers are read three times as fast as signed ones
+        with suppress(TypeError, OverflowError):
+            integers = array(code)
+            for row in rows:
+                integers.fromlist(row)
+            return np.frombuffer(integers, np.int64)
+    return None
+
+
+def _flat_numbers(rows: list[Any]) -> Array | None:
+    """None unless the rows hold numbers, in items of one shape."""
     try:
-        values = np.concatenate([to_numpy(row) for row in rows if len(row)] or [np.empty(0, int)])
+        filled = [to_numpy(row) for row in rows if len(row)]
+        values = np.concatenate(filled) if filled else np.empty(0, int)
     except ValueError:
-        return rows
-    return Ragged.of_sizes(lengths, values) if values.dtype.kind in "biuf" else rows
+        return None
+    return values if values.dtype.kind in "biuf" else None
 
 
 def to_numpy(values: Any) -> Array:
@@ -147,7 +162,8 @@ class Sorted(NamedTuple):
 def sort_columns(columns: dict[str, Column]) -> Sorted:
     rows = columns["input_ids"]
     assert isinstance(rows, Ragged)
-    sizes, per_token, per_row = rows.sizes.tolist(), {}, {}
+    sizes = rows.sizes.tolist()
+    per_token, per_row = {}, {}
     for name, column in columns.items():
         if len(column) != len(rows):
             raise ValueError(

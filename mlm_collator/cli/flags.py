@@ -35,7 +35,9 @@ def ids_and_weight(text: str) -> tuple[tuple[int, ...], float]:
 
 
 def true_or_false(text: str) -> bool:
-    return bool(("false", "true").index(text.lower()))
+    if text.lower() not in ("true", "false"):
+        raise ValueError(text)  # which argparse words
+    return text.lower() == "true"
 
 
 def name_or_json(text: str) -> Any:

@@ -1,1 +1,1 @@
-"""The collators, their options, and the frozen plans that those make. Start at `base.py`."""
+"""The collators, their options, and the frozen plans that those make. Start at `mlm.py`."""

@@ -130,9 +130,8 @@ class UnweightedLoss(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         operation = Operation(func, args, kwargs or {})
-        is_read = (
-            operation.name in _READS and operation.full_name != "float"
-        )  # a cast reads nothing
+        is_cast = operation.full_name == "float"  # unlike `__float__`
+        is_read = operation.name in _READS and not is_cast
         is_sent = _caller().startswith("torch.distributed.")
         if is_read or is_sent or operation.is_in_place:  # Trainer scales its loss in place
             raise ValueError(UNWEIGHTED)

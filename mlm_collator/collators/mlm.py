@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import zlib
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -122,7 +122,7 @@ class MLMCollator(MaskingFields, BatchFields, Collator, DataCollatorForLanguageM
         if self.seed is not None:
             seed = hashed(self._next_step(batch).salt, zlib.crc32(ids.data))
             seeded = torch.Generator().manual_seed if kind == "pt" else np.random.default_rng
-            vars(self)["generator"] = seeded(seed)
+            self.generator = cast(Any, seeded(seed))
         arguments = dict(exported(columns, kind))
         with offering_layout(batch):
             return getattr(self, HOOKS[kind])(arguments.pop("inputs"), **arguments)

@@ -205,7 +205,7 @@ class Options(MaskingFields, BatchFields):
         exact = self.strategy == "exact"
         spans = SpanLengths(self.span_p, self.min_span_length, self.max_span_length)
         # A span is a large part of a short sequence, so insisting on one would double the rate.
-        at_least = int(exact and self.unit != "span")
+        at_least = 1 if exact and self.unit != "span" else 0
         return Recipe(
             self.mlm_probability,
             mask,

@@ -77,6 +77,7 @@ class Plan:
         row_numbers = batch.get(EXAMPLE_NUMBER, step.examples)
         if row_numbers is None or len(sequences) == len(row_numbers):
             return row_numbers
+        # Packed sequences take their row's number, and their place in the row.
         by_row = Ragged.of_array(batch["input_ids"]).subset(sequences.starts)
         return by_row.spread(row_numbers) + by_row.ranks * _STRIDE
 
@@ -91,7 +92,7 @@ class Plan:
             name: batch[name] for name in ("input_ids", "attention_mask") if name in batch
         }
         is_ordinary = masking.eligible(unprotected, maskable_ids(self.vocabulary, ())).ravel()
-        protected = np.flatnonzero(is_ordinary > eligible)
+        protected = np.flatnonzero(is_ordinary & ~eligible)
         if not len(protected):
             return None
         tokens = Ragged(sequences.subset(protected).bounds, sequences.values[protected])

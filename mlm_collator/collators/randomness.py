@@ -58,7 +58,8 @@ class Fresh:
         self.calls = call = next(self._numbers)
         worker = get_worker_info()
         run = (torch.initial_seed(), self.start) if seed is None else seed
-        salt = hashed("fresh", run, self._rank(), worker and (worker.id, worker.seed), call)
+        process = None if worker is None else (worker.id, worker.seed)
+        salt = hashed("fresh", run, self._rank(), process, call)
         return Step(salt, _row_numbers(rows))
 
     def _rank(self) -> int:

@@ -25,7 +25,8 @@ class TokenWeights(Mapping[Key, float]):
 
     def __init__(self, given: Any) -> None:
         try:
-            pairs = [(k, w) for k, w in (given.items() if isinstance(given, Mapping) else given)]
+            items = given.items() if isinstance(given, Mapping) else given
+            pairs = [(key, weight) for key, weight in items]
         except (TypeError, ValueError):
             raise ValueError(
                 f"token_weights must map token ids to weights, got {given!r:.80}."
@@ -85,7 +86,8 @@ class WeightTables:
     def __init__(self, weights: TokenWeights, vocabulary: Vocabulary) -> None:
         vocabulary.check("token_weights", [each for key in weights for each in _ids(key)])
         unit = max(max(weights.values()) / _HEAVIEST, 1)
-        self._by_id, phrases = np.full(vocabulary.size, 1 / unit), {}
+        self._by_id = np.full(vocabulary.size, 1 / unit)
+        phrases = {}
         for key, weight in weights.items():
             if isinstance(key, tuple):
                 phrases[key] = weight / unit
@@ -135,8 +137,9 @@ def position_weights(batch: Batch, sequences: Ragged, tables: WeightTables | Non
     if column.shape != batch["input_ids"].shape:
         raise ValueError(f"{MASK_WEIGHTS} must have one number for each token of input_ids.")
     if not 0 <= column.min() <= column.max() < np.inf:
+        is_valid = np.isfinite(column) & (column >= 0)
         raise ValueError(
-            f"{MASK_WEIGHTS} holds {column[~(np.isfinite(column) & (column >= 0))][0]}. A weight "
-            "must be at least 0, and finite in float32."
+            f"{MASK_WEIGHTS} holds {column[~is_valid][0]}. A weight must be at least 0, and finite "
+            "in float32."
         )
     return column.ravel().astype(np.float64) if weights is None else weights * column.ravel()

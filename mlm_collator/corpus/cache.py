@@ -37,8 +37,10 @@ class Cache:
     def holds(self, file: Path) -> bool:
         """Whether a file is one of the cache's, or a download in the folder around it."""
         root, path = self.folder.parent.resolve(), file.resolve()
-        inside = path.relative_to(root).parts[:-1] if path.is_relative_to(root) else ()
-        return bool(inside) and (inside[0] == self.folder.name or inside[0].startswith("models--"))
+        if root not in path.parent.parents:
+            return False
+        top = path.relative_to(root).parts[0]
+        return top == self.folder.name or top.startswith("models--")
 
     def entry(self, kind: str, key: object, build: Callable[[Path], object]) -> Path:
         """The folder for `key`. If there is none, one process builds it while the others wait."""

@@ -72,7 +72,8 @@ class Tally(NamedTuple):
 def check_unknown(sources: Mapping[str, Mapping[str, tuple[int, int]]], *, strict: bool) -> None:
     """Refuse a source that is mostly unknown, and warn of a file. Each has (unknown, all)."""
     for name, own in sources.items():
-        unknown, tokens = map(sum, zip((0, 0), *own.values(), strict=True))
+        unknown = sum(count for count, _ in own.values())
+        tokens = sum(count for _, count in own.values())
         if strict and unknown > _USELESS * tokens:
             raise ValueError(
                 f"{unknown / tokens:.0%} of the tokens in {name} are unknown to the tokenizer. Use "

@@ -50,7 +50,8 @@ class Passages:
             if len(record) < self.size:
                 yield record
                 continue
-            passages, with_break = (list(cut(record + end, self.size)) for end in ("", "\n"))
+            passages = list(cut(record, self.size))
+            with_break = list(cut(record + "\n", self.size))
             if len(with_break) > len(passages):  # a layout that adds a line break cuts once more
                 passages += with_break[-2:]
             yield from passages[:1] if self.first_only else passages
@@ -79,7 +80,7 @@ class RowFormat:
 
     def identity(self) -> str:
         """A digest of all that decides what `pieces` and `tokenize` give."""
-        shape = self.kind, self._piece_size if self.kind == "packed" else self.length
+        shape = (self.kind, self._piece_size if self.kind == "packed" else self.length)
         special = self._frame, self.tokenizer.truncation_side, self.tokenizer.unk_token_id
         return digest(self._encode.identity, shape, special, self._line_breaks)
 
@@ -90,7 +91,9 @@ class RowFormat:
         pieces = [text]
         if len(text) > self._piece_size:
             first, *rest = cut(text, self._piece_size)
-            pieces = [first.rstrip(), *([] if self.kind == "lines" else map(str.strip, rest))]
+            pieces = [first.rstrip()]
+            if self.kind != "lines":
+                pieces += map(str.strip, rest)
         # Where line breaks are no tokens a line follows a space, which some tokenizers need to see.
         return [" " + piece for piece in pieces] if self.kind == "blocks" else pieces
 
@@ -145,6 +148,11 @@ def cut(text: str, size: int) -> Iterator[str]:
     """A text in pieces of about `size` characters, each after the first opening with a space."""
     cuts, at = [0], 0
     while at + size < len(text):
-        at = text.rfind(" ", at + size // 2, at + size) + 1 or at + size
-        cuts.append(at - (text[at - 1] == " "))
+        space = text.rfind(" ", at + size // 2, at + size)
+        if space >= 0:
+            cuts.append(space)
+            at = space + 1
+        else:
+            at += size
+            cuts.append(at)
     return (text[start:end] for start, end in pairwise([*cuts, len(text)]))

@@ -168,7 +168,8 @@ class _Hasher:
         self._by_length: dict[int, Array] = {}
 
     def at(self, starts: Array, lengths: Array | int) -> Array:
-        return (self._sums[starts + lengths] - self._sums[starts]) * self._inverse_powers[starts]
+        ends: Array = starts + lengths
+        return (self._sums[ends] - self._sums[starts]) * self._inverse_powers[starts]
 
     def everywhere(self, length: int) -> Array:
         if length not in self._by_length:

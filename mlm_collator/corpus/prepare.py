@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -42,7 +43,8 @@ from .stream import Pool, RowStream
 
 _ROWS, _FILES, _CENSUS, _OVERLAP = "rows.arrow", "files.json", "census.npz", "overlap.npz"
 _SIDES = "train.arrow", "held_out.arrow"
-_LONGEST_EPOCH = 2**20, 16  # of a mixture: in rows, or else as a multiple of the distinct rows
+# A mixture's epoch may have so many rows, or so many times its distinct rows.
+_LONGEST_EPOCH, _MOST_REPEATS = 2**20, 16
 
 
 @dataclass(frozen=True)
@@ -98,9 +100,12 @@ class Preparation:
         """Tokenize both sides of the split, pack, apply the limits and mix."""
         counted = Counted({}, {})
         sides = [self._tokenized(source, selection, counted) for source in sources.train]
-        train, held_out = ([pair[side] for pair in sides] for side in (0, 1))
-        whole = replace(selection, split=NO_SPLIT)
-        given = [self._tokenized(s, whole, counted)[0] for s in sources.validation if evaluates]
+        train = [rows for rows, _ in sides]
+        held_out = [rows for _, rows in sides]
+        given = []
+        if evaluates:
+            whole = replace(selection, split=NO_SPLIT)
+            given = [self._tokenized(source, whole, counted)[0] for source in sources.validation]
         check_unknown(counted.unknown, strict=not selection.is_legacy)
         tally = Tally.total(counted.tallies.values())
         if selection.first_rows:
@@ -170,7 +175,7 @@ class Preparation:
                     )
             distinct, sizes = sum(sizes), mixture(sizes, weights)
             # Such an epoch's order alone would fill the memory, so draw the rows as a stream does.
-            longest = max(_LONGEST_EPOCH[0], _LONGEST_EPOCH[1] * distinct)
+            longest = max(_LONGEST_EPOCH, _MOST_REPEATS * distinct)
             if sum(sizes) > longest and not selection.is_legacy:
                 shares = [distinct * weight / sum(weights) for weight in weights]
                 return RowStream(list(map(self._pool, sources)), weights), shares
@@ -190,8 +195,8 @@ class Preparation:
         split, content = selection.split, self.cache.identity(source)
         if source.is_tokenized:
             saved = source.saved or [self._converted(source)]
-            dataset, sizes = datasets.concatenate_datasets(saved), np.array(list(map(len, saved)))
-            rows = SourceRows(source.name, dataset, content, sizes)
+            sizes = np.array([len(part) for part in saved])
+            rows = SourceRows(source.name, datasets.concatenate_datasets(saved), content, sizes)
             unknown = {source.name: self._census(rows).unknown(self.vocabulary)}
             held_out = self._held_out(source, split)
             sides = [rows.at(np.flatnonzero(held_out == s), split.identity, s) for s in (0, 1)]
@@ -199,15 +204,21 @@ class Preparation:
             key = content, self.layout.identity(), split.identity
             entry = self.cache.entry("tokenized", key, partial(self._tokenize, source, split))
             by_file, tally = json.loads((entry / _FILES).read_text())
-            totals, counted.tallies[content] = np.array(by_file), Tally(*tally)
+            counted.tallies[content] = Tally(*tally)
             counted.tallies[content].check(source.name)
-            unknown = {p.name: (a, b) for p, a, b in zip(source.parts, *totals[2:], strict=True)}
-            sides = [
-                SourceRows(source.name, _load(path), (key, path.name), sizes, _sizes_file(path))
-                for path, sizes in zip((entry / name for name in _SIDES), totals[:2], strict=True)
-            ]
+            *rows_by_side, unknown_tokens, all_tokens = np.array(by_file)
+            names = [part.name for part in source.parts]
+            unknown = dict(zip(names, zip(unknown_tokens, all_tokens, strict=True), strict=True))
+            sides = []
+            for side, sizes in zip(_SIDES, rows_by_side, strict=True):
+                path = entry / side
+                sides.append(
+                    SourceRows(source.name, _load(path), (key, side), sizes, _sizes_file(path))
+                )
         counted.unknown[source.name] = unknown
-        return [r if selection.by_file else replace(r, sizes=r.sizes.sum()[None]) for r in sides]
+        if selection.by_file:
+            return sides
+        return [replace(rows, sizes=np.array([rows.sizes.sum()])) for rows in sides]
 
     def _converted(self, source: Source) -> datasets.Dataset:
         """The token ids of files, as a dataset in the cache."""
@@ -215,7 +226,8 @@ class Preparation:
         def tables() -> Iterator[pa.Table]:
             rows = iter(source)
             try:
-                yield (first := pa.Table.from_pylist(list(islice(rows, WINDOW))))
+                first = pa.Table.from_pylist(list(islice(rows, WINDOW)))
+                yield first
                 while window := list(islice(rows, WINDOW)):
                     yield pa.Table.from_pylist(window, first.schema)
             except pa.ArrowException as error:
@@ -237,7 +249,8 @@ class Preparation:
         # For each file: its training rows, held-out rows, unknown tokens and tokens.
         totals, tally = np.zeros((4, len(source.parts)), np.int64), Tally()
         bar = self._bar(f"Tokenizing {source.name}", total=source.size, unit="B", unit_scale=True)
-        schema, work = self.layout.tokenize([]).rows.schema, partial(_tokenize_window, self.layout)
+        schema = self.layout.tokenize([]).rows.schema
+        work = partial(_tokenize_window, self.layout)
         with bar, ExitStack() as files:
             writers = [files.enter_context(pa.ipc.new_stream(folder / n, schema)) for n in _SIDES]
             sizes = [files.enter_context(_sizes_file(folder / n).open("wb")) for n in _SIDES]
@@ -261,16 +274,17 @@ class Preparation:
             sources = [self._packed(rows) if len(rows) else rows for rows in sources]
         if limit is None:
             return sources
-        counts = fair_shares(limit, list(map(len, sources)))
-        return [
-            rows.at(spread(len(rows), n) if evenly or len(rows.sizes) > 1 else np.arange(n), n)
-            for rows, n in zip(sources, counts, strict=True)
-        ]
+        limited = []
+        for rows, count in zip(sources, fair_shares(limit, list(map(len, sources))), strict=True):
+            is_spread = evenly or len(rows.sizes) > 1
+            indices = spread(len(rows), count) if is_spread else np.arange(count)
+            limited.append(rows.at(indices, count))
+        return limited
 
     def _packed(self, rows: SourceRows) -> SourceRows:
         def pack(folder: Path) -> None:
             tables = in_parallel(self.layout.pack, rows.tables(), self.workers)
-            total = -(-len(rows) // WINDOW)
+            total = math.ceil(len(rows) / WINDOW)
             _write(folder, self._bar(f"Packing {rows.name}", tables, total=total, unit=" windows"))
 
         key = rows.key, self.layout.identity(), self.layout.length, self.vocabulary.pad_id
@@ -294,7 +308,7 @@ def _windows(source: Source, layout: RowFormat, split: Split) -> Iterator[Window
     for number, part in enumerate(source.parts):
         for text in part:
             for piece in layout.pieces(text):
-                window = filling[split.holds_out(piece)]
+                window = filling[1 if split.holds_out(piece) else 0]
                 window.files.append(number)
                 window.pieces.append(piece)
                 if len(text) > len(piece):
@@ -306,7 +320,8 @@ def _windows(source: Source, layout: RowFormat, split: Split) -> Iterator[Window
 
 
 def _tokenize_window(layout: RowFormat, window: Window) -> tuple[int, Array, int, Tally, Tokenized]:
-    size, done = sum(len(piece.encode()) for piece in window.pieces), layout.tokenize(window.pieces)
+    size = sum(len(piece.encode()) for piece in window.pieces)
+    done = layout.tokenize(window.pieces)
     tally = Tally.of(window.pieces, done, sum(window.unread))
     return window.side, np.array(window.files), size, tally, done
 

@@ -22,7 +22,6 @@ from .readers.sequences import notation
 from .readers.text_column import TextColumns
 
 _VALIDATION_SPLITS = ("validation", "valid", "dev")
-_PIECE_SIZES = 2**17, 2**24  # bytes
 _SHARD_SIZE = 2**28  # what a Hub stream's shard is taken to hold, since it does not say
 
 
@@ -111,10 +110,13 @@ class Sifted:
 
 
 def _read(part: Table | Shard, batches: Iterable[dict[str, list[Any]]]) -> Iterator[Any]:
-    rows = (
-        dict(zip(b, row, strict=True)) for b in batches for row in zip(*b.values(), strict=True)
-    )
+    rows = chain.from_iterable(map(_rows_of, batches))
     return rows if part.column is None else part.column.read(part.name, rows, part.reading)
+
+
+def _rows_of(columns: dict[str, list[Any]]) -> Iterator[Record]:
+    for cells in zip(*columns.values(), strict=True):
+        yield dict(zip(columns, cells, strict=True))
 
 
 def _opening(dataset: datasets.Dataset) -> list[Record]:
@@ -147,6 +149,7 @@ class Source:
     paths: tuple[Path, ...] = ()  # the files behind it
     description: str = ""  # with their content, all that decides the records
     is_tokenized: bool = False
+    piece_sizes: tuple[int, int] = (2**17, 2**24)  # the fewest and the most bytes
 
     def __iter__(self) -> Iterator[Any]:
         return chain.from_iterable(self.parts)
@@ -179,7 +182,7 @@ class Source:
 
     def pieces(self) -> list[Part]:
         """The parts, cut small enough to shuffle and to share out, yet few enough to list."""
-        smallest, largest = _PIECE_SIZES
+        smallest, largest = self.piece_sizes
         size = min(max(self.size // 4096, smallest), largest)
         return [piece for part in self.parts for piece in part.split(size)]
 
@@ -249,15 +252,15 @@ def _sources(paths: dict[str, Path], reading: Reading, ignore: files.Ignore = No
     reading = replace(reading, ids=all(map(holds_ids, everything)))
 
     def source(name: str, own: list[Path]) -> Source:
-        parts: list[Part] = [
-            Table.of(str(path), saved[path], reading)
-            if path in saved
-            else files.File(path, reading)
-            for path in own
-        ]
-        behind = [
-            file for path in own for file in (_files(saved[path]) if path in saved else [path])
-        ]
+        parts: list[Part] = []
+        behind: list[Path] = []
+        for path in own:
+            if path in saved:
+                parts.append(Table.of(str(path), saved[path], reading))
+                behind += _files(saved[path])
+            else:
+                parts.append(files.File(path, reading))
+                behind.append(path)
         endings = [[ending.lower() for ending in path.suffixes[-2:]] for path in own]
         description = f"({reading.description}, {endings})"
         return Source(name, tuple(parts), tuple(behind), description, reading.ids)
@@ -327,5 +330,6 @@ def sample(sources: Sequence[Source], weights: Sequence[float] | None, size: int
             left = piece.size * fraction
             for text in piece:
                 yield text
-                if (left := left - len(text)) <= 0:
+                left -= len(text)
+                if left <= 0:
                     break

@@ -95,7 +95,9 @@ def by_validation(sources: Sources, passages: Passages, cache: Cache) -> KeySpli
 
 def by_hash(sources: Sequence[Source], passages: Passages, percentage: float) -> HashSplit:
     """Reads until the stream has shown enough distinct texts, and one for each side."""
-    split, distinct, sides = HashSplit(percentage), set[int](), set[bool]()
+    split = HashSplit(percentage)
+    distinct: set[int] = set()
+    sides: set[bool] = set()
     for item in chain.from_iterable(passages.of(source) for source in sources):
         if len(distinct) < _FEWEST:
             distinct.add(_key(item))
@@ -151,7 +153,8 @@ def _distinct_keys(
             values, firsts = np.unique(own[at : at + _CHUNK], return_index=True)
             ranks = ordered.searchsorted(values)
             copies = ordered.searchsorted(values, "right") - ranks
-            new = own[at + np.sort(firsts[~seen[ranks] & (copies <= most_copies)])]
+            is_kept = ~seen[ranks] & (copies <= most_copies)
+            new = own[at + np.sort(firsts[is_kept])]
             seen[ranks] = True
             own[size : size + len(new)] = new
             size += len(new)
@@ -187,7 +190,8 @@ def shares(total: int, sizes: Sequence[float] | Array) -> Array:
 
 def _held_out_count(size: int, percentage: float) -> int:
     """At least one, if another is left to train on."""
-    return max(min(max(round(size * percentage / 100), 1), size - 1), 0)
+    wanted = max(round(size * percentage / 100), 1)
+    return min(wanted, max(size - 1, 0))
 
 
 def _key(item: Item) -> int:

@@ -152,7 +152,8 @@ def _shard_pieces(pieces: list[Part], readers: int) -> list[list[Part]] | None:
     for at in sorted(range(len(pieces)), key=sizes.__getitem__, reverse=True):
         load, owners[at] = loads[0]
         heapq.heapreplace(loads, (load + sizes[at], owners[at]))
-    if max(loads)[0] > _IMBALANCE * sum(sizes) / readers or (readers > 1 and not min(loads)[0]):
+    (lightest, _), (heaviest, _) = min(loads), max(loads)
+    if heaviest > _IMBALANCE * sum(sizes) / readers or (readers > 1 and lightest == 0):
         return None
     hands: list[list[Part]] = [[] for _ in range(readers)]
     for at, piece in enumerate(pieces):
@@ -219,12 +220,14 @@ class RowStream(IterableDataset[Row]):
 
 def _endless(pool: Pool, place: ReadPosition, reader: int, readers: int) -> Iterator[Row]:
     while True:
-        yield from pool.rows(place, *((0, 1) if place.alone else (reader, readers)))
-        is_empty = not place.earlier + place.row
+        if place.alone:
+            reader, readers = 0, 1
+        yield from pool.rows(place, reader, readers)
+        is_empty = place.earlier + place.row == 0
         if is_empty and place.alone:
             raise ValueError(f"{pool.name} has a weight but no training rows. Give it 0, or text.")
         place.move(
-            round=place.round + 1, piece=0, record=0, earlier=0, alone=place.alone | is_empty
+            round=place.round + 1, piece=0, record=0, earlier=0, alone=place.alone or is_empty
         )
 
 
@@ -234,10 +237,11 @@ def training_stream(
     selection: RowSelection,
     seed: int,
     scored: ScoredText | None = None,
+    window: int = _WINDOW,
 ) -> RowStream:
     weights, limit, split = selection.weights, selection.max_train, selection.split
     pools = [
-        Pool(source.name, source.pieces(), layout, split, False, seed, _WINDOW, limit, scored)
+        Pool(source.name, source.pieces(), layout, split, False, seed, window, limit, scored)
         for source in sources
     ]
     if weights is None:

@@ -148,14 +148,13 @@ def words_are_independent(settings: dict[str, Any]) -> bool:
         splits = first["use_regex"] and normalizers <= _KEEP_SPACES_APART
     else:
         splits = first["type"] in _DROP_SPACES and normalizers <= _BY_CHARACTER
-    return (
-        splits
-        and all(step["type"] in ("Split", "ByteLevel") for step in others)
-        and not settings["model"].get("dropout")
-        and not any(
-            t["rstrip"] or re.search(r"\S\s", t["content"]) for t in settings["added_tokens"]
-        )
+    only_splits_further = all(step["type"] in ("Split", "ByteLevel") for step in others)
+    is_random = bool(settings["model"].get("dropout"))
+    a_token_takes_a_space = any(
+        token["rstrip"] or re.search(r"\S\s", token["content"])
+        for token in settings["added_tokens"]
     )
+    return splits and only_splits_further and not is_random and not a_token_takes_a_space
 
 
 def _swaps_letters(step: dict[str, Any]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -88,7 +89,7 @@ def compare(
         batches = tqdm(
             _batches(collator, rows, seeds, batch_size),
             f"Measuring {name}",
-            seeds * -(-len(rows) // batch_size),
+            seeds * math.ceil(len(rows) / batch_size),
             disable=not progress,
             delay=1,
         )
@@ -111,7 +112,8 @@ def _batches(
 def _check_length(model: nn.Module, rows: list[Any], collator: MLMCollator, name: str) -> None:
     plain = (row["input_ids"] if isinstance(row, dict) else row for row in rows if not _packed(row))
     longest = min(max(map(len, plain), default=0), collator.max_length or MAX_ROW_LENGTH)
-    if longest > (limit := position_limit(model) or longest):
+    limit = position_limit(model)
+    if limit and longest > limit:
         raise ValueError(
             f"{name} takes {limit:,} tokens, and an example has {longest:,}. Set max_length."
         )
@@ -144,7 +146,8 @@ def _check_tokenizers(models: Mapping[str, Any], collator: MLMCollator) -> None:
         if known := getattr(config, "vocab_size", None):
             ids[name] = known
         if own is None or vocabulary is None:
-            fits, unverified = ids.get(name, size) >= size, True
+            fits = ids.get(name, size) >= size
+            unverified = True
         else:  # tokens may have been added since it was loaded
             fits = own.get_vocab().items() <= vocabulary.items() and ids.get(name, len(own)) >= size
         if not fits:
@@ -159,7 +162,8 @@ def measure_per_byte(
 ) -> Measurement:
     """A loss that pairs across tokenizers: the pseudo-log-likelihood of whole words, per byte."""
     scores = score(model, tokenizer, texts, within_word=True, progress=progress)
-    keys, sizes = (np.array([*map(f, texts)]) for f in (text_key, lambda text: len(text.encode())))
+    keys = np.array([text_key(text) for text in texts])
+    sizes = np.array([len(text.encode()) for text in texts])
     by_text = Sums.by_key(keys, sizes, -scores.log_likelihoods, np.zeros(len(texts)))
     return Measurement(by_text, Sums(*np.zeros((4, 0))))
 
@@ -204,7 +208,10 @@ class Difference:
     @property
     def winner(self) -> str | None:
         """The name of the model with the lower loss, if the difference is clear."""
-        return self.names[self.loss.value < 0] if self.loss.is_clear else None
+        first, second = self.names
+        if not self.loss.is_clear:
+            return None
+        return second if self.loss.value < 0 else first
 
     @property
     def verdict(self) -> str:
@@ -236,11 +243,10 @@ class Difference:
 
     def token_table(self, count: int = 8) -> str:
         rows = []
-        for title, changes in (
-            ("gained most", self.gained(count)),
-            ("lost most", self.lost(count)),
-        ):
-            rows += [[title, "loss", "targets"]] * bool(changes)
+        by_title = {"gained most": self.gained(count), "lost most": self.lost(count)}
+        for title, changes in by_title.items():
+            if changes:
+                rows.append([title, "loss", "targets"])
             rows += [[f"  {c.token}", f"{c.loss:+.3f}", f"{c.targets:,}"] for c in changes]
         return table(rows)
 

@@ -44,9 +44,8 @@ class Sums:
 
     @classmethod
     def joined(cls, parts: Iterable[Sums]) -> Sums:
-        return cls.by_key(
-            *map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True))
-        )
+        by_column = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls.by_key(*map(np.concatenate, by_column))
 
     def has_the_targets_of(self, other: Sums) -> bool:
         return np.array_equal(self.keys, other.keys) and np.array_equal(self.targets, other.targets)
@@ -78,7 +77,8 @@ class Measurement:
         keys = np.array([_key(row[kept]) for row, kept in zip(originals, real, strict=True)])
         wanted = labels[scored]
         weights = to_numpy(batch.get(LOSS_WEIGHTS, scored))[scored].astype(float)
-        columns = weights, weights * to_numpy(losses), weights * (to_numpy(guesses) == wanted)
+        correct = np.where(to_numpy(guesses) == wanted, weights, 0)
+        columns = (weights, weights * to_numpy(losses), correct)
         return cls(Sums.by_key(keys[scored.nonzero()[0]], *columns), Sums.by_key(wanted, *columns))
 
     @classmethod
@@ -96,9 +96,8 @@ class Measurement:
         return mean_per_token(self.examples.correct, self.examples.targets)
 
     def pairs_with(self, other: Measurement) -> bool:
-        return self.examples.has_the_targets_of(other.examples) and self.tokens.has_the_targets_of(
-            other.tokens
-        )
+        same_examples = self.examples.has_the_targets_of(other.examples)
+        return same_examples and self.tokens.has_the_targets_of(other.tokens)
 
     def save(self, path: Path) -> None:
         parts = asdict(self).items()
@@ -147,23 +146,19 @@ class TreatmentSums:
         """The losses and the guesses have a value for each target of the batch."""
         labels = batch["labels"].cpu()
         scored = labels != IGNORE_INDEX
-        wanted, weights = labels[scored], batch.get(LOSS_WEIGHTS, scored).cpu()[scored].double()
+        wanted = labels[scored]
+        weights = batch.get(LOSS_WEIGHTS, scored).cpu()[scored].double()
         if self.in_place and labels.shape == batch["input_ids"].shape:
             shown = batch["input_ids"].cpu()[scored]
-            kept, masked = (
-                shown == wanted,
-                shown == (-1 if self._mask_id is None else self._mask_id),
-            )
+            kept = shown == wanted
+            masked = torch.zeros_like(kept) if self._mask_id is None else shown == self._mask_id
         else:
-            masked = ~(kept := self._is_mark(labels, batch["input_ids"].cpu())[scored])
+            kept = self._is_mark(labels, batch["input_ids"].cpu())[scored]
+            masked = ~kept
         treatments = torch.where(kept, Treatment.KEPT.value, Treatment.RANDOM.value)
         treatments.masked_fill_(masked, Treatment.MASKED.value)
-        scores = [
-            torch.ones_like(weights),
-            weights,
-            weights * losses.cpu(),
-            weights * (guesses.cpu() == wanted),
-        ]
+        correct = torch.where(guesses.cpu() == wanted, weights, 0)
+        scores = [torch.ones_like(weights), weights, weights * losses.cpu(), correct]
         self.sums.index_add_(0, treatments, torch.stack(scores, dim=1))
 
     def _is_mark(self, labels: Tensor, inputs: Tensor) -> Tensor:
@@ -175,7 +170,11 @@ class TreatmentSums:
 
     def metrics(self) -> dict[str, float]:
         metrics = _means("", *self.sums.sum(0).tolist())
-        told = [Treatment.MASKED] * bool(len(self._marks)) if self._mask_id is None else Treatment
+        told: list[Treatment] = []  # those that can be told apart
+        if self._mask_id is not None:
+            told = list(Treatment)
+        elif len(self._marks):
+            told = [Treatment.MASKED]
         for treatment in told:
             if self.sums[treatment, 0]:
                 metrics |= _means(f"{treatment.name.lower()}_", *self.sums[treatment].tolist())
@@ -192,7 +191,9 @@ class Evaluation:
     """One rank's part of an evaluation."""
 
     def __init__(self, tally: TreatmentSums) -> None:
-        self._sums_by_treatment, self._ledger, self._lined_up = tally, Ledger(), True
+        self._sums_by_treatment = tally
+        self._ledger = Ledger()
+        self._lined_up = True  # every batch's logits have matched its labels
         self._loss, self._weight = 0.0, 0.0
 
     @property
@@ -203,7 +204,8 @@ class Evaluation:
     def add(self, loss: Tensor, weight: Tensor, scores: Scores | None, batch: Inputs) -> None:
         """`weight` is that of the targets of all ranks. The mean of their `loss` is the batch's."""
         if total := float(weight):
-            self._loss, self._weight = self._loss + float(loss) * total, self._weight + total
+            self._loss += float(loss) * total
+            self._weight += total
         if scores is None or scores.guesses is None:
             self._lined_up = False
             return
@@ -217,7 +219,8 @@ class Evaluation:
     @staticmethod
     def metrics(ranks: list[Evaluation]) -> dict[str, float]:
         """The loss that trains, and the metrics of the logits if they lined up with the labels."""
-        weight, tally = ranks[0]._weight, copy.copy(ranks[0]._sums_by_treatment)
+        weight = ranks[0]._weight
+        tally = copy.copy(ranks[0]._sums_by_treatment)
         tally.sums = torch.stack([rank._sums_by_treatment.sums for rank in ranks]).sum(0)
         loss = sum(rank._loss for rank in ranks) / len(ranks) / weight
         of_logits = tally.metrics() if all(rank._lined_up for rank in ranks) else {}

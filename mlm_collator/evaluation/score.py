@@ -39,7 +39,8 @@ class TextScores:
     @property
     def pseudo_perplexity(self) -> float:
         """The pseudo-perplexity per token, over all the texts that have a score."""
-        return self._perplexity(sum((~np.isnan(each)).sum() for each in self.token_log_likelihoods))
+        scored = [np.count_nonzero(~np.isnan(each)) for each in self.token_log_likelihoods]
+        return self._perplexity(int(np.sum(scored)))
 
     @property
     def pseudo_perplexity_per_word(self) -> float:
@@ -104,7 +105,8 @@ def score(
     texts = _strings("texts", texts)
     if contexts is None or isinstance(contexts, str):
         contexts = [contexts or ""] * len(texts)
-    if len(contexts := _strings("contexts", contexts)) != len(texts):
+    contexts = _strings("contexts", contexts)
+    if len(contexts) != len(texts):
         raise ValueError(f"There are {len(texts):,} texts and {len(contexts):,} contexts.")
     batch_tokens = integer("batch_tokens", batch_tokens, 1)
     length = row_length(model, tokenizer, max_length)
@@ -161,7 +163,8 @@ class _Text(NamedTuple):
         room = len(body) - max(len(self.ids) - length, 0)
         start = min(max(at - room // 2, body.start), body.stop - room)
         seen = np.r_[: body.start, start : start + room, body.stop : len(self.ids)]
-        ids, hidden = self.ids[seen], (at <= seen) & (seen < self.hidden_until[index])
+        ids = self.ids[seen]
+        hidden = (at <= seen) & (seen < self.hidden_until[index])
         labels = np.where(seen == at, ids, IGNORE_INDEX)
         return np.stack([np.where(hidden, mask_id, ids), self.types[seen], labels])
 
@@ -189,7 +192,8 @@ def _encode(
             begins = np.append(_word_begins(ids, words, snapshot), True).nonzero()[0]
             ends = begins[begins.searchsorted(scored, "right")]
         types = np.array(row.get("token_type_ids", np.zeros_like(ids)), np.int64)
-        yield _Text(ids, types, range(own[0], own[-1] + 1) if len(own) else range(0), scored, ends)
+        body = range(own[0], own[-1] + 1) if len(own) else range(0)
+        yield _Text(ids, types, body, scored, ends)
 
 
 def _word_begins(ids: Array, words: list[int | None] | None, snapshot: Snapshot) -> Array:

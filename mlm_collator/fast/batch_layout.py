@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +42,9 @@ class BatchLayout:
         if isinstance(mask, Tensor) and mask.shape == shape and mask.is_floating_point():
             host["attention_mask"] = mask.float().numpy(force=True)
         real = host.get("attention_mask", np.ones(shape, bool))
-        if (mask is not None and "attention_mask" not in host) or np.any(real != (real != 0)):
+        has_other_shape = mask is not None and "attention_mask" not in host
+        has_other_values = np.any((real != 0) & (real != 1))
+        if has_other_shape or has_other_values:  # the mask is the caller's own
             return cls(np.ones(shape, bool), None, False, targets)
 
         if inputs.get(PACKED) is not None:
@@ -66,9 +69,8 @@ class BatchLayout:
         """Whether any row holds several sequences."""
         if self.sequences is None:
             return False
-        return bool(
-            (np.diff(self.sequences.values[self.sequences.starts] // self.shape[1]) == 0).any()
-        )
+        rows = self.sequences.values[self.sequences.starts] // self.shape[1]
+        return bool((np.diff(rows) == 0).any())
 
 
 def from_host(values: Array, device: torch.device) -> Tensor:
@@ -90,7 +92,7 @@ def to_device(values: Tensor, device: torch.device) -> Tensor:
 def bucket(size: int) -> int:
     """`size` rounded up by at most an eighth, or by 16, so that compiled graphs meet few shapes."""
     step = max(1 << max(size.bit_length() - 4, 0), 16)
-    return -(-size // step) * step
+    return math.ceil(size / step) * step
 
 
 def padding_index(model: nn.Module) -> int | None:
@@ -121,5 +123,5 @@ def own_positions(ids: Tensor, ranks: Tensor, padding_index: int | None) -> Tens
         return ranks
     counted = (ids != padding_index).long()
     counts = counted.cumsum(1)
-    earlier_sequences = ((counts - counted) * (ranks == 0)).cummax(1).values
+    earlier_sequences = torch.where(ranks == 0, counts - counted, 0).cummax(1).values
     return (counts - earlier_sequences) * counted + padding_index

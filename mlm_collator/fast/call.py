@@ -51,7 +51,8 @@ class Call:
         if (layout := self.request.layout) is None:
             return False
         trains = self._model.training and self.inputs.get("labels") is not None
-        return layout.packed or trains or self._keep_logits or self.request.wanted is not Wanted.ALL
+        can_skip_outputs = self._keep_logits or self.request.wanted is not Wanted.ALL
+        return layout.packed or trains or can_skip_outputs
 
     def prepare(
         self, findings: Findings, hooks: SavingHooks | None, *, compiling: bool, log_level: int
@@ -175,7 +176,9 @@ class Call:
         assert logits is not None
         result = TargetOutput(loss_in(outputs) if batch_loss is None else batch_loss.of(outputs))
         others = {name: value for name, value in outputs.items() if name != "loss"}
-        vars(result).update({k: None if v is logits else v for k, v in others.items()})
+        attributes: Any = vars(result)  # an assignment would make them outputs
+        for name, value in others.items():
+            attributes[name] = None if value is logits else value
         if batch_loss is not None and not self._model.training:
             targets = batch_loss.targets_at(self._places)
             batch_loss.scores = score_logits(logits[0], **targets, guess=True)

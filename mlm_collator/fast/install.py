@@ -50,7 +50,8 @@ def fast_model(model: Model, *, keep_logits: bool = False) -> Model:
         raise TypeError(f"fast_model takes a torch model, got {type(model).__name__}.")
     inner = unwrapped(model)
     fast = install(inner)
-    fast.automatic, fast.keep_logits = True, keep_logits
+    fast.automatic = True
+    fast.keep_logits = keep_logits
     takes_count = OwnLoss.of_signature(inner, fast.ordinary(inner)).takes_any_keyword
     plain_model_does = getattr(type(inner), "accepts_loss_kwargs", takes_count)
     vars(inner).setdefault("accepts_loss_kwargs", accepts_loss_kwargs(plain_model_does))

@@ -111,7 +111,8 @@ class UnpaddedRow:
 def _longest_first(sequences: Ragged, *, bucketed: bool) -> Ragged:
     """Sort the sequences by length. If `bucketed`, sequences of -1 fill the row up."""
     values, sizes = sequences.values, sequences.sizes
-    if bucketed and (spare := bucket(len(values)) - len(values)):
+    spare = bucket(len(values)) - len(values) if bucketed else 0
+    if spare:
         fillers: Array = np.diff([*range(0, spare, sizes.max()), spare])
         values, sizes = np.append(values, np.full(spare, -1)), np.append(sizes, fillers)
     order = np.argsort(-sizes, kind="stable")

@@ -48,14 +48,13 @@ class Settings:
     def arguments(self, overrides: dict[str, Any]) -> dict[str, Any]:
         """The constructor's arguments that give the masks which this file gave when written."""
         options = dict(self.options)
-        if "whole_word_mask" in overrides and (
-            overrides["whole_word_mask"] or options.get("unit") == "word"
-        ):
+        flag = overrides.get("whole_word_mask")
+        if flag or (flag is not None and options.get("unit") == "word"):
             options["unit"] = "token"  # so that the override decides
         options |= overrides
         exact_spans = (options.get("strategy", "exact"), options.get("unit")) == ("exact", "span")
         if self.format_version == 1 and exact_spans and options.get("min_predictions") is None:
-            options["min_predictions"] = 1  # then the default
+            options["min_predictions"] = 1  # which was the default of that version
         return options
 
     @property

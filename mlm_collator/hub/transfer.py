@@ -94,14 +94,9 @@ def save(
     *,
     include_code: bool,
 ) -> None:
+    place = Location(os.fspath(folder), on_disk=True)
     with TemporaryDirectory() as stage:
-        _stage(
-            settings,
-            tokenizer,
-            Path(stage),
-            Location(os.fspath(folder), on_disk=True),
-            include_code,
-        )
+        _stage(settings, tokenizer, Path(stage), place, include_code)
         for name, file in files_in(Path(stage)).items():
             target = Path(folder, name)
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -140,8 +135,9 @@ def push(
         if readme != existing:
             Path(stage, "README.md").write_bytes(readme.encode(errors="surrogateescape"))
         # An earlier collator's tokenizer and code must not mix with the new ones.
-        replaces_tokenizer = tokenizer is not None and place.has_only_a_collator()
-        old = {Path(subfolder, name).as_posix() for name in TOKENIZER_FILES if replaces_tokenizer}
+        old = set()
+        if tokenizer is not None and place.has_only_a_collator():
+            old = {Path(subfolder, name).as_posix() for name in TOKENIZER_FILES}
         return repository.commit(
             files_in(Path(stage)),
             commit_message,

@@ -85,10 +85,8 @@ def _audit(
     target: Array = labels != _label_pad(labels, pad)
     originals = np.where(target, labels, inputs)
     changed = target & (inputs != labels)
-    mask_id = getattr(collator, "mask_token", vocabulary.mask_id if vocabulary else None)
-    mask_id = mask_id if getattr(collator, "keeps_positions", True) else GONE
-    mask_id = _commonest(inputs[changed]) if mask_id is None else mask_id
-    special = [*(vocabulary.special_ids if vocabulary else _unnamed_specials(examples, originals))]
+    mask_id = _mask_id(collator, vocabulary, shown=inputs[changed])
+    special = list(vocabulary.special_ids if vocabulary else _unnamed_specials(examples, originals))
     special += [token for token in (pad, mask_id) if token is not None]
     masked = changed & (inputs == mask_id)
     random = changed & ~masked
@@ -164,7 +162,8 @@ def _by_weight(weights: Array, allowed: Array, target: Array, rows: Ragged) -> d
         members = allowed & (bands == band)
         low = weights[members].min()
         counts = (rows.subset(np.flatnonzero(each)).sizes for each in (members & target, members))
-        rates[f"{low:.3g}" + f" to {top:.3g}" * bool(low < top)] = Share.of_ratio(*counts)
+        name = f"{low:.3g} to {top:.3g}" if low < top else f"{low:.3g}"
+        rates[name] = Share.of_ratio(*counts)
     return rates
 
 
@@ -179,9 +178,8 @@ def _by_denoiser(
     for name in dict.fromkeys(names.tolist()):
         rows = names[drawn] == name
         rate = Share.of_ratio(targets[rows], eligible[rows])
-        delivered[name] = Delivered(
-            rows.mean(), rate, targets[rows].sum() / max(spans[rows].sum(), 1)
-        )
+        mean_span_length = targets[rows].sum() / max(spans[rows].sum(), 1)
+        delivered[name] = Delivered(rows.mean(), rate, mean_span_length)
     return delivered
 
 
@@ -238,6 +236,14 @@ def _vocabulary(collator: Any, tokenizer: Any) -> Vocabulary | None:
     if tokenizer is None:
         return None
     return Vocabulary.from_tokenizer(tokenizer)
+
+
+def _mask_id(collator: Any, vocabulary: Vocabulary | None, shown: Array) -> int | None:
+    """The one that the collator states, or else what it most often shows at a target."""
+    if not getattr(collator, "keeps_positions", True):
+        return GONE
+    stated = getattr(collator, "mask_token", vocabulary.mask_id if vocabulary else None)
+    return _commonest(shown) if stated is None else stated
 
 
 def _label_pad(labels: Array, pad: int | None) -> int | None:

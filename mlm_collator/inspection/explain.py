@@ -55,7 +55,7 @@ def explain(collator: Any, example: Any) -> Explanation:
         _, positions, ids = (each[::-1].tolist() for each in masked.inserted)
         for at, token in zip(positions, ids, strict=True):
             for name, cells in stages.items():
-                blank = type(cells[0])()
+                blank = "" if isinstance(cells[0], str) else False
                 cells.insert(at, spelled(collator.tokenizer, token) if name == "inputs" else blank)
     if masked.denoisers is None or options.denoisers is None:
         return Explanation(stages)
@@ -69,16 +69,15 @@ def _stages(collator: Any, batch: Batch, masked: Masked) -> dict[str, list[Any]]
     ids, positions = batch["input_ids"], range(batch["input_ids"].size)
     treatments = dict(zip(masked.targets.tolist(), masked.treatments.tolist(), strict=True))
     stages: dict[str, list[Any]] = {} if masked.order is None else {"unshuffled": spell(ids)}
-    stages |= {
-        "tokens": (tokens := spell(masked.shuffled(ids))),
-        "eligible": masked.eligible.tolist(),
-    }
+    stages["tokens"] = tokens = spell(masked.shuffled(ids))
+    stages["eligible"] = masked.eligible.tolist()
     if (weights := collator.plan.weights(batch)) is not None:
         stages["weight"] = [f"{each:.3g}" for each in weights]
     stages["selected"] = [at in treatments for at in positions]
     for name, treatment in _TREATMENTS.items():
         stages[name] = [treatments.get(at) == treatment for at in positions]
-    stages["inputs"], label_pad = spell(masked.inputs(ids)), str(collator.plan.label_pad)
+    stages["inputs"] = spell(masked.inputs(ids))
+    label_pad = str(collator.plan.label_pad)
     stages["labels"] = [tokens[at] if at in treatments else label_pad for at in positions]
     if getattr(collator.options, "infills", False):
         stages["labels"] = spell(np.where(batch["attention_mask"], ids, GONE))
@@ -143,7 +142,9 @@ class Explanation:
 
     def _cell(self, name: str, at: int) -> str:
         value = self.stages[name][at]
-        return value if isinstance(value, str) else "x" if value else ""
+        if isinstance(value, str):
+            return value
+        return "x" if value else ""
 
     def _column_width(self, at: int) -> int:
         return max(_width(self._cell(name, at)) for name in self.stages)

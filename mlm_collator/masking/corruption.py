@@ -40,8 +40,10 @@ class Replacements(NamedTuple):
         own = self.pool_index.take(originals)
         if size == 1:  # the pool's only token has nothing else to become
             return np.where(own == 0, self.mask_id, self.pool[0])
-        picks = (uniform * (size - (own < size))).astype(np.int64)
-        return self.pool[picks + (picks >= own)]
+        # Draw among the others, and step over the token's own place in the pool.
+        others = np.where(own < size, size - 1, size)
+        picks = (uniform * others).astype(np.int64)
+        return self.pool[np.where(picks < own, picks, picks + 1)]
 
 
 def treatments(selection: Selection, recipe: Recipe, draws: Draws) -> Array:
@@ -57,13 +59,13 @@ def treatments(selection: Selection, recipe: Recipe, draws: Draws) -> Array:
         dial -= np.floor(dial)
     else:
         dial = draws.integers(Purpose.TREATMENT, chosen) * 2.0**-32
-    unmasked, kept = dial >= recipe.mask_share, dial >= recipe.mask_share + recipe.random_share
-    return unmasked.view(np.int8) + kept.view(np.int8)
+    sector_ends = np.array([recipe.mask_share, recipe.mask_share + recipe.random_share])
+    return sector_ends.searchsorted(dial, "right").astype(np.int8)
 
 
 def shown(originals: Ragged, treated: Array, replacements: Replacements, draws: Draws) -> Array:
     """The id that the model sees at each target. `originals` has a row for each sequence."""
-    ids = np.where(treated, originals.values, replacements.mask_id)  # Treatment.MASKED is 0
+    ids = np.where(treated == Treatment.MASKED.value, replacements.mask_id, originals.values)
     random = (treated == Treatment.RANDOM.value).nonzero()[0]
     integers = draws.integers(Purpose.REPLACEMENT, originals)[random]
     ids[random] = replacements.draw(originals.values[random], integers)

@@ -23,6 +23,6 @@ class Quota(NamedTuple):
 def quota(available: Array, rates: Array, recipe: Recipe, draws: Draws) -> Quota:
     """`available` is the number of tokens that each sequence can offer."""
     most = available if recipe.at_most is None else np.minimum(available, recipe.at_most)
-    least = np.minimum((rates > 0) * recipe.at_least, most)
+    least = np.minimum(np.where(rates > 0, recipe.at_least, 0), most)
     counts = (rates * available + draws.fractions(Purpose.COUNT)).astype(np.int64)
     return Quota(rates, least, most, np.minimum(np.maximum(counts, least), most))

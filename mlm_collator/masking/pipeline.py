@@ -108,7 +108,8 @@ def decide(
             return Masked(eligible, *edits)
 
     # From here on only eligible tokens exist, so padding cannot affect any draw.
-    ids, tokens = sequences.values, sequences.subset(eligible.nonzero()[0])
+    ids = sequences.values
+    tokens = sequences.subset(eligible.nonzero()[0])
     draws = Draws(salt, Ragged(tokens.bounds, ids[eligible]), numbers)
 
     candidates = None if word_begins is None else units.words(tokens, word_begins)
@@ -127,8 +128,9 @@ def decide(
     else:
         selection = select_tokens(tokens, quota, recipe, draws)
 
-    targets, treated = selection.units.firsts, corruption.treatments(selection, recipe, draws)
-    if candidates:
+    targets = selection.units.firsts
+    treated = corruption.treatments(selection, recipe, draws)
+    if candidates:  # from units to their tokens
         chosen = Ragged.of_sizes(selection.units.sizes)
         targets, treated = chosen.ranges(targets), chosen.spread(treated)
     originals = Ragged.of_sizes(selection.totals, ids.take(targets))

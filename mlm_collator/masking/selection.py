@@ -75,7 +75,7 @@ def _around_a_circle(units: Units, draws: Draws) -> Array:
     sequences, circumference = units.sequences, units.tokens_per_sequence()
     origin = (draws.fractions(Purpose.ARC) * circumference).astype(np.int64)
     distances = sequences.sums_before(units.sizes) - sequences.spread(origin)
-    return distances + (distances < 0) * sequences.spread(circumference)
+    return np.where(distances < 0, distances + sequences.spread(circumference), distances)
 
 
 def _every_other(spans: Units, counts: Array, draws: Draws) -> Units:
@@ -85,8 +85,9 @@ def _every_other(spans: Units, counts: Array, draws: Draws) -> Units:
     chance of being chosen as it was. Where a half could not supply the count, both stay.
     """
     sequences = spans.sequences
-    odd = (sequences.ranks & 1).astype(bool)
-    total, in_odd = spans.tokens_per_sequence(), sequences.reduce(np.add, spans.sizes * odd)
+    odd = sequences.ranks % 2 == 1
+    total = spans.tokens_per_sequence()
+    in_odd = sequences.reduce(np.add, np.where(odd, spans.sizes, 0))
     keep_odd = draws.fractions(Purpose.PARITY) * total < in_odd
     keep_both = np.minimum(in_odd, total - in_odd) < counts
     return spans.where((odd == sequences.spread(keep_odd)) | sequences.spread(keep_both))
@@ -94,7 +95,7 @@ def _every_other(spans: Units, counts: Array, draws: Draws) -> Units:
 
 def sorting_order(scores: Array, sequences: Ragged) -> Array:
     """The order that sorts each sequence by its 32-bit scores, and leaves ties as they are."""
-    keys = sequences.spread(np.arange(0, len(sequences) << 32, 1 << 32))
+    keys = sequences.spread(np.arange(len(sequences)) << 32)  # the sequence, and then the score
     keys += scores
     index_bits = len(scores).bit_length()
     if len(sequences) << 32 << index_bits > 2**63:
@@ -115,4 +116,5 @@ def lowest(scores: Array, sequences: Ragged, chosen: Ragged) -> Array:
     listed = sequences.subset(shortlist)
     if np.count_nonzero(listed.sizes < chosen.sizes):
         shortlist, listed = np.arange(len(scores)), sequences
-    return shortlist[sorting_order(scores[shortlist], listed)[chosen.ranges(listed.starts)]]
+    order = sorting_order(scores[shortlist], listed)
+    return shortlist[order[chosen.ranges(listed.starts)]]

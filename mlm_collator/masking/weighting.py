@@ -39,8 +39,9 @@ def select_weighted(
         units = units.where(units.sizes <= recipe.at_most)
     sequences = units.sequences
     scores = draws.integers(Purpose.ORDER, sequences)
-    piles = scores >> 32 - _PILE_BITS
-    order = sorting_order(units.sizes << _PILE_BITS | piles if recipe.exact else piles, sequences)
+    piles = scores >> (32 - _PILE_BITS)
+    keys = (units.sizes << _PILE_BITS) | piles if recipe.exact else piles
+    order = sorting_order(keys, sequences)
     units, scores = Units(units.firsts[order], units.sizes[order], sequences), scores[order]
 
     weights = _mean_weights(units, token_weights)
@@ -52,8 +53,10 @@ def select_weighted(
     wanted |= certain
 
     chosen = units.where(wanted)
-    if ((lacking := quota.least - chosen.tokens_per_sequence()) > 0).any():
-        chosen = units.where(wanted | _runners_up(units, weights * ~wanted, scores, lacking))
+    lacking = quota.least - chosen.tokens_per_sequence()
+    if (lacking > 0).any():
+        unchosen = np.where(wanted, 0, weights)
+        chosen = units.where(wanted | _runners_up(units, unchosen, scores, lacking))
     ahead = chosen.sequences.sums_before(chosen.sizes)
     fitting = ahead + chosen.sizes <= chosen.sequences.spread(quota.most)
     chosen = chosen.where(fitting)
@@ -65,17 +68,20 @@ def chances(weights: Array, units: Units, due: Array) -> Chances:
 
     What the cap of 1 cuts off is shared among the rest, which may take more of them to the cap.
     """
-    sequences, certain, left = units.sequences, np.zeros(len(weights), bool), due
+    sequences = units.sequences
+    certain = np.zeros(len(weights), bool)
+    left = due  # for the units that are not certain
     while True:
         heaviest = sequences.reduce(np.maximum, weights)
         relative = weights / sequences.spread(np.where(heaviest > 0, heaviest, 1))
         shares = (relative * _HEAVIEST).astype(np.int64)
         total = sequences.reduce(np.add, units.sizes * shares)
-        scales = np.maximum(left, 0) / np.maximum(total, 1) * (total > 0)
+        scales = np.where(total > 0, np.maximum(left, 0) / np.maximum(total, 1), 0)
         if not (scales * _HEAVIEST > _CERTAIN).any():
             return Chances(certain, shares, scales)
         certain |= shares * sequences.spread(scales) > _CERTAIN
-        weights, left = weights * ~certain, due - units.where(certain).tokens_per_sequence()
+        weights = np.where(certain, 0, weights)
+        left = due - units.where(certain).tokens_per_sequence()
 
 
 def _mean_weights(units: Units, token_weights: Array) -> Array:

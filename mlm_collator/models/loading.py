@@ -105,7 +105,8 @@ def load_pretrained(
         weight.data = weight.data.clone()
     weights = dict(model.named_parameters(remove_duplicate=False))
     missing = {key: weights[key] for key in sorted(report["missing_keys"]) if key in weights}
-    stored, found = stored_weights(name, **settings) if missing else {}, set()
+    stored = stored_weights(name, **settings) if missing else {}
+    found = set()
     for key, weight in missing.items():
         for other in stored.keys() & other_names(key):
             weight.data.copy_(stored[other])
@@ -211,7 +212,8 @@ def quiet_peft() -> Iterator[None]:
 
 def pieces_of(term: str, tokenizer: PreTrainedTokenizerBase, *, spaced: bool = True) -> list[int]:
     """The ids of a term in running text. With `spaced=False`, where no space comes before it."""
-    return tokenizer(" " * spaced + term, add_special_tokens=False, verbose=False)["input_ids"]
+    text = f" {term}" if spaced else term
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
 @torch.no_grad()
@@ -227,10 +229,13 @@ def grow(
     added = list(range(known, len(tokenizer)))
     if not added:
         return []
-    if (more := len(tokenizer) - model.config.vocab_size) > 0:  # else spare rows, as in ModernBERT
-        resize(
-            model, lambda rows: rows[[*range(len(rows))] + [0] * more], vocab_size=len(tokenizer)
-        )
+    more = len(tokenizer) - model.config.vocab_size
+
+    def longer(rows: Tensor) -> Tensor:
+        return torch.cat([rows, rows.new_zeros(more, *rows.shape[1:])])
+
+    if more > 0:  # or else it has spare rows, as ModernBERT does
+        resize(model, longer, vocab_size=len(tokenizer))
     rows = [table.movedim(axis, 0) for table, axis in tables(model).items()]
     for index, token in zip(added, tokenizer.convert_ids_to_tokens(added), strict=True):
         pieces = None if original is None else pieces_of(token.removeprefix("▁"), original)

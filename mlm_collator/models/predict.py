@@ -44,7 +44,8 @@ class Predictor:
     def scores(self, batch: Inputs) -> tuple[Tensor, Tensor]:
         """Each target's loss, and the likeliest id there."""
         inputs, layout = self._sent(batch)
-        scores = self._runner.scores(self._runner.loss(self.model, inputs, layout)[1], inputs)
+        _, outputs = self._runner.loss(self.model, inputs, layout)
+        scores = self._runner.scores(outputs, inputs)
         if scores is None or scores.guesses is None:
             raise self._no_masked_lm()
         return scores.losses.float(), scores.guesses
@@ -92,6 +93,7 @@ def row_length(model: nn.Module, tokenizer: PreTrainedTokenizerBase, wanted: int
         raise ValueError("The tokenizer has no mask token, which a masked language model needs.")
     limit, stated = position_limit(model), tokenizer.model_max_length
     if wanted is None:
-        wanted = min(limit or (stated if stated < 10**9 else _LONGEST), stated)
+        is_stated = stated < 10**9  # transformers gives a huge number for no limit
+        wanted = min(limit or stated, stated) if limit or is_stated else _LONGEST
     least = tokenizer.num_special_tokens_to_add() + 1
     return integer("max_length", wanted, least, limit or math.inf)

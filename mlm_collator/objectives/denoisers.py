@@ -70,10 +70,11 @@ class SpanOptions(SpanFields, Options):
             values["full_stop_ids"] = token_ids("full_stop_ids", self.full_stop_ids)
         if self.sentinel_ids is not None:
             given = self.sentinel_ids
-            ids: Any = list(given) if isinstance(given, Iterable) else given  # in their order
-            distinct, values["sentinel_ids"] = token_ids("sentinel_ids", ids), tuple(map(int, ids))
+            ids: Any = list(given) if isinstance(given, Iterable) else given
+            distinct = token_ids("sentinel_ids", ids)
             if len(distinct) < len(ids):
                 raise ValueError("sentinel_ids holds an id twice. Each span needs one of its own.")
+            values["sentinel_ids"] = tuple(map(int, ids))  # in their own order
         if self.denoisers is not None:
             values["denoisers"] = _denoisers(self.denoisers)
             self._check_denoisers()

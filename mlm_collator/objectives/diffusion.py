@@ -37,7 +37,8 @@ class DiffusionPlan(Plan):
         ids, real = batch["input_ids"], batch["attention_mask"] != 0
         tokens = sequences_of(batch).subset(np.flatnonzero(real))
         closes = self._may_close.take(ids) & (batch["labels"] == ids) & real
-        closes.flat[tokens.values[tokens.starts[tokens.sizes > 0]]] = False  # those that open
+        openings = tokens.values[tokens.starts[tokens.sizes > 0]]
+        closes.flat[openings] = False  # some tokenizers open a text with the same token
         return allowed | closes
 
     @cached_property
@@ -45,7 +46,8 @@ class DiffusionPlan(Plan):
         return self.vocabulary.is_closing & ~self.vocabulary.table(self.options.no_mask_tokens)
 
     def expected_rate(self, sizes: Array) -> float:
-        return float(((sizes + 1) / 2)[sizes > 0].sum() / max(sizes.sum(), 1))
+        mean_targets = (sizes[sizes > 0] + 1) / 2
+        return float(mean_targets.sum() / max(sizes.sum(), 1))
 
 
 @with_documented_options

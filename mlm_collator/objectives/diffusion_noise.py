@@ -22,8 +22,7 @@ def diffuse(
     draws = Draws(salt, Ragged(tokens.bounds, ids[eligible]), numbers)
     sizes = tokens.sizes
     counts = np.minimum((draws.fractions(Purpose.LEVEL) * sizes).astype(np.int64) + 1, sizes)
-    masked = decide(
-        sequences, eligible, ALL_MASKED, Replacements(mask_id, np.array([mask_id])),
-        salt=salt, numbers=numbers, rates=counts / np.maximum(sizes, 1),
-    )  # fmt: skip
+    rates = counts / np.maximum(sizes, 1)
+    masks = Replacements(mask_id, np.array([mask_id]))
+    masked = decide(sequences, eligible, ALL_MASKED, masks, salt=salt, numbers=numbers, rates=rates)
     return masked._replace(loss_weights=np.repeat(sizes / np.maximum(counts, 1), counts))

@@ -42,7 +42,8 @@ class Denoiser:
         kind = "Poisson spans" if self.spans == "poisson" else "spans"
         where = "at the end" if self.spans == "suffix" else f"in {kind} of {self.tokens_per_span:g}"
         mode = f"{self.mode}: " if self.mode else ""
-        return f"{mode}{100 * self.rate:g}% {where}" + ", shuffled" * self.shuffle_sentences
+        shuffled = ", shuffled" if self.shuffle_sentences else ""
+        return f"{mode}{100 * self.rate:g}% {where}{shuffled}"
 
 
 class Noise(NamedTuple):
@@ -84,8 +85,10 @@ def add_noise(
     draws = Draws(salt, Ragged.of_sizes(sizes, sequences.values[eligible]), numbers)
     shares = np.cumsum([each.weight for each in denoisers])
     drawn = shares.searchsorted(draws.fractions(Purpose.DENOISER) * shares[-1])
-    settings = [(d.rate, d.tokens_per_span, d.spans, d.shuffle_sentences) for d in denoisers]
-    rates, lengths, kinds, shuffles = (np.take(each, drawn) for each in zip(*settings, strict=True))
+    rates = np.take([each.rate for each in denoisers], drawn)
+    lengths = np.take([each.tokens_per_span for each in denoisers], drawn)
+    kinds = np.take([each.spans for each in denoisers], drawn)
+    shuffles = np.take([each.shuffle_sentences for each in denoisers], drawn)
 
     order = None
     if shuffles.any():
@@ -112,8 +115,9 @@ def _place_spans(
     lengths, poisson = np.empty(spans.bounds[-1], np.int64), kinds == "poisson"
     for divide, rows in ((_poisson_lengths, poisson), (_uniform_lengths, ~poisson)):
         if rows.any():
-            shares = Ragged.of_sizes(hidden * rows), Ragged.of_sizes(spans.sizes * rows)
-            lengths[spans.spread(rows)] = divide(*shares, draws)
+            their_tokens = Ragged.of_sizes(np.where(rows, hidden, 0))
+            their_spans = Ragged.of_sizes(np.where(rows, spans.sizes, 0))
+            lengths[spans.spread(rows)] = divide(their_tokens, their_spans, draws)
 
     kept = tokens.sizes - hidden
     kept_before = _pick(spans.sizes, kept + 1, draws, Purpose.ORDER).values
@@ -122,8 +126,11 @@ def _place_spans(
     positions = tokens.values[Ragged.of_sizes(lengths).ranges(firsts)]
 
     empty = spans.subset((lengths == 0).nonzero()[0])
-    follows = firsts[empty.values] == empty.spread(tokens.bounds[1:])  # its sequence's last token
-    places = tokens.values[firsts[empty.values] - follows] + follows
+    # An empty span stands before a token, or else just after its sequence's last one.
+    before = firsts[empty.values]
+    last = empty.spread(tokens.bounds[1:]) - 1
+    places = tokens.values[np.minimum(before, last)]
+    places[before > last] += 1
     return Ragged.of_sizes(hidden, positions), Ragged(empty.bounds, places)
 
 
@@ -152,7 +159,8 @@ def _pick(how_many: Array, out_of: Array, draws: Draws, purpose: Purpose) -> Rag
 def _shuffled(sequences: Ragged, movable: Array, full_stops: Array, draws: Draws) -> Array:
     """The order that shuffles the sentences within each stretch of movable tokens."""
     opens_stretch = np.zeros(len(movable) + 1, bool)
-    opens_stretch[1:-1], opens_stretch[sequences.bounds] = movable[1:] != movable[:-1], True
+    opens_stretch[1:-1] = movable[1:] != movable[:-1]
+    opens_stretch[sequences.bounds] = True
     opens = opens_stretch.copy()
     opens[1:-1] |= movable[1:] & full_stops[:-1] & ~full_stops[1:]
     sentences = Ragged(opens.nonzero()[0])  # a stretch that cannot move counts as one

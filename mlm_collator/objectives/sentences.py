@@ -31,8 +31,11 @@ class FullStops(NamedTuple):
         tokens = tokens_by_id(tokenizer)
         spelled = map(convention_of(tokenizer, tokens) or str.encode, tokens)
         texts = [each.decode(errors="replace") for each in spelled]
-        patterns = _FULL_STOP, _NEEDS_SPACE, _GLUED
-        return cls(*(np.array([*map(bool, map(each.search, texts))]) for each in patterns))
+
+        def table(pattern: re.Pattern[str]) -> Array:
+            return np.array([pattern.search(text) is not None for text in texts])
+
+        return cls(table(_FULL_STOP), table(_NEEDS_SPACE), table(_GLUED))
 
     def find(self, ids: Array) -> Array:
         """Whether a sentence ends at each flat position of a padded batch."""

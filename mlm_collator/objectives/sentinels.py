@@ -56,5 +56,5 @@ def as_plain_text(
         if len(name) > 1:
             opening = tokenizer(name[:-1], add_special_tokens=False)["input_ids"]
             last = tokenizer.convert_tokens_to_ids(name[-1])
-            spelled[sentinel] = opening + [last] * (last is not None)
+            spelled[sentinel] = opening if last is None else [*opening, last]
     return spelled

@@ -109,11 +109,16 @@ class SpanCorruptionCollator(BatchFields, SpanFields, Collator):
         hidden = Ragged.of_array(ids).subset(masked.targets)
         spans = hidden.subset((masked.shown != GONE).nonzero()[0])
         labels = Ragged.of_sizes(hidden.sizes + spans.sizes + 1)
-        marks = spans.values + np.arange(len(spans.values)) + spans.spread(np.arange(len(spans)))
+        earlier_sentinels = np.arange(len(spans.values))
+        earlier_closings = spans.spread(np.arange(len(spans)))
+        marks = spans.values + earlier_sentinels + earlier_closings
         closings = labels.bounds[1:] - 1
-        values, is_text = np.empty(labels.bounds[-1], np.int64), np.ones(labels.bounds[-1], bool)
+        is_text = np.ones(labels.bounds[-1], bool)
         is_text[marks] = is_text[closings] = False
-        values[is_text], values[marks] = masked.originals, masked.shown[spans.values]
+
+        values = np.empty(labels.bounds[-1], np.int64)
+        values[is_text] = masked.originals
+        values[marks] = masked.shown[spans.values]
         values[closings] = self.span_plan.closing_id
         return Ragged(labels.bounds, values)
 
@@ -124,7 +129,8 @@ class SpanCorruptionCollator(BatchFields, SpanFields, Collator):
         length, plan = self.max_length, self.span_plan
         assert length is not None
         hidden = math.ceil(max(each.rate for each in plan.options.mixture) * length)
-        return length + plan.longest_prefix, length if plan.options.infills else 2 * hidden + 1
+        label_width = length if plan.options.infills else 2 * hidden + 1
+        return length + plan.longest_prefix, label_width
 
     @classmethod
     def migrated_options(

@@ -81,16 +81,23 @@ class SpanPlan(Plan):
             movable = masking.eligible(batch, ~self.vocabulary.is_delimiter).ravel()
             stops = self.full_stops.find(batch["input_ids"])
         drawn, order, hidden, empty = add_noise(
-            rows, eligible, self.options.mixture,
-            salt=step.salt, numbers=numbers, movable=movable, full_stops=stops,
-        )  # fmt: skip
+            rows,
+            eligible,
+            self.options.mixture,
+            salt=step.salt,
+            numbers=numbers,
+            movable=movable,
+            full_stops=stops,
+        )
         targets = sources = hidden.values
         if order is not None:
             eligible, sources = eligible.take(order), order.take(targets)
 
         opens = np.empty(len(targets) + 1, bool)
-        opens[1:-1], opens[hidden.bounds] = targets[1:] - targets[:-1] > 1, True
-        spans, shown = hidden.subset(opens[:-1].nonzero()[0]), np.full(len(targets), GONE)
+        opens[1:-1] = targets[1:] - targets[:-1] > 1
+        opens[hidden.bounds] = True
+        spans = hidden.subset(opens[:-1].nonzero()[0])
+        shown = np.full(len(targets), GONE)
         infills = self.options.infills
         shown[spans.values] = self.vocabulary.mask_id if infills else self._sentinels(spans, rows)
         return Masked(
@@ -117,7 +124,8 @@ class SpanPlan(Plan):
         free = len(self.sentinels) - in_text.sum(1)
         tightest = (spans.sizes - free).argmax()
         self.check_sentinels(spans.sizes[tightest], free[tightest])
-        return self.sentinels[in_text.argsort(1, kind="stable")[spans.spread(numbers), spans.ranks]]
+        free_first = in_text.argsort(1, kind="stable")
+        return self.sentinels[free_first[spans.spread(numbers), spans.ranks]]
 
     def _insertions(
         self, batch: Batch, drawn: Array, empty: Ragged, room: Array
@@ -127,22 +135,21 @@ class SpanPlan(Plan):
             return None
         ids, real = batch["input_ids"], batch["attention_mask"] != 0
         rows, prefixes = np.arange(len(ids)), Ragged.of_sizes(self.prefixes.sizes[drawn])
+
+        # A prefix follows the token that opens a row, such as BOS.
         first = real.argmax(1)
-        opens = (
-            self.vocabulary.is_delimiter[ids[rows, first]] & ~self._is_sentinel[ids[rows, first]]
-        )
-        opens &= real.sum(1) > 1
-        after_opening = rows * ids.shape[1] + first + opens
+        first_ids = ids[rows, first]
+        has_opening = self.vocabulary.is_delimiter[first_ids] & ~self._is_sentinel[first_ids]
+        has_opening &= real.sum(1) > 1
+        text_starts = rows * ids.shape[1] + np.where(has_opening, first + 1, first)
+        prefix_ids = self.prefixes.values[prefixes.ranges(self.prefixes.starts[drawn])]
+
         fits = empty.ranks < empty.spread(room)
-        parts = (
-            (prefixes.spread(rows), empty.spread(rows)[fits]),
-            (prefixes.spread(after_opening), empty.values[fits]),
-            (
-                self.prefixes.values[prefixes.ranges(self.prefixes.starts[drawn])],
-                np.full(fits.sum(), self.vocabulary.mask_id or 0),
-            ),
-        )
-        sequences, positions, inserted = map(np.concatenate, parts)
+        masks = np.full(np.count_nonzero(fits), self.vocabulary.mask_id or 0)
+
+        sequences = np.concatenate([prefixes.spread(rows), empty.spread(rows)[fits]])
+        positions = np.concatenate([prefixes.spread(text_starts), empty.values[fits]])
+        inserted = np.concatenate([prefix_ids, masks])
         order = sequences.argsort(kind="stable")
         return Insertions(sequences[order], positions[order], inserted[order])
 

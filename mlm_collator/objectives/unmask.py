@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import count, groupby, islice
+from itertools import count
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -85,7 +85,8 @@ def unmask(
         raise ValueError(f"order must be one of {ORDERS}, got {order!r}.")
     if not isinstance(temperature, Real) or not 0 <= float(temperature) < math.inf:
         raise ValueError(f"temperature must be a number of at least 0, got {temperature!r}.")
-    steps, seed = steps if steps is None else integer("steps", steps, 1), integer("seed", seed, 0)
+    steps = None if steps is None else integer("steps", steps, 1)
+    seed = integer("seed", seed, 0)
     limit = row_length(model, tokenizer, None)
     if max_new_tokens is None:
         room = Room(_NEW_TOKENS, min(_trained_length(model) or limit, limit), limit)
@@ -128,10 +129,8 @@ class _Sampler:
         self._pad_id, self._size = vocabulary.pad_id or 0, vocabulary.size
         self._is_closing = vocabulary.is_closing
         is_barred = vocabulary.table(vocabulary.special_ids + vocabulary.unused_ids)
-        self._barred, self._closing = (
-            torch.from_numpy(np.flatnonzero(each)).to(device)
-            for each in (is_barred & ~self._is_closing, self._is_closing)
-        )
+        self._barred = torch.from_numpy(np.flatnonzero(is_barred & ~self._is_closing)).to(device)
+        self._closing = torch.from_numpy(np.flatnonzero(self._is_closing)).to(device)
 
     def step(self, drafts: list[Draft], due: list[int], order: str) -> None:
         places = [draft.unfilled for draft in drafts]
@@ -192,6 +191,13 @@ class _Sampler:
 
 def _batches(drafts: list[Draft], tokens: int, *, pads: bool) -> Iterator[list[Draft]]:
     """`drafts` has the longest first, so that a lack of memory shows at once."""
-    for _, members in groupby(drafts, lambda draft: pads or len(draft.ids)):
-        for first in members:  # each batch takes its other rows from the same iterator
-            yield [first, *islice(members, max(tokens // len(first.ids) - 1, 0))]  # noqa: B031
+    batch: list[Draft] = []
+    for draft in drafts:
+        if batch:
+            width = len(batch[0].ids)
+            is_full = (len(batch) + 1) * width > tokens
+            if is_full or (len(draft.ids) != width and not pads):
+                yield batch
+                batch = []
+        batch.append(draft)
+    yield batch

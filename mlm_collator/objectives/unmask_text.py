@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -63,7 +64,9 @@ class Draft:
         parts = [*text] if isinstance(text, tuple | list) and len(text) == 2 else [text]
         if not all(isinstance(part, str) for part in parts):
             raise ValueError(f"A text must be a string or a pair of strings, got {text!r:.60}.")
-        if self._mask not in (whole := "".join(parts)) and (other := _USUAL_MASKS.search(whole)):
+        whole = "".join(parts)
+        other = _USUAL_MASKS.search(whole)
+        if other and self._mask not in whole:
             raise ValueError(f"This tokenizer's mask is {self._mask}, but a text has {other[0]}.")
         return parts
 
@@ -79,10 +82,11 @@ class Draft:
     def due(self, step: int, steps: int | None) -> int:
         """The tokens to keep at a step. They are spread evenly, with any remainder first."""
         each, remainder = divmod(len(self._masks), steps or len(self._masks))
-        return each + (step < remainder)
+        return each + 1 if step < remainder else each
 
     def keep(self, places: Array, tokens: Array, closes: Array) -> None:
-        self.ids[places], self.unfilled = tokens, np.setdiff1d(self.unfilled, places)
+        self.ids[places] = tokens
+        self.unfilled = np.setdiff1d(self.unfilled, places)
         self._end = places[closes].min(initial=self._end)
 
     def text(self) -> Text:
@@ -106,10 +110,10 @@ class Draft:
         MA<mask><mask>T      MAKKT       where it would give "M A K K T"
         the kettle [MASK]    the kettles if the token is "##s"
         """
-        context, both = (
-            self._tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False)
-            for ids in (self.ids[max(start - _CONTEXT, 0) : end] for end in (start, stop))
-        )
+        first = max(start - _CONTEXT, 0)
+        decode = partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
+        context = decode(self.ids[first:start].tolist())
+        both = decode(self.ids[first:stop].tolist())
         decoded = both[len(os.path.commonprefix([context, both])) :]  # noqa: RUF071
         spaced = gap + decoded.lstrip(" ")
         if not before[-1:].strip() or context[-1:].isspace():  # no word stands just before it

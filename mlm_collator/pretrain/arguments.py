@@ -117,6 +117,7 @@ def parse(argv: Sequence[str]) -> Job:
     # Accelerate would call a rank's CPU "cpu:0", where transformers 4 cannot load a checkpoint.
     with patch_environment(**{"accelerate_torch_device": "cpu"} if values["use_cpu"] else {}):
         training = TrainingArguments(**values)
+    evaluates_meanwhile = given.get("eval_on_start") or values.get("eval_strategy", "no") != "no"
     job = Job(
         data,
         model,
@@ -125,7 +126,7 @@ def parse(argv: Sequence[str]) -> Job:
         training,
         given,
         do_train,
-        do_eval or given.get("eval_on_start", False) or values.get("eval_strategy", "no") != "no",
+        do_eval or evaluates_meanwhile,
         given.get("overwrite_output_dir", False),
         _resume(given.get("resume_from_checkpoint", "false")),
         prepare_only,
@@ -141,7 +142,8 @@ def _check_masking(objective: str, masking: dict[str, Any], given: dict[str, Any
     collator = OBJECTIVES[objective].collator
     known = {option.name for option in fields(collator)}
     strangers = masking.keys() - known
-    strangers |= set() if "token_weights" in known else WEIGHT_FLAGS & given.keys()
+    if "token_weights" not in known:
+        strangers |= WEIGHT_FLAGS & given.keys()
     if strangers:
         name = min(strangers)
         owners = [key for key, each in OBJECTIVES.items() if name in each.collator.option_names()]
@@ -160,11 +162,7 @@ def _check(job: Job) -> None:
     pretrained = job.model.model_name_or_path
     if not job.do_train and not (job.do_eval and pretrained):
         raise ValueError("There is nothing to train or evaluate. Add --do_train or a model.")
-    if (
-        job.do_train
-        and job.data.validation_file
-        and not (job.data.train_file or job.data.dataset_name)
-    ):
+    if job.do_train and job.data.validation_file and not job.data.train_names:
         raise ValueError("There is nothing to train on. Add --train_file, or --do_eval alone.")
     if job.do_train and job.data.streaming and job.training.max_steps <= 0 and not job.prepare_only:
         raise ValueError("A stream has no known length. Add --max_steps to --streaming.")
@@ -238,9 +236,8 @@ def _training_values(given: dict[str, Any], data: DataArguments) -> dict[str, An
     """The flags given, over this command's defaults. `settle` adds what depends on the model."""
     on_cpu = given.get("use_cpu", not torch.accelerator.is_available())
     values = _own_defaults(on_cpu=on_cpu)
-    values["dataloader_drop_last"] = given.get(
-        "torch_compile", False
-    )  # a short one would recompile
+    # A short last batch would be compiled anew.
+    values["dataloader_drop_last"] = given.get("torch_compile", False)
     if data.is_builtin and "num_train_epochs" not in given:
         values["max_steps"] = BUILTIN_STEPS
     if "early_stopping_patience" in given:
@@ -249,11 +246,10 @@ def _training_values(given: dict[str, Any], data: DataArguments) -> dict[str, An
         name = "warmup_ratio" if "warmup_ratio" in _TRAINING_NAMES else "warmup_steps"
         values[name] = given.get("warmup_ratio", 0.05)
     launcher_chose = os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
-    if (
-        not (on_cpu or launcher_chose or given.keys() & {"bf16", "fp16"})
-        and torch.cuda.is_available()
-    ):
-        values["bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"] = True
+    is_chosen = launcher_chose or "bf16" in given or "fp16" in given
+    if not (on_cpu or is_chosen) and torch.cuda.is_available():
+        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        values["bf16" if has_bfloat16 else "fp16"] = True
     values |= {name: value for name, value in given.items() if name in _TRAINING_NAMES}
     if values.get("optim") == MUON:  # which Trainer does not know
         del values["optim"]

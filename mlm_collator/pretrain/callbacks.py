@@ -79,8 +79,10 @@ class EarlyStopping(TrainerCallback):
         name = "eval_" + args.metric_for_best_model.removeprefix("eval_")
         by_step = {e["step"]: e[name] for e in state.log_history if name in e and e["step"]}
         if values := list(by_step.values()):
-            best = values.index((max if args.greater_is_better else min)(values))
-            control.should_training_stop |= len(values) - 1 - best >= self.evaluations
+            best = max(values) if args.greater_is_better else min(values)
+            since_the_best = len(values) - 1 - values.index(best)
+            if since_the_best >= self.evaluations:
+                control.should_training_stop = True
 
     on_train_begin = on_evaluate  # the run may have been killed after it had stopped
 
@@ -114,6 +116,7 @@ def kept_step(args: TrainingArguments, state: TrainerState) -> int:
 def outcome(args: TrainingArguments, state: TrainerState) -> str | None:
     if not args.load_best_model_at_end:
         return None
-    early = state.global_step < state.max_steps
-    ended = f"Stopped early, at step {state.global_step:,} of {state.max_steps:,}. " * early
-    return f"{ended}The model is the best checkpoint, that of step {kept_step(args, state):,}."
+    kept = f"The model is the best checkpoint, that of step {kept_step(args, state):,}."
+    if state.global_step < state.max_steps:
+        return f"Stopped early, at step {state.global_step:,} of {state.max_steps:,}. {kept}"
+    return kept

@@ -104,7 +104,7 @@ class DataArguments:
 
     @property
     def train_names(self) -> list[str]:
-        return self.train_file or [*filter(None, [self.dataset_name])]
+        return [self.dataset_name] if self.dataset_name else self.train_file or []
 
     @property
     def evaluates_on_training_text(self) -> bool:
@@ -113,7 +113,9 @@ class DataArguments:
 
     @property
     def row_kind(self) -> Kind:
-        return "packed" if self.packing else "lines" if self.line_by_line else "blocks"
+        if self.packing:
+            return "packed"
+        return "lines" if self.line_by_line else "blocks"
 
     def reading(self) -> Reading:
         layout = self.separator, self.quotes, self.sample_by, self.format
@@ -161,9 +163,8 @@ class ModelArguments:
 
     def hub_arguments(self, name: str) -> dict[str, Any]:
         shared = {key: getattr(self, key) for key in ("cache_dir", "token", "trust_remote_code")}
-        return shared | {
-            "revision": self.model_revision if name == self.model_name_or_path else None
-        }
+        revision = self.model_revision if name == self.model_name_or_path else None
+        return shared | {"revision": revision}
 
 
 @dataclass(frozen=True)

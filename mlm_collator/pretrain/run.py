@@ -179,7 +179,8 @@ def _save_results(
     job: Job, setup: Setup, trainer: RunTrainer, metrics: dict[str, float], result: RunScores | None
 ) -> None:
     """Save the adapter, if there is one, and then the model with its results."""
-    state, decay = trainer.state, trainer.optimizer.param_groups[0].get("weight_decay")
+    state = trainer.state
+    decay = trainer.optimizer.param_groups[0].get("weight_decay")
     facts = Results(trainer.manager.record, state, console.precision(trainer), decay, result)
     text = model_card(job, setup, facts)
     results = {"train": metrics} | ({"eval": result.flat()} if result else {})
@@ -216,9 +217,8 @@ def _judge(job_task: JobTask, data: Data, manager: CheckpointManager) -> None:
 
 def _evaluate_only(job: Job) -> None:
     setup = set_up(job, None)
-    trainer = MLMTrainer(
-        **_trainer_arguments(job, setup._replace(collator=for_evaluation(setup.collator)))
-    )
+    with_fixed_masks = setup._replace(collator=for_evaluation(setup.collator))
+    trainer = MLMTrainer(**_trainer_arguments(job, with_fixed_masks))
     _print_opening(job, setup, trainer)
     with console.progress(trainer):
         result = _closing_scores(job, setup, trainer)
@@ -261,9 +261,11 @@ def _logged_loss(history: list[dict[str, Any]]) -> dict[str, float]:
     """The mean training loss, from logs that are each the mean since the one before."""
     logs = [(entry["step"], entry["loss"]) for entry in history if "loss" in entry]
     steps, losses = np.reshape(logs, (-1, 2)).T
-    weights = np.diff(steps, prepend=0) * np.isfinite(losses)
-    mean = weights @ np.where(weights, losses, 0) / (weights.sum() or 1)
-    return {"train_loss": float(mean)} if weights.any() else {}
+    weights = np.diff(steps, prepend=0)
+    counted = np.isfinite(losses) & (weights > 0)
+    if not counted.any():
+        return {}
+    return {"train_loss": float(np.average(losses[counted], weights=weights[counted]))}
 
 
 def _say(job: Job, text: str) -> None:

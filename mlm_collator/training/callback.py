@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
@@ -30,15 +31,15 @@ class EpochCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         loader = kwargs["train_dataloader"]
-        self.feed = (
-            None if self.collator is None else set_training_collate(loader, self.collator, args)
-        )
+        self.feed = None
+        if self.collator is not None:
+            self.feed = set_training_collate(loader, self.collator, args)
         self.sharded_loader = loader if isinstance(loader, ShardedStreamLoader) else None
         self._replaying = self.sharded_loader is not None and self.checkpoint is not None
         if self.sharded_loader is not None:
             self._epochs = self.sharded_loader.passes(state, self.checkpoint)
         elif has_length(loader):
-            steps_per_epoch = max(-(-len(loader) // args.gradient_accumulation_steps), 1)
+            steps_per_epoch = max(math.ceil(len(loader) / args.gradient_accumulation_steps), 1)
             self._epochs = count(state.global_step // steps_per_epoch)
         else:
             self._epochs = self._passes(loader, args, state)

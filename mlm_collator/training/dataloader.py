@@ -30,12 +30,12 @@ class _Collate:
     def _filtered(self, rows: Any) -> Any:
         if self.columns is None:
             return rows
-        return [
-            {name: row[name] for name in row if name in self.columns}
-            if isinstance(row, dict)
-            else row
-            for row in rows
-        ]
+        kept = self.columns
+
+        def filtered(row: dict[str, Any]) -> dict[str, Any]:
+            return {name: row[name] for name in row if name in kept}
+
+        return [filtered(row) if isinstance(row, dict) else row for row in rows]
 
 
 class Filler(dict[str, Any]):

@@ -31,8 +31,10 @@ def sharding_by_layer(accelerator: Accelerator, model: Any) -> Iterator[None]:
             type(model).tie_weights(model)
 
     def prepare_by_layer(*args: Any, **kwargs: Any) -> Any:
-        hidden = dict.fromkeys(getters, lambda: None)
-        with overriding(model, **hidden, **{"tie_weights": tie_weights} if getters else {}):
+        methods = dict.fromkeys(getters, lambda: None)
+        if getters:
+            methods["tie_weights"] = tie_weights
+        with overriding(model, **methods):
             return prepare(*args, **kwargs)
 
     with overriding(accelerator, prepare=prepare_by_layer):

@@ -41,7 +41,8 @@ class StreamReader(Iterator[Any]):
             self._rows = iter(self._stream)
             next(islice(self._rows, position.rows, position.rows), None)
             position = StreamPosition(position.rows)
-        self.position = self._next = position
+        self.position = position
+        self._next = position  # the same place from a later state, once that has enough rows
 
     def _jump(self, stream: Any, position: StreamPosition) -> bool:
         if position.state is None:
@@ -63,15 +64,11 @@ class StreamReader(Iterator[Any]):
     def __next__(self) -> Any:
         row = next(self._rows)
         mark = _mark(row)
-        self.position, self._next = (
-            self.position.after(mark),
-            self._next.after(mark),
-        )
+        self.position = self.position.after(mark)
+        self._next = self._next.after(mark)
         if self._next.since >= _CHECKED:
-            self.position, self._next = (
-                self._next,
-                StreamPosition(self.position.rows, self._state()),
-            )
+            self.position = self._next
+            self._next = StreamPosition(self.position.rows, self._state())
         return row
 
     def _state(self) -> str | None:
@@ -90,4 +87,5 @@ def _copy(stream: object) -> Any:
 def _mark(row: Any) -> bytes:
     """A fingerprint of a row, for the checksum."""
     ids = row.get("input_ids", str(row)) if isinstance(row, Mapping) else row
-    return f"{len(ids)}{np.asarray(ids[:: len(ids) // 16 + 1]).tolist()}".encode(errors="replace")
+    sample = np.asarray(ids[:: len(ids) // 16 + 1]).tolist()
+    return f"{len(ids)}{sample}".encode(errors="replace")

@@ -62,7 +62,8 @@ class _RankBatches(IterableDataset[Any]):
     def __iter__(self) -> Iterator[tuple[int, StreamPosition, Batch] | None]:
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        if worker <= next(reversed(self.positions), -1):
+        last_used = next(reversed(self.positions), -1)
+        if worker <= last_used:
             yield None  # a loader begins with its first worker, whose turn it is not
         reader = StreamReader(self.stream, self.positions.get(worker, StreamPosition()))
         while rows := list(islice(reader, self.batch_size)):

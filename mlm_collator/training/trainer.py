@@ -1,25 +1,23 @@
-"""`MLMTrainer`: repeatable masks, and one loss that is right however a step is divided."""
+"""`MLMTrainer`: one loss that is right however a step is divided, in training and evaluation.
+
+Its batches come from `masking_trainer.py`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, IterableDataset
-from transformers import PreTrainedModel, Trainer
+from transformers import PreTrainedModel
 from transformers.trainer_pt_utils import nested_detach
-from transformers.trainer_utils import default_compute_objective, get_last_checkpoint, has_length
+from transformers.trainer_utils import default_compute_objective
 
 from .. import compat
-from ..batches.arrow import FastDataset
-from ..collators.base import Collator
 from ..collators.guards import (
     UNWEIGHTED,
     WeightedLabels,
@@ -29,7 +27,7 @@ from ..collators.guards import (
     unguarded,
     weighted,
 )
-from ..columns import COLLATOR_COLUMNS, IGNORE_INDEX, LOSS_WEIGHTS, STORED_COLUMNS
+from ..columns import IGNORE_INDEX, LOSS_WEIGHTS
 from ..compat import overriding
 from ..evaluation.metrics import Evaluation, Measurement, TreatmentSums, sums_for
 from ..fast.batch_layout import BatchLayout, batch_to, to_device
@@ -39,17 +37,15 @@ from ..fast.loss.batch_loss import scored_labels, target_weights
 from ..fast.loss.detection import LABEL_PAD, OwnLoss
 from ..fast.outputs import loss_in
 from ..fast.runner import ModelRunner
-from ..hub.collators import settings_of
-from ..hub.settings import save_settings
-from . import checkpoint_weights, dataloader, streaming
-from .callback import EpochCallback, MaskingCallback
+from . import checkpoint_weights
 from .fsdp import sharding_by_layer
+from .masking_trainer import MaskingTrainer
 
 _CACHES = ("cache", "past_key_values")
 _LAYOUT = "layout"  # an input of our own, which brings what the host worked out to `compute_loss`
 
 
-class MLMTrainer(compat.WholeWeights, Trainer):
+class MLMTrainer(compat.WholeWeights, MaskingTrainer):
     """A Trainer whose loss is the mean over all targets of a step, however the step is split.
 
     It trains and evaluates with the same loss: the model's own, or a `compute_loss` override's, or
@@ -78,11 +74,6 @@ class MLMTrainer(compat.WholeWeights, Trainer):
 
     def __init__(self, *args: Any, fast_model: bool = True, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if getattr(self.data_collator, "mlm", True) is False:
-            raise ValueError("MLMTrainer needs mlm=True. Train a causal model with Trainer.")
-        self._epochs = EpochCallback()
-        self._rate: float | None = None  # of the latest step, under a schedule
-        self.add_callback(self._epochs)
         compat.take_loss_as_share(self)
         if (self.args.metric_for_best_model or "").endswith("perplexity"):
             self.args.greater_is_better = False  # Trainer assumes that only a loss should fall
@@ -102,11 +93,6 @@ class MLMTrainer(compat.WholeWeights, Trainer):
                 from .notebook import NarrowProgressCallback  # which needs IPython
 
                 callbacks[index] = NarrowProgressCallback(self._added_metrics)
-
-    def create_accelerator_and_postprocess(self) -> None:
-        super().create_accelerator_and_postprocess()  # again for each trial of a search
-        if self.accelerator.dataloader_config.dispatch_batches is None:
-            self.accelerator.dataloader_config.dispatch_batches = False  # it needs equal widths
 
     @contextmanager
     def _with_savings(self) -> Iterator[None]:
@@ -131,76 +117,9 @@ class MLMTrainer(compat.WholeWeights, Trainer):
                 self._savings.enter_context(self._latest_runner.with_savings())
         return self._latest_runner
 
-    # Data loaders
-
-    @property
-    def _collator(self) -> Collator | None:
-        return self.data_collator if isinstance(self.data_collator, Collator) else None
-
-    def _shards_stream(self) -> bool:
-        checkpoint = self._epochs.checkpoint
-        return (
-            self._collator is not None
-            and streaming.can_shard(self.train_dataset, self.accelerator)
-            and (checkpoint is None or streaming.was_sharded(checkpoint))
-        )
-
-    def get_train_dataloader(self) -> DataLoader[Any]:
-        collator, rows = self._collator, _unwrapped(self.train_dataset)
-        if collator is None:
-            self._keep_columns_for_another_collator()
-            return super().get_train_dataloader()
-        if self._is_shared_stream(rows) and not has_length(rows):
-            rows = streaming.SharedStream(rows)
-        with overriding(self, train_dataset=rows):
-            loader = self._loader(super().get_train_dataloader, collator)
-        dataloader.set_training_collate(loader, collator, self.args)
-        if self._shards_stream():
-            like = compat.torch_loader(loader)
-            return streaming.ShardedStreamLoader(
-                self.train_dataset, like, self.args, self.accelerator
-            )
-        return loader
-
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
-        if eval_dataset is None or isinstance(eval_dataset, str):
-            rows = self.eval_dataset if eval_dataset is None else self.eval_dataset[eval_dataset]
-        else:
-            rows = eval_dataset
-        return self._evaluation_loader(super().get_eval_dataloader, rows)
-
-    def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
-        return self._evaluation_loader(super().get_test_dataloader, test_dataset)
-
-    def _evaluation_loader(
-        self, build: Callable[[Any], DataLoader[Any]], rows: Any
-    ) -> DataLoader[Any]:
-        self.remove_callback(MaskingCallback)
-        collator, rows = self._collator, _unwrapped(rows)
-        # Evaluation scores every row of the dataset that it was given, never a cached loader's.
-        with overriding(self.args, dataloader_drop_last=False, dataloader_persistent_workers=False):
-            if collator is None:
-                self._keep_columns_for_another_collator()
-                return build(rows)
-            if self._is_shared_stream(rows):
-                rows = streaming.EvenStream(rows, self.args.eval_batch_size * self.args.world_size)
-            loader = self._loader(lambda: build(rows), collator)
-        dataloader.set_evaluation_collate(loader, collator)
-        return loader
-
-    def _loader(self, build: Callable[[], DataLoader[Any]], collator: Collator) -> DataLoader[Any]:
-        compat.keep_columns(self, COLLATOR_COLUMNS)
-        loader = build()
-        dataloader.read_arrow(loader, collator)
-        compat.stay_on_host(loader)  # until its targets are counted
-        return loader
-
     def _keep_columns_for_another_collator(self) -> None:
         with self._with_savings():  # a fast model's signature names those that one of ours reads
-            compat.keep_columns(self, STORED_COLUMNS)
-
-    def _is_shared_stream(self, rows: object) -> bool:
-        return isinstance(rows, IterableDataset) and self.args.world_size > 1
+            super()._keep_columns_for_another_collator()
 
     # The loss
 
@@ -224,7 +143,8 @@ class MLMTrainer(compat.WholeWeights, Trainer):
         self, model: nn.Module, inputs: Inputs, targets: Tensor | int | None, *, loss_only: bool
     ) -> tuple[Tensor, Any]:
         inputs = dict(inputs if _LAYOUT in inputs else self._with_layout(inputs))
-        layout, runner = inputs.pop(_LAYOUT), self._runner
+        layout = inputs.pop(_LAYOUT)
+        runner = self._runner
         ranks = 1 if targets is None else self.accelerator.num_processes  # DDP will average them
         targets = target_weights(inputs).sum() if targets is None else targets
 
@@ -323,9 +243,8 @@ class MLMTrainer(compat.WholeWeights, Trainer):
     def _count_targets(self, batches: list[Inputs]) -> Tensor:
         """Count the targets on all ranks, each with its loss weight."""
         counts = [target_weights(self._scored(batch)).sum() for batch in batches]
-        return self.accelerator.reduce(
-            to_device(torch.stack(counts).sum(), self.args.device), "sum"
-        )
+        on_this_rank = to_device(torch.stack(counts).sum(), self.args.device)
+        return self.accelerator.reduce(on_this_rank, "sum")
 
     def _special_id(self, name: str) -> int | None:
         if self._collator is not None:
@@ -338,29 +257,21 @@ class MLMTrainer(compat.WholeWeights, Trainer):
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
     ) -> Any:
-        self.remove_callback(MaskingCallback)  # its work is done here, and its limits do not apply
-        named = resume_from_checkpoint
-        found = get_last_checkpoint(self.args.output_dir) if named is True else named
-        checkpoint = Path(found) if found and not self.args.ignore_data_skip else None
-        self._epochs.collator, self._epochs.checkpoint = self._collator, checkpoint
         with self._with_savings(), ExitStack() as stack:
             self._forget_evaluation_setup()
             # The filter would wait for the device at every batch, only to hide a NaN loss.
             stack.enter_context(overriding(self.args, logging_nan_inf_filter=False))
-            if self._shards_stream():  # it finds its own position, so Trainer must skip nothing
-                stack.enter_context(overriding(self.args, ignore_data_skip=True))
             if self.is_fsdp_enabled:
                 stack.enter_context(sharding_by_layer(self.accelerator, self.model))
-            output = super().train(named, *args, **kwargs)
+            output = super().train(resume_from_checkpoint, *args, **kwargs)
         return output._replace(training_loss=output.metrics["train_loss"])
 
     def _forget_evaluation_setup(self) -> None:
         """Have Accelerate prepare the model again. One prepared to evaluate has no DDP."""
         if self.args.world_size == 1 or self.is_fsdp_enabled or self.is_deepspeed_enabled:
             return
-        if not any(
-            isinstance(each, DistributedDataParallel) for each in self.model_wrapped.modules()
-        ):
+        modules = self.model_wrapped.modules()
+        if not any(isinstance(each, DistributedDataParallel) for each in modules):
             compat.forget_preparation(self.accelerator, self.model)
             self.model_wrapped = self.accelerator.unwrap_model(self.model, False)
 
@@ -368,36 +279,18 @@ class MLMTrainer(compat.WholeWeights, Trainer):
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Inputs], Tensor | None]:
         """One optimizer step's batches, masked at its rate, and their targets on all ranks."""
-        feed, batches = self._epochs.feed, list(islice(epoch_iterator, num_batches))
-        if not batches:
-            return [], None
-        if feed is not None:
-            progress = self.state.global_step / max(self.state.max_steps, 1)
-            self._rate = feed.collator.options.rate_at(progress) if feed.pads_only else None
-            batches = [feed.finish(batch, progress) for batch in batches]
-        return batches, self._count_targets(batches)
+        batches = self._masked_batches(epoch_iterator, num_batches)
+        return batches, self._count_targets(batches) if batches else None
 
     def training_step(self, model: nn.Module, inputs: Inputs, *args: Any, **kwargs: Any) -> Tensor:
         with self._with_savings():
             return super().training_step(model, self._for_compute_loss(inputs), *args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "loss" in logs and self._rate is not None:
-            logs["mlm_probability"] = self._rate
         if "train_loss" in logs:  # Trainer adds the steps since its last log from this rank alone
             own = torch.tensor(logs["train_loss"], device=self.args.device)
             logs["train_loss"] = self.accelerator.reduce(own, "mean").item()
         super().log(logs, *args, **kwargs)
-
-    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        if self._collator is not None and self.args.should_save:  # first, so that a push has it
-            folder = Path(output_dir or self.args.output_dir)
-            folder.mkdir(parents=True, exist_ok=True)
-            save_settings(settings_of(self._collator), folder)
-        if self._epochs.sharded_loader is not None and self.is_in_train and output_dir is not None:
-            self._epochs.sharded_loader.save_positions(Path(output_dir))
-        with compat.saving_on_any_machine(self.model):
-            super().save_model(output_dir, *args, **kwargs)
 
     def _state_to_save(self, state: dict[str, Tensor] | None) -> dict[str, Tensor] | None:
         if hasattr(unwrapped(self.model), "save_pretrained"):  # which knows its tied weights
@@ -455,7 +348,8 @@ class MLMTrainer(compat.WholeWeights, Trainer):
                     "labels are not all -100, and that they hold more than special tokens."
                 )
             return output
-        measured, self.measurement = Evaluation.metrics(ranks), Evaluation.measurement(ranks)
+        measured = Evaluation.metrics(ranks)
+        self.measurement = Evaluation.measurement(ranks)
         ours = {f"{metric_key_prefix}_{name}": value for name, value in measured.items()}
         self._added_metrics |= ours.keys() - stock_names
         return output._replace(metrics=ours | output.metrics)  # the user's win
@@ -464,9 +358,8 @@ class MLMTrainer(compat.WholeWeights, Trainer):
         if self._collator is not None:
             return Evaluation(sums_for(self._collator))
         in_place = not getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)
-        return Evaluation(
-            TreatmentSums(self._special_id("mask") if in_place else None, in_place=in_place)
-        )
+        mask_id = self._special_id("mask") if in_place else None
+        return Evaluation(TreatmentSums(mask_id, in_place=in_place))
 
     @torch.no_grad()
     def prediction_step(
@@ -482,7 +375,8 @@ class MLMTrainer(compat.WholeWeights, Trainer):
             return super().prediction_step(model, ordinary, prediction_loss_only, ignore_keys)
         labelled = self._plain(inputs)
         batch = labelled | {"labels": self._without_repeats(labelled["labels"])}
-        targets, prepared = self._count_targets([batch]), self._for_compute_loss(batch)
+        targets = self._count_targets([batch])
+        prepared = self._for_compute_loss(batch)
         labels = unguarded(prepared)["labels"]
         with self.compute_loss_context_manager():
             loss, outputs = self._loss_and_outputs(model, prepared, targets, prediction_loss_only)
@@ -500,15 +394,19 @@ class MLMTrainer(compat.WholeWeights, Trainer):
     def _loss_and_outputs(
         self, model: nn.Module, inputs: dict[str, Any], targets: Tensor, loss_only: bool
     ) -> tuple[Tensor, Any]:
-        if self._has_own_compute_loss:
-            result = self.compute_loss(
-                model, dict(inputs), return_outputs=True, num_items_in_batch=targets
-            )
-            if not isinstance(result, tuple):  # the override takes no notice of `return_outputs`
-                result = result, self._loss(model, inputs, targets, loss_only=loss_only)[1]
-        else:
-            result = self._loss(model, inputs, targets, loss_only=loss_only)
-        return torch.as_tensor(result[0], device=self.args.device).mean(), result[1]
+        if not self._has_own_compute_loss:
+            loss, outputs = self._loss(model, inputs, targets, loss_only=loss_only)
+            return loss.mean(), outputs
+
+        result = self.compute_loss(
+            model, dict(inputs), return_outputs=True, num_items_in_batch=targets
+        )
+        if isinstance(result, tuple):
+            loss, outputs = result[:2]
+        else:  # the override takes no notice of `return_outputs`
+            loss = result
+            _, outputs = self._loss(model, inputs, targets, loss_only=loss_only)
+        return torch.as_tensor(loss, device=self.args.device).mean(), outputs
 
     def _without_repeats(self, labels: Tensor) -> Tensor:
         """Remove the targets from rows that Accelerate repeated to fill the last batch."""
@@ -528,11 +426,8 @@ class MLMTrainer(compat.WholeWeights, Trainer):
         return parts if loss_in(outputs) is None else parts[1:]
 
 
-def _unwrapped(rows: Any) -> Any:
-    """Unwrap a `FastDataset`, which Trainer's column filter and samplers do not know."""
-    return rows.dataset if isinstance(rows, FastDataset) else rows
-
-
 def _one_or_all(parts: Iterable[Any]) -> Any:
     detached = nested_detach(tuple(parts))
-    return detached[0] if len(detached) == 1 else detached or None
+    if len(detached) == 1:
+        return detached[0]
+    return detached or None

@@ -31,19 +31,18 @@ class Vocabulary:
     unknown_id: int | None = None
     unused_ids: tuple[int, ...] = ()
     pad_is_text: bool = False  # the padding id is also a real token, as when GPT-2 pads with EOS
-    ends: tuple[int | None, ...] | None = field(
-        default=None, compare=False
-    )  # EOS and SEP, if known
+    # The ids of EOS and SEP, if a tokenizer has told them.
+    ends: tuple[int | None, ...] | None = field(default=None, compare=False)
 
     @classmethod
     def from_ids(
         cls, size: int, pad_id: int | None, mask_id: int | None, special_ids: Iterable[int]
     ) -> Vocabulary:
         size = integer("vocab_size", size, 1, 2**31)
-        pad_id, mask_id = (
-            None if value is None else integer(name, value, 0, size - 1)
-            for name, value in (("pad_token_id", pad_id), ("mask_token_id", mask_id))
-        )
+        if pad_id is not None:
+            pad_id = integer("pad_token_id", pad_id, 0, size - 1)
+        if mask_id is not None:
+            mask_id = integer("mask_token_id", mask_id, 0, size - 1)
         if pad_id is not None and pad_id == mask_id:
             raise ValueError(f"pad_token_id and mask_token_id must differ, but both are {pad_id}.")
         special = {*token_ids("special_token_ids", special_ids), pad_id, mask_id}
@@ -59,6 +58,7 @@ class Vocabulary:
         tokens = tokens or tokens_by_id(tokenizer)
         added = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         pad_id = tokenizer.pad_token_id
+        framing = (tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.sep_token_id)
         return cls(
             size=len(tokens),
             pad_id=pad_id,
@@ -66,8 +66,7 @@ class Vocabulary:
             special_ids=tuple(sorted(added.union(tokenizer.all_special_ids))),
             unknown_id=tokenizer.unk_token_id,
             unused_ids=tuple(i for i, t in enumerate(tokens) if not t or _PLACEHOLDER.fullmatch(t)),
-            pad_is_text=pad_id is not None
-            and pad_id in (tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.sep_token_id),
+            pad_is_text=pad_id is not None and pad_id in framing,
             ends=(tokenizer.eos_token_id, tokenizer.sep_token_id),
         )
 
@@ -124,8 +123,9 @@ def tokens_by_id(tokenizer: PreTrainedTokenizerBase) -> list[str]:
 def same_vocabulary(one: PreTrainedTokenizerBase, other: PreTrainedTokenizerBase) -> bool:
     """Whether the tokenizers have the same tokens, with the same ones special."""
     tokens = tokens_by_id(one)
-    facts = (Vocabulary.from_tokenizer(tokenizer, tokens) for tokenizer in (one, other))
-    return tokens == tokens_by_id(other) and len(set(facts)) == 1
+    if tokens != tokens_by_id(other):
+        return False
+    return Vocabulary.from_tokenizer(one, tokens) == Vocabulary.from_tokenizer(other, tokens)
 
 
 def spelled(tokenizer: PreTrainedTokenizerBase | None, token_id: int) -> str:

@@ -21,7 +21,8 @@ class Snapshot:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, *, with_spellings: bool) -> None:
         tokens = tokens_by_id(tokenizer)
-        self.tokenizer, self.vocabulary = tokenizer, Vocabulary.from_tokenizer(tokenizer, tokens)
+        self.tokenizer = tokenizer
+        self.vocabulary = Vocabulary.from_tokenizer(tokenizer, tokens)
         self._is_fast = tokenizer.is_fast
         self._signs = self._current_signs()
         if with_spellings:

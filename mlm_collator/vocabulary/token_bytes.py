@@ -29,7 +29,8 @@ def spell(tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> Spellings | 
             spelled[index] = convention("x")  # it stands for letters that the vocabulary lacks
         elif not added.content.startswith(("##", "▁")):
             spelled[index] = _whole_word(added.content) + closing
-            standalone += [] if added.special else [index]
+            if not added.special:
+                standalone.append(index)
     return Spellings(spelled, standalone)
 
 

@@ -124,11 +124,9 @@ class Spellings:
             # Offsets that are wider than a token's text have taken in a space.
             spaced = ends[after] - starts[after] > len(right)
             spaced |= added[before] and ends[before] - starts[before] > len(left)
-            if (
-                left
-                and right
-                and not (spaced or _BEGINS[kinds[ord(left[-1])], kinds[ord(right[0])]])
-            ):
+            if spaced or not left or not right:
+                continue
+            if not _BEGINS[kinds[ord(left[-1])], kinds[ord(right[0])]]:
                 joined.append(before + 1)
         return joined
 
@@ -139,7 +137,7 @@ class Spellings:
     def _read_together(self, ids: Array, ends_run: Array) -> tuple[Array, Array]:
         """The first and last kinds of fragments, after joining neighbours into characters."""
         lengths = self._tokens.sizes[ids] - 1
-        tokens = Ragged.of_sizes(lengths + ends_run)
+        tokens = Ragged.of_sizes(np.where(ends_run, lengths + 1, lengths))  # with a line break
         kinds, opens, _ = _byte_kinds(self._text[tokens.ranges(self._tokens.starts[ids])])
         first = np.where(opens[tokens.starts], kinds[tokens.starts], MARK)
         return first, kinds[tokens.starts + lengths - 1]

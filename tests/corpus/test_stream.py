@@ -3,6 +3,7 @@
 import gzip
 import json
 from collections import Counter
+from dataclasses import replace
 from itertools import islice
 
 import datasets
@@ -30,21 +31,20 @@ def text(row):
 
 @pytest.fixture(autouse=True)
 def tokenized(monkeypatch):
-    """Every text that gets tokenized. Pieces and windows are small, as in a large corpus."""
+    """Every text that gets tokenized."""
     seen, tokenize = [], RowFormat.tokenize
     monkeypatch.setattr(
         RowFormat, "tokenize", lambda self, ts: seen.extend(ts) or tokenize(self, ts)
     )
-    monkeypatch.setattr(sources, "_PIECE_SIZES", (200, 200))
-    monkeypatch.setattr(stream, "_WINDOW", 500)
     return seen
 
 
 def rows_of(*paths, kind="lines", **selection):
+    """Pieces and windows are small parts of the whole, as in a large corpus."""
     found = sources.from_paths(paths, Reading()).train
-    return stream.training_stream(
-        found, RowFormat(TOKENIZER, kind, 16), RowSelection(**selection), 0
-    )
+    found = [replace(source, piece_sizes=(200, 200)) for source in found]
+    layout = RowFormat(TOKENIZER, kind, 16)
+    return stream.training_stream(found, layout, RowSelection(**selection), seed=0, window=500)
 
 
 @pytest.fixture(params=["a.txt", "a.jsonl", "a.txt.gz", "a.parquet", "saved"])

@@ -10,7 +10,7 @@ import pytest
 
 import mlm_collator
 from mlm_collator.cli.main import _parser as inspection_parser
-from mlm_collator.pretrain.arguments import _parser as training_parser
+from mlm_collator.pretrain.parser import new_parser
 
 RELEASED = json.loads((Path(__file__).parent / "version_1" / "interface.json").read_text())
 
@@ -50,7 +50,7 @@ def test_every_call_that_was_valid_still_is(name):
 
 @pytest.mark.parametrize("command", ["train", "inspect"])
 def test_every_flag_takes_what_it_took(command):
-    parser = training_parser()[0] if command == "train" else inspection_parser()[1]["audit"]
+    parser = new_parser({}) if command == "train" else inspection_parser()[1]["audit"]
     now = {flag: each for each in parser._actions for flag in each.option_strings or [each.dest]}
     for flag, then in RELEASED["flags"][command].items():
         assert now[flag].nargs == then["nargs"], flag

@@ -9,7 +9,7 @@ from support import toy_collator, toy_rows, toy_spans, weights
 
 from mlm_collator import DiffusionCollator
 from mlm_collator.collators.guards import unguarded
-from mlm_collator.training import stream_position, streaming
+from mlm_collator.training import streaming
 from mlm_collator.training.dataloader import EvaluationCollate
 
 ROWS = toy_rows(400, 4, 8)
@@ -66,12 +66,11 @@ def test_a_resume_maps_a_bounded_number_of_rows_again(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @pytest.mark.slow
-def test_workers_carry_on_in_their_turn(tmp_path, monkeypatch):
-    monkeypatch.setattr(stream_position, "_CHECKED", 8)
-    workers = {"dataloader_num_workers": 3, "max_steps": 28, "save_steps": 7}
+def test_workers_carry_on_in_their_turn(tmp_path):
+    workers = {"dataloader_num_workers": 3, "max_steps": 28, "save_steps": 1}
     whole = trainer_on(counted_stream([]), tmp_path, **workers)
     whole.train()
-    for step in (7, 14):
+    for step in (7, 23):
         resumed_like(whole, counted_stream([]), tmp_path, step, **workers)
 
 

@@ -37,11 +37,8 @@ def records(file: Input, separators: str) -> Iterator[Record]:
 
     may_join_rows = reading.trusts_quotes or reading.is_legacy
     for number, cells, own_lines in rows:
-        if (
-            len(own_lines) > 1
-            and not may_join_rows
-            and _are_rows(own_lines, full_separator, header)
-        ):
+        is_suspect = len(own_lines) > 1 and not may_join_rows
+        if is_suspect and _are_rows(own_lines, full_separator, header):
             _tell_of_joined_rows(name, number, len(own_lines), len(header))
             may_join_rows = True
         is_short = len(cells) < needed and any(map(str.isalpha, "".join(cells)))

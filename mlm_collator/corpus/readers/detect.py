@@ -113,6 +113,6 @@ def binary_kind(head: bytes) -> str | None:
         if "\ufffd" not in text and "".join(text.split()).isprintable():
             return None
     controls = len(re.findall(rb"[\x01-\x08\x0e-\x1a]", head))
-    return (
-        "binary, and no text. Name the files that hold text" if controls > len(head) / 50 else None
-    )
+    if controls > len(head) / 50:
+        return "binary, and no text. Name the files that hold text"
+    return None

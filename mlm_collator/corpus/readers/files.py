@@ -34,7 +34,8 @@ _DOCUMENTS = (
 )
 _NOTES = re.compile(r"(readme|licen[cs]e|copying|notice|change(s|log)|citation|\w*sums)\b", re.I)
 _SHARD = re.compile(r"[^.]*[-_]\d+|.*\.\d+")  # such as part-00000 and corpus.jsonl.1
-_SKIPPABLE = 2**12, 0.1  # a folder's text that may go unread: in bytes, or as a share of the rest
+# A folder's text may go unread up to so many bytes, or up to this share of what is read.
+_SKIPPABLE_BYTES, _SKIPPABLE_SHARE = 2**12, 0.1
 _ARCHIVES = (".zip", ".7z", ".tar", ".tgz")
 _COMPRESSIONS: dict[str, tuple[str, Callable[[Path], Any]]] = {
     ".gz": ("gzip", gzip.open),
@@ -102,7 +103,7 @@ def _of_corpus_format(folder: Path, visible: list[Path], reading: Reading) -> li
             f"code. {remedy}"
         )
     unread = [file for file, name in formats.items() if name and file not in kept]
-    if _size(unread) > max(_SKIPPABLE[0], _SKIPPABLE[1] * _size(kept)):
+    if _size(unread) > max(_SKIPPABLE_BYTES, _SKIPPABLE_SHARE * _size(kept)):
         raise ValueError(
             f"Much of the text in {folder} is in {len(unread):,} file(s) of no corpus format, such "
             f"as {max(unread, key=lambda file: _size([file]))}. {remedy}"
@@ -121,9 +122,8 @@ def _format_of_stray(file: File) -> str | None:
         name = file.format
         return name if name in _COLUMNAR or not detect.binary_kind(file.head()) else None
     except ValueError:
-        return (
-            None if ending_of(file.path) in _ARCHIVES or detect.binary_kind(file.head()) else "text"
-        )
+        is_binary = ending_of(file.path) in _ARCHIVES or detect.binary_kind(file.head())
+        return None if is_binary else "text"
 
 
 def _size(paths: Iterable[Path]) -> int:
@@ -202,9 +202,8 @@ class File:
         if name == "parquet":
             count = columnar.row_groups(self)
             return [replace(self, groups=range(at, at + 1), share=count) for at in range(count)]
-        if self.size <= size or not codecs.lookup(reading.encoding).name.startswith(
-            _ASCII_NEWLINES
-        ):
+        has_ascii_newlines = codecs.lookup(reading.encoding).name.startswith(_ASCII_NEWLINES)
+        if self.size <= size or not has_ascii_newlines:
             return [self]
         if name in ("json", "jsonl") and is_json_lines(self):
             reading = replace(reading, format="jsonl")

@@ -16,6 +16,7 @@ from .records import Record
 _WHOLE = 2**18  # characters. A document's array or object that is larger is read piece by piece.
 _MEMBERS = 100  # of such an object, in a piece
 _READ_AHEAD = 2**14
+_LINE_END = 9  # characters: room for a closing brace and the white space after it
 _TOO_LARGE = object()
 
 
@@ -35,7 +36,11 @@ _JSON = json.JSONDecoder(parse_float=_Float, parse_constant=lambda _: None)  # N
 def records(file: Input) -> Iterator[Record]:
     """The objects that hold anything."""
     found = _lines(file) if is_json_lines(file) else _Document(file).records()
-    return (row for row in found if any(v or type(v) in (int, _Float) for v in row.values()))
+    return (row for row in found if any(map(_is_filled, row.values())))
+
+
+def _is_filled(value: object) -> bool:
+    return bool(value) or type(value) in (int, _Float)  # 0 is a value
 
 
 def is_json_lines(file: Input) -> bool:
@@ -47,9 +52,16 @@ def is_json_lines(file: Input) -> bool:
     block = next(blocks, "")
     if file.reading.is_legacy or not block.lstrip().startswith("{"):
         return block.lstrip().startswith("{")
-    while block and not block.endswith("\n"):
-        block = block[-9:] + more if (more := next(blocks, "")) else ""
-    return block.rstrip().endswith("}") and next(filter(str.strip, blocks), ",").strip()[0] in "{n"
+
+    # The first line may be a whole document, so only its end is kept.
+    line_end = block
+    while not line_end.endswith("\n"):
+        more = next(blocks, None)
+        if more is None:
+            return False
+        line_end = line_end[-_LINE_END:] + more
+    second_line = next(filter(str.strip, blocks), "")
+    return line_end.rstrip().endswith("}") and second_line.lstrip().startswith(("{", "null"))
 
 
 def _lines(file: Input) -> Iterator[Record]:
@@ -107,7 +119,8 @@ class _Document:
             if closing == "]":
                 yield self._value()
             else:
-                key, _ = str(self._value()), self._take(":")
+                key = str(self._value())
+                self._take(":")
                 value = self._value(_WHOLE if self._peek() in "[{" else None)
                 if value is _TOO_LARGE or len(members) == _MEMBERS:
                     yield members

@@ -59,12 +59,16 @@ def fastq(file: Input) -> Iterator[Record]:
     """Qualities are told by their number, as a line of them may open with @ or +."""
     lines = _filled(file)
     for number, header in lines:
-        read, qualities, line = "", 0, ""
-        while header[0] == "@" and (line := next(lines, (0, ""))[1])[:1] not in "+@":
+        read, separator = "", ""
+        for _, line in lines if header.startswith("@") else ():
+            if line.startswith(("+", "@")):
+                separator = line[0]
+                break
             read += line
-        while line[:1] == "+" and qualities < len(read) and (more := next(lines, None)):
+        qualities = 0
+        while separator == "+" and qualities < len(read) and (more := next(lines, None)):
             qualities += len(more[1])
-        if line[:1] != "+" or qualities != len(read):
+        if separator != "+" or qualities != len(read):
             raise ValueError(
                 f"Line {number} of {file.name} opens no whole FASTQ record: @name, a sequence, + "
                 "and a quality for each base."

@@ -150,7 +150,8 @@ class ProseSizes:
             if any(keys[: len(path)] == path for path in accounted_for):
                 continue
             stands_in = not has_text and isinstance(cell, str) and self._is_another_layout(keys)
-            if length := len(cell.strip()) if stands_in else prose_length(cell):
+            length = len(cell.strip()) if stands_in else prose_length(cell)
+            if length:
                 self._passed_over[".".join(keys)] += length
 
     def _is_another_layout(self, keys: Keys) -> bool:

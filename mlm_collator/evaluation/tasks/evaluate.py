@@ -126,10 +126,10 @@ class Tuning:
         return self.steps or max(_FEWEST_STEPS, _EPOCHS * math.ceil(len(task.train) / BATCH_SIZE))
 
     def rates_for(self, encoder: Any) -> Sequence[float]:
+        if self.learning_rates is not None:
+            return self.learning_rates
         middle = _RATE * min(128 / encoder.config.hidden_size, 1) ** 2
-        return (
-            [middle / 3, middle, middle * 3] if self.learning_rates is None else self.learning_rates
-        )
+        return [middle / 3, middle, middle * 3]
 
 
 def judge(task: Task, models: Mapping[str, Any], tuning: Tuning) -> TaskReport:

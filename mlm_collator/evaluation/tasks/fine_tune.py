@@ -7,6 +7,7 @@ alone can move an accuracy by five points.
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -129,7 +130,7 @@ def _loss(outputs: Tensor, wanted: Tensor) -> Tensor:
 def _shuffled_batches(size: int, seed: int) -> Iterator[Array]:
     rng = np.random.default_rng(seed)
     while True:
-        yield from np.array_split(rng.permutation(size), -(-size // BATCH_SIZE))
+        yield from np.array_split(rng.permutation(size), math.ceil(size / BATCH_SIZE))
 
 
 def _outputs(model: Classifier, rows: list[Row]) -> Tensor:

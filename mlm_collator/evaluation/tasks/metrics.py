@@ -121,7 +121,7 @@ def _accuracy_and_macro_f1(guessed: Array, wanted: Array, weights: Array) -> lis
     """Macro-F1 is the mean over the labels that the test set has."""
     classes = max(wanted.max(), guessed.max()) + 1
     sizes = np.bincount(wanted, weights, classes)
-    hits = np.bincount(wanted, weights * (guessed == wanted), classes)
+    hits = np.bincount(wanted, np.where(guessed == wanted, weights, 0), classes)
     sizes_and_guesses = sizes + np.bincount(guessed, weights, classes)
     f1 = 2 * hits[sizes > 0] / sizes_and_guesses[sizes > 0]
     return [hits.sum() / sizes.sum(), f1.mean()]

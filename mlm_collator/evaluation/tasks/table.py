@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -33,7 +34,7 @@ def read_rows(path: Path, reading: Reading, named: Named) -> list[Record]:
 
 
 def is_filled(cell: Any) -> bool:
-    is_nan = isinstance(cell, float) and cell != cell
+    is_nan = isinstance(cell, float) and math.isnan(cell)
     return cell is not None and not is_nan and cell != [] and str(cell).strip() != ""
 
 
@@ -64,17 +65,19 @@ def _format_of(path: Path, reading: Reading) -> str:
 def _delimited_rows(file: files.File, named: Named) -> list[Record]:
     """The header is the line with a known name. With columns named by number, there may be none."""
     opening = "\n".join(islice(file.lines(), SAMPLE))
-    cells = {
-        folded(cell) for cell in re.split(f'[\n\t,;|"{file.reading.separator or ""}]', opening)
-    }
+    between_cells = re.escape('\n\t,;|"' + (file.reading.separator or ""))
+    cells = {folded(cell) for cell in re.split(f"[{between_cells}]", opening)}
     names = [name for name in named.all if not name.isdigit()] or USUAL_NAMES
     known = next((name for name in names if folded(name) in cells), None)
     is_by_number = bool(named.all) and all(name.isdigit() for name in named.all)
     if not is_by_number:
         return _rows_of(file, column=known or names[0])
 
-    rows = _rows_of(file, has_header=False) if known is None else []
-    return _rows_of(file, column=known or "text") if not rows or _has_header(rows, named) else rows
+    if known is None:
+        rows = _rows_of(file, has_header=False)
+        if rows and not _has_header(rows, named):
+            return rows
+    return _rows_of(file, column=known or "text")
 
 
 def _rows_of(file: files.File, **reading: Any) -> list[Record]:

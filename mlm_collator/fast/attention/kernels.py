@@ -10,6 +10,7 @@ outputs have the shape (tokens, heads, head size). The sequences lie longest fir
 
 from __future__ import annotations
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -49,7 +50,8 @@ class GroupedAttention(VarlenAttention):
     def __init__(self, sizes: Array, device: torch.device) -> None:
         super().__init__(sizes, device)
         lengths, counts = np.unique(sizes, return_counts=True)
-        self._lengths, self._tokens = lengths[::-1].tolist(), (lengths * counts)[::-1].tolist()
+        self._lengths = lengths[::-1].tolist()
+        self._tokens = (lengths * counts)[::-1].tolist()  # in the group of each length
         # For compiled graphs, which would be traced anew for each number of sequences.
         self.sizes = torch.from_numpy(np.pad(sizes, (0, bucket(len(sizes)) - len(sizes))))
 
@@ -76,16 +78,20 @@ class PaddedAttention(VarlenAttention):
 
     def __init__(self, sizes: Array, device: torch.device) -> None:
         super().__init__(sizes, device)
-        width, starts, end = _coarse(max(int(sizes.max()), 64)), [], 0
+        width = _coarse(max(int(sizes.max()), 64))
+        starts, end = [], 0
         for size in sizes.tolist():
             fits = end % width + size <= width
-            starts.append(end if fits else end + -end % width)
+            next_row = math.ceil(end / width) * width
+            starts.append(end if fits else next_row)
             end = starts[-1] + size
         sequences = Ragged.of_sizes(sizes)
         slots = sequences.ranges(np.array(starts))
-        numbers = np.full((_coarse(-(-end // width)), 1, width), -1)  # so padding sees padding
+        rows = _coarse(math.ceil(end / width))
+        numbers = np.full((rows, 1, width), -1)  # of the sequences; so padding sees padding
         numbers.flat[slots] = sequences.spread(np.arange(len(sizes)))
-        self._slots, each = from_host(slots, device), from_host(numbers, device)
+        self._slots = from_host(slots, device)
+        each = from_host(numbers, device)
         self._allowed = each[..., None] == each[:, None]  # (rows, 1, width, width)
 
     def __call__(
@@ -144,7 +150,7 @@ def _backends(device: torch.device, options: AttentionOptions) -> AbstractContex
 def _coarse(size: int) -> int:
     """`size` rounded up to one of 1, 2, 3, 4, 6, 8, 12, 16, 24..., so that few shapes occur."""
     step = 1 << max(size.bit_length() - 2, 0)
-    return -(-size // step) * step
+    return math.ceil(size / step) * step
 
 
 def computing_dtype(values: Tensor) -> torch.dtype:

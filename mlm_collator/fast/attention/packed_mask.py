@@ -41,8 +41,10 @@ def _by_layer_type(model: Any, allowed: Tensor) -> dict[str, Tensor]:
 
 
 def formats_for(model: nn.Module) -> list[Format]:
-    has_window = hasattr(getattr(model, "config", None), "local_attention")
-    return [_additive, _three_dimensional, *[_by_layer_type] * has_window]
+    formats: list[Format] = [_additive, _three_dimensional]
+    if hasattr(getattr(model, "config", None), "local_attention"):  # a sliding window
+        formats.append(_by_layer_type)
+    return formats
 
 
 def block_diagonal(layout: BatchLayout, device: torch.device) -> Tensor:

@@ -47,9 +47,8 @@ _HARMLESS_HOOKS = (
 )  # fmt: skip
 
 # Attributes that change by themselves, or on one rank alone, as when a model is saved.
-_NO_SETTINGS = {"training", "max_seq_len_cached", *vars(GenerationConfig())} - {
-    "output_hidden_states"
-}
+_GENERATION_SETTINGS = vars(GenerationConfig()).keys() - {"output_hidden_states"}
+_NO_SETTINGS = {"training", "max_seq_len_cached", *_GENERATION_SETTINGS}
 
 
 class UserCode(NamedTuple):
@@ -66,7 +65,7 @@ class UserCode(NamedTuple):
 
     @property
     def sees_padding(self) -> bool:
-        """Whether it reads outputs at the padding that `keep_logits` cannot give up for it."""
+        """Whether it may read outputs at the padding. `keep_logits` speaks only for `forward`."""
         return self.around or self.head
 
     def __or__(self, other: UserCode) -> UserCode:
@@ -156,7 +155,8 @@ def user_hooks(modules: list[nn.Module]) -> UserCode:
 
 
 def with_user_hooks(modules: Iterable[nn.Module]) -> set[nn.Module]:
-    return {each for each in modules if any(own := compat.hooks(each)) and _has_users_hook(own)}
+    tables = ((module, compat.hooks(module)) for module in modules)
+    return {module for module, hooks in tables if any(hooks) and _has_users_hook(hooks)}
 
 
 @contextmanager

@@ -25,8 +25,8 @@ from .verify import Savings, Verifier
 
 logger = logging.getLogger("mlm_collator")
 
-# What counts even where transformers' models take it through **kwargs, in which they ignore any
-# other tensor. Some ignore position_ids too, and a check must show that these mix packed rows.
+# transformers' models ignore a tensor that reaches them through **kwargs, except perhaps these.
+# A model that ignores position_ids mixes packed rows, so the checks must pass them to it.
 _HEEDED = ("input_ids", "position_ids", "shift_labels", "ignore_index", "cu_seq_lens_q", "seq_idx")
 
 
@@ -55,7 +55,8 @@ class Findings:
     def __init__(self, model: Any, forward: Forward, run: Forward | None = None) -> None:
         self._model, self._forward, self._run = model, forward, run or forward
         modules = changes.modules_of(model)
-        structure, results = changes.Structure.of(modules, forward), _RESULTS.get(model)
+        structure = changes.Structure.of(modules, forward)
+        results = _RESULTS.get(model)
         if results is None or results.structure != structure:
             results = _RESULTS[model] = _Results(
                 structure,
@@ -63,11 +64,9 @@ class Findings:
                 OwnLoss.of_signature(model, forward),
                 set() if results is None else results.logged,
             )
-        self._results, self.structure, self.signature = (
-            results,
-            results.structure,
-            results.signature,
-        )
+        self._results = results
+        self.structure = results.structure
+        self.signature = results.signature
         self.user_code = results.user_functions | changes.user_hooks(modules)
 
     @property

@@ -78,7 +78,8 @@ class PaddedSample:
 
         def stacked(name: str) -> Tensor:
             rows = whole[name].new_full((3, width), fillers.get(name, 0))
-            rows[0], rows[1, : len(right[name])] = whole[name], right[name]
+            rows[0] = whole[name]
+            rows[1, : len(right[name])] = right[name]
             start = width - len(last[name]) if side == "left" else 0
             rows[2, start : start + len(last[name])] = last[name]
             return rows
@@ -86,17 +87,19 @@ class PaddedSample:
         self.inputs = {name: stacked(name) for name in whole} | _others(like, 3)
         if "position_ids" in like:  # the caller's own, which follow no rule of ours
             self.inputs["position_ids"] = (self.inputs["attention_mask"].cumsum(1) + 1) // 2 + 2
-        self.tolerance = tolerance(model, lambda: setattr(self, "outputs", forward(**self.inputs)))
 
-    outputs: object  # the ordinary ones
+        def run() -> None:
+            self.outputs = forward(**self.inputs)  # the ordinary ones
+
+        self.tolerance = tolerance(model, run)
 
     def check(self, run: Callable[[Inputs], object]) -> None:
         """Every output must be the ordinary one, at every position but the padding."""
         ids, real = self.inputs["input_ids"], self.inputs["attention_mask"] != 0
         changed = self.inputs | {"input_ids": torch.cat([ids[:1].roll(1), ids[1:]])}
-        found, after, expected = (
-            list(tensors_in(each)) for each in (run(self.inputs), run(changed), self.outputs)
-        )
+        found = list(tensors_in(run(self.inputs)))
+        after = list(tensors_in(run(changed)))
+        expected = list(tensors_in(self.outputs))
         if [each.shape for each in found] != [each.shape for each in expected]:
             raise Mismatch("the outputs differ in shape")
         for ours, later, ordinary in zip(found, after, expected, strict=True):

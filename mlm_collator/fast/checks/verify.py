@@ -95,9 +95,8 @@ class Verifier:
         return self._hooks.run(self._forward, plain, plan)
 
     def _unpadded(self, inputs: Inputs, unpadding: Unpadding) -> object:
-        return self._run(
-            inputs, HookPlan(_NoisyPadding(BatchLayout.of(inputs), unpadding, self._device))
-        )
+        row = _NoisyPadding(BatchLayout.of(inputs), unpadding, self._device)
+        return self._run(inputs, HookPlan(row))
 
     def _unpadding(self) -> None:
         encoder = self._model.base_model
@@ -220,7 +219,8 @@ class Verifier:
         del inputs["labels"]
         row = None if unpadding is None else UnpaddedRow(layout, unpadding, self._device)
         plan = HookPlan.to_targets(layout, row, self._savings.shift, self._device)
-        plan.stops_early, plan.narrows = stops_early, narrows
+        plan.stops_early = stops_early
+        plan.narrows = narrows
         return self._run(inputs, plan), plan
 
     def _chunks(self) -> None:
@@ -248,4 +248,5 @@ class _NoisyPadding(UnpaddedRow):
     def restore(self, flat: Tensor) -> Tensor:
         restored = super().restore(flat)
         padding = from_host(~self.host_real, flat.device).view(*self.shape, 1)
-        return restored + padding * torch.linspace(-30, 30, flat.shape[-1]).to(flat)
+        noise = torch.linspace(-30, 30, flat.shape[-1]).to(flat)
+        return torch.where(padding, restored + noise, restored)

@@ -41,7 +41,8 @@ class BatchLoss:
     def __post_init__(self) -> None:
         own, labels, count = self.own, self.batch["labels"], self.batch.get(COUNT)
         self._weighted = self.batch.get(LOSS_WEIGHTS) is not None
-        self._is_target, self._weights = labels != IGNORE_INDEX, target_weights(self.batch)
+        self._is_target = labels != IGNORE_INDEX
+        self._weights = target_weights(self.batch)
         self._reweighs = self._weighted and not own.takes_weights
         if own.exists and not own.plain:
             self._check_adjustments()
@@ -106,7 +107,8 @@ class BatchLoss:
             if wanted is None or included is None:
                 return None
             # What a hook of the user's has added to the cross-entropy keeps its share.
-            total = wanted + (total - included) * self._weights.sum() / sizes.sum().clamp(min=_TINY)
+            added_per_target = (total - included) / sizes.sum().clamp(min=_TINY)
+            total = wanted + added_per_target * self._weights.sum()
         return total / to_device(self._divisor, total.device)
 
     def _cross_entropy(self, outputs: Any, weights: Tensor, smoothing: float) -> Tensor | None:
@@ -133,10 +135,11 @@ class BatchLoss:
 
 def target_weights(batch: Inputs) -> Tensor:
     """Shaped like the labels: how much each position counts in the loss."""
-    scored, weights = batch["labels"] != IGNORE_INDEX, batch.get(LOSS_WEIGHTS)
+    scored = batch["labels"] != IGNORE_INDEX
+    weights = batch.get(LOSS_WEIGHTS)
     if weights is not None and weights.shape != scored.shape:
         raise ValueError(f"{LOSS_WEIGHTS} must have one number for each label.")
-    return scored if weights is None else weights * scored
+    return scored if weights is None else weights.masked_fill(~scored, 0)
 
 
 def scored_labels(batch: Inputs, own: OwnLoss) -> Tensor:

@@ -86,7 +86,8 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
             torch.zeros_like(each, dtype=accumulate_dtype) if needed else None
             for each, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
-        ctx.smoothing, arguments = smoothing, (hidden, weight, bias, labels, loss_weights)
+        ctx.smoothing = smoothing
+        arguments = (hidden, weight, bias, labels, loss_weights)
         weight, bias = weight.to(hidden.dtype), bias.to(hidden.dtype)
         losses = hidden.new_empty(len(labels), dtype=accumulate_dtype)
         terms = torch.empty_like(losses)
@@ -130,7 +131,8 @@ def _score_chunk(
     logits: Tensor, labels: Tensor, weights: Tensor | None, smoothing: float, differentiate: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each target's loss, its term of the total, and the gradient, which may overwrite `logits`."""
-    scores, targets = logits.to(torch.promote_types(logits.dtype, torch.float32)), labels[:, None]
+    scores = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    targets = labels[:, None]
     torch.log_softmax(scores, 1, out=scores)
     losses = -scores.gather(1, targets)[:, 0]
     terms = losses.lerp(-scores.mean(1), smoothing) if smoothing else losses

@@ -94,7 +94,8 @@ def read_loss(unread: OwnLoss, forward: Forward, sample: Inputs) -> OwnLoss:
         logits = logits_at_targets(outputs, labels, shift)
         if logits is None or wanted.max() >= logits.shape[1]:
             continue
-        mean, precise = F.cross_entropy(logits.float(), wanted), loss.element_size() >= 4
+        mean = F.cross_entropy(logits.float(), wanted)
+        precise = loss.element_size() >= 4
         slack = 1e-5 if precise else 2 * torch.finfo(loss.dtype).eps
         is_equal = math.isclose(float(loss.mean()), float(mean), rel_tol=slack)
         plain = is_equal and not watcher.saw_class_weights  # which a sample need not meet
@@ -116,7 +117,7 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in (F.cross_entropy, F.nll_loss) and args[0].ndim == args[1].ndim + 1 > 1:
+        if func in (F.cross_entropy, F.nll_loss) and args[0].ndim == args[1].ndim + 1 >= 2:
             kept = args[1] != IGNORE_INDEX
             self.scored.append((args[0].movedim(1, -1)[kept], args[1][kept]))
             self.saw_class_weights |= kwargs.get("weight") is not None
@@ -138,8 +139,10 @@ def _sample_of(batch: Inputs, length: int | None) -> dict[str, Any]:
     """One short row like the batch's first, with a target at every other position."""
     ids = batch["input_ids"]
     mask = batch.get("attention_mask")
-    real = mask[0] != 0 if isinstance(mask, Tensor) and mask.shape == ids.shape else ids[0] >= 0
-    places = real.nonzero()[:, 0] if real.any() else real.long()
+    if isinstance(mask, Tensor) and mask.shape == ids.shape and mask[0].any():
+        places = mask[0].nonzero()[:, 0]
+    else:
+        places = torch.arange(ids.shape[1], device=ids.device)
     places = places[torch.arange(length or ids.shape[1]) % len(places)]
 
     sample = {}

@@ -43,22 +43,27 @@ def _at_masks(
     model: Any, tokenizer: PreTrainedTokenizerBase, sequences: Ragged, count: int
 ) -> StatesAtMasks:
     """About `count` masks, in sequences that are drawn at random. The model must be in eval()."""
-    rng, encoder, collator = np.random.default_rng(0), model.base_model, MLMCollator(tokenizer)
+    rng = np.random.default_rng(0)
+    encoder = model.base_model
+    collator = MLMCollator(tokenizer)
     width = min(_ROW, position_limit(model) or _ROW)
     states, targets = [], []
     with dry_run(model, model.device):
         for at in rng.permutation(len(sequences)):
-            row = sequences.values[slice(*sequences.bounds[at : at + 2])]
-            row = np.append(row[:-1][: width - 1], row[-1:])
-            if len(places := np.flatnonzero(collator.plan.maskable[row])):
-                places = rng.choice(places, max(round(_RATE * len(places)), 1), replace=False)
-                ids = torch.tensor(row, dtype=torch.long, device=model.device)
-                targets.append(ids[places])
-                ids[places] = tokenizer.mask_token_id
-                output = encoder(input_ids=ids[None], return_dict=True)
-                states.append(output.last_hidden_state[0, places])
-                if (count := count - len(places)) <= 0:
-                    break
+            row = sequences.values[sequences.bounds[at] : sequences.bounds[at + 1]]
+            row = np.append(row[:-1][: width - 1], row[-1:])  # cut, but with its closing token
+            eligible = np.flatnonzero(collator.plan.maskable[row])
+            if not len(eligible):
+                continue
+            places = rng.choice(eligible, max(round(_RATE * len(eligible)), 1), replace=False)
+            ids = torch.tensor(row, dtype=torch.long, device=model.device)
+            targets.append(ids[places])
+            ids[places] = tokenizer.mask_token_id
+            output = encoder(input_ids=ids[None], return_dict=True)
+            states.append(output.last_hidden_state[0, places])
+            count -= len(places)
+            if count <= 0:
+                break
     if not states:
         raise ValueError("The text has no token that can be masked. Check it and the tokenizer.")
 
@@ -98,8 +103,10 @@ def fit_head(
     """
     masked = _at_masks(model, tokenizer, sequences, _HEAD_MASKS)
     table = model.get_input_embeddings().weight
-    weights, by_id = {name: model.get_parameter(name) for name in names}, tables(model)
-    shares, checked = masked.log_frequencies.exp(), slice(len(masked.targets) // 8 + 1)
+    weights = {name: model.get_parameter(name) for name in names}
+    by_id = tables(model)
+    shares = masked.log_frequencies.exp()
+    checked = slice(len(masked.targets) // 8 + 1)  # these masks choose the gain, and the rest fit
     embeddings = table.float() - shares @ table.float()
     states, wanted = masked.states.float(), embeddings[masked.targets]
     centred = (states - states.mean(0))[checked.stop :]

@@ -76,7 +76,8 @@ def replace_vocabulary(
             f"{type(model).__name__}."
         )
     check_tokenizers(model, old_tokenizer, new_tokenizer)
-    sequences, moved = _sample(texts, new_tokenizer), copy.deepcopy(model).eval()
+    sequences = _sample(texts, new_tokenizer)
+    moved = copy.deepcopy(model).eval()
     move(moved, old_tokenizer, new_tokenizer, sequences)
     moved.name_or_path = moved.config.name_or_path = ""  # whose tokenizer is no longer this one's
     return moved.train(model.training)
@@ -103,7 +104,8 @@ def move(
     shared, pieces = match(old, new)
     sources = {index: [source] for index, source in shared.items()} | pieces
     bags = [sources[index] for index in range(len(sources))]
-    ids, sizes = torch.tensor([*chain(*bags)], dtype=torch.long), torch.tensor([*map(len, bags)])
+    ids = torch.tensor(list(chain(*bags)), dtype=torch.long)
+    sizes = torch.tensor([len(bag) for bag in bags])
 
     def means(table: Tensor) -> Tensor:
         flat = table.reshape(len(table), -1).float().cpu().contiguous()
@@ -144,7 +146,8 @@ def start_from_company(
 ) -> None:
     """Move the rows of the `new` ids towards those that the `known` ones predict for them."""
     counts = Counts(sequences)
-    ids, seen = torch.from_numpy(counts.ids), torch.from_numpy(counts.counts).float()[:, None]
+    ids = torch.from_numpy(counts.ids)
+    seen = torch.from_numpy(counts.counts).float()[:, None]
     wanted = torch.isin(ids, torch.tensor(new))
     guides = torch.isin(ids, torch.tensor(known)) & (seen[:, 0] >= _FEW)
     if not (wanted.any() and guides.any()):
@@ -167,7 +170,8 @@ def _sample(texts: Any, tokenizer: PreTrainedTokenizerBase) -> Ragged:
     if isinstance(texts, str | Mapping):
         raise ValueError(f"texts must be a list of strings, got one {type(texts).__name__}.")
     if isinstance(texts, Sequence):
-        texts = map(texts.__getitem__, np.random.default_rng(0).permutation(len(texts)).tolist())
+        order = np.random.default_rng(0).permutation(len(texts)).tolist()
+        texts = map(texts.__getitem__, order)
     texts, rows, total = iter(texts), [], 0
     while total < SAMPLE_TOKENS and (batch := list(islice(texts, 256))):
         if strangers := [text for text in batch if not isinstance(text, str)]:

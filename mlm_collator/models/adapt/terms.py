@@ -74,7 +74,9 @@ def add_tokens(tokenizer: PreTrainedTokenizerBase, terms: Iterable[str]) -> int:
 
     trial, size = copy.deepcopy(tokenizer), len(tokenizer)
     _add(trial, list(new.values()))
-    if garbled := [t for t in new.values() if survives(t, tokenizer) and not survives(t, trial)]:
+    decodable = [term for term in new.values() if survives(term, tokenizer)]
+    garbled = [term for term in decodable if not survives(term, trial)]
+    if garbled:
         warnings.warn(
             f"{len(garbled):,} term(s), such as {garbled[0]!r:.40}, stay in pieces. As one token, "
             "this tokenizer would not decode them rightly. --new_vocabulary has no such limit.",
@@ -96,9 +98,8 @@ def _add(tokenizer: PreTrainedTokenizerBase, terms: list[str]) -> None:
 
 def _stands_apart(term: str) -> bool:
     """Whether a letter beside it makes another word. Korean joins its particles to a noun."""
-    return has_letters_at_both_ends(term) and not unicodedata.name(term[-1], "").startswith(
-        "HANGUL"
-    )
+    is_korean = unicodedata.name(term[-1], "").startswith("HANGUL")
+    return has_letters_at_both_ends(term) and not is_korean
 
 
 def _add_pieces(tokenizer: PreTrainedTokenizerBase, terms: list[str]) -> list[str]:

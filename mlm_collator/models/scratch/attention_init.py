@@ -123,8 +123,9 @@ class Attention(NamedTuple):
 def is_known(model: Any) -> bool:
     """Whether this is transformers' own BERT, RoBERTa, XLM-R or ModernBERT, and no namesake."""
     model_type = getattr(getattr(model, "config", None), "model_type", None)
-    modules = [model.base_model] if model_type in (*WITH_POSITIONS, *ROTARY) else []
-    return any(type(each).__module__.startswith("transformers.models.") for each in modules)
+    if model_type not in (*WITH_POSITIONS, *ROTARY):
+        return False
+    return type(model.base_model).__module__.startswith("transformers.models.")
 
 
 def attentions(model: Any) -> list[Attention]:

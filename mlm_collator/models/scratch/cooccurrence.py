@@ -53,9 +53,8 @@ class Counts:
         for offset in offsets:
             left, right = self._ranks[: -abs(offset)], self._ranks[abs(offset) :]
             own, other = (left, right) if offset > 0 else (right, left)
-            kept = (
-                (self._room[: len(own)] > abs(offset)) & (own < len(self.ids)) & (other < columns)
-            )
+            in_one_sequence = self._room[: len(own)] > abs(offset)
+            kept = in_one_sequence & (own < len(self.ids)) & (other < columns)
             keys.append(own[kept] * columns + other[kept])
         found, counts = np.unique(np.concatenate(keys), return_counts=True)
         rows, places = np.divmod(found.astype(np.int64), columns)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -73,15 +74,17 @@ def start_from_counts(model: Any, collator: Collator, examples: Any) -> Any:
 
 def log_frequencies(counts: Array, collator: Collator) -> Tensor:
     """The log probability of each id as a target, with one added to every count."""
-    smoothed = counts * collator.plan.maskable + 1.0
+    smoothed = np.where(collator.plan.maskable, counts, 0) + 1.0
     return torch.from_numpy(np.log(smoothed / smoothed.sum())).float()
 
 
 @torch.no_grad()
 def start_from_sample(model: Any, sequences: Ragged, frequencies: Tensor) -> None:
-    (head, gain), width = attention_init.head(model), model.config.hidden_size
+    head, gain = attention_init.head(model)
+    width = model.config.hidden_size
     free = slice(attention_init.reserved_dimensions(model), width)
-    size, scale = width - free.start, _SCALE * min(128 / width, 1) ** 0.5
+    size = width - free.start
+    scale = _SCALE * min(128 / width, 1) ** 0.5
     if not size:  # one narrow head, whose positions take every dimension
         attention_init.start_locally(model, frequencies)
         return
@@ -138,12 +141,13 @@ def _batches(examples: Any) -> Iterator[Any]:
         examples = [dict(zip(examples, row, strict=True)) for row in cells]
     if isinstance(examples, IterableDataset) or not hasattr(examples, "__len__"):
         rows = iter(examples)
-        yield from iter(lambda: list(islice(rows, _BATCH)), [])
+        while batch := list(islice(rows, _BATCH)):
+            yield batch
         return
     if is_plain(examples):
         examples = fast_dataset(examples)
     # Each batch spans the whole dataset, so the sample does wherever it is cut off.
-    count = -(-len(examples) // _BATCH)
+    count = math.ceil(len(examples) / _BATCH)
     for first in np.random.default_rng(0).permutation(count).tolist():
         indices = list(range(first, len(examples), count))
         if hasattr(examples, "__getitems__"):

@@ -25,7 +25,7 @@ _ADAMW_RMS = 0.2  # the size of an update, so that one rate serves both (Liu et 
 
 # The most weights to update at once. BERT-base needs three stacks, and a CPU's must fit its cache.
 _STACK, _CPU_STACK = 2**26, 2**18
-_FUSING = ("cpu", "cuda")  # where AdamW is one kernel
+FUSING_DEVICES = ("cpu", "cuda")  # where AdamW is one kernel
 
 
 def muon_optimizer(
@@ -63,7 +63,7 @@ def muon_optimizer(
         raise TypeError(f"muon_optimizer takes a transformers model, got {type(inner).__name__}.")
     rate = default_rate(inner) if learning_rate is None else learning_rate
     matrices, embeddings, vectors = _parts(inner)
-    fused = all(each.device.type in _FUSING for each in inner.parameters())
+    fused = all(each.device.type in FUSING_DEVICES for each in inner.parameters())
     adam = {"algorithm": "AdamW", "betas": betas, "eps": eps, "fused": fused or None}
     undecayed = {"weight_decay": 0.0, "lr": rate * _VECTOR_FACTOR}
     groups: list[dict[str, Any]] = [

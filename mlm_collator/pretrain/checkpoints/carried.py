@@ -34,10 +34,12 @@ class Carried:
         """What the checkpoint `name` holds beyond `model`, which was loaded from it."""
         shards_only = Path(name, CARRIED).exists()
         stored = load_file(Path(name, CARRIED)) if shards_only else stored_weights(name, **hub)
-        prefix, own = f"{model.base_model_prefix}.", model.state_dict().keys()
-        if model.base_model is not model and not any(key.startswith(prefix) for key in stored):
-            is_bare = any(prefix + key in own for key in stored)  # saved as the encoder alone
-            stored = {prefix * (is_bare and k not in own) + k: v for k, v in stored.items()}
+        prefix = f"{model.base_model_prefix}."
+        own = model.state_dict().keys()
+        lacks_prefix = not any(key.startswith(prefix) for key in stored)
+        is_encoder_alone = lacks_prefix and any(prefix + key in own for key in stored)
+        if is_encoder_alone and model.base_model is not model:
+            stored = {key if key in own else prefix + key: stored[key] for key in stored}
         weights = {k: v.clone().contiguous() for k, v in stored.items() if _modern(k) not in own}
         return cls(weights, _sentence_files(name, hub), tuple(model.config.architectures or ()))
 
@@ -89,9 +91,8 @@ class Carried:
 
 
 def _modern(key: str) -> str:
-    return key.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
-        "LayerNorm.beta", "LayerNorm.bias"
-    )
+    key = key.replace("LayerNorm.gamma", "LayerNorm.weight")
+    return key.replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 def _sentence_files(name: str, hub: dict[str, Any]) -> dict[str, bytes]:

@@ -89,9 +89,8 @@ class CheckpointManager:
     @property
     def _writes(self) -> bool:
         args = self._job.training
-        return (
-            args.local_process_index if self.has_folder_per_machine else args.process_index
-        ) == 0
+        rank = args.local_process_index if self.has_folder_per_machine else args.process_index
+        return rank == 0
 
     def _lock(self) -> Path:
         """Returns a new file, by which other machines can tell whether they share the folder."""
@@ -109,7 +108,8 @@ class CheckpointManager:
         shutil.rmtree(self._workspace / _PARTIAL, ignore_errors=True)
         (self._workspace / _PARTIAL).mkdir()
         self._put_in_place()
-        (sign := self._workspace / _PARTIAL / uuid.uuid4().hex).touch()
+        sign = self._workspace / _PARTIAL / uuid.uuid4().hex
+        sign.touch()
         return sign
 
     def _clear_workspace(self) -> None:
@@ -127,9 +127,17 @@ class CheckpointManager:
         """
         job = self._job
         surveys = distributed.run_on(self._writes, lambda: Survey.of(job))
-        model, serial = surveys[0].model, max(survey.serial for survey in surveys)
-        changes = differences(model) if model and model.files and job.resume == "auto" else None
-        if model and changes == [] and all(s.model and s.model.serial == serial for s in surveys):
+        model = surveys[0].model
+        serial = max(survey.serial for survey in surveys)
+
+        # With --resume_from_checkpoint auto, the command that made a finished model may come again.
+        changes: list[str] = []
+        is_repeated = False
+        if model and model.files and job.resume == "auto":
+            changes = differences(model)
+            is_repeated = not changes
+        is_latest_save = all(each.model and each.model.serial == serial for each in surveys)
+        if model and is_repeated and is_latest_save:
             self.record, self.is_finished = model, True
             return
         chosen = resume.choose(job, surveys, lambda record: not differences(record))
@@ -141,7 +149,7 @@ class CheckpointManager:
         def check() -> None:
             self._check_inputs(self._in_the_way())
             if not job.overwrite:
-                self._check_earlier_work(chosen, changes)
+                self._check_earlier_work(chosen, changes, is_repeated=is_repeated)
             self._check_free(self._in_the_way())
 
         distributed.run_on(self._writes, check)
@@ -155,15 +163,18 @@ class CheckpointManager:
 
         distributed.run_on(self._job.push and self._job.training.process_index == 0, open_)
 
-    def _check_earlier_work(self, chosen: Checkpoint | None, changes: list[str] | None) -> None:
+    def _check_earlier_work(
+        self, chosen: Checkpoint | None, changes: list[str], *, is_repeated: bool
+    ) -> None:
         """Refuse to start beside a model or checkpoints, unless this run carries them on."""
         survey, record = Survey.of(self._job), Record.read(self.path)
         if chosen and record.files is None and chosen.record.run is None:
             self._own_files = version_1.files_of_unfinished_run(self.path / chosen.path.name)
         elif chosen and record.run == chosen.record.run:
-            # The run has gone on past that model, or is not yet finished on another machine.
-            is_behind = record.serial < chosen.record.serial or changes == []
-            self._own_files = record.names if is_behind else set()
+            # The run may replace a saved model that is older than its checkpoint, or one that a
+            # kill kept from reaching every machine.
+            is_older = record.serial < chosen.record.serial
+            self._own_files = record.names if is_older or is_repeated else set()
         if survey.model and not self._own_files:
             why = f", but {changes[0]} differs from that run's" if changes else ""
             raise ValueError(
@@ -227,7 +238,8 @@ class CheckpointManager:
         """Whatever has a name that this run may give to a checkpoint."""
         first = TrainerState.load_from_json(self.checkpoint / STATE) if self.checkpoint else None
         last = self._job.training.max_steps
-        steps = range(first.global_step + 1 if first else 1, last + 1 if last > 0 else 2**63)
+        done = first.global_step if first else 0
+        steps = range(done + 1, last + 1 if last > 0 else 2**63)
         return [each.path for each in checkpoints(self.path) if (step_of(each.path) or 0) in steps]
 
     def _check_inputs(self, paths: list[Path]) -> None:
@@ -357,7 +369,9 @@ class CheckpointManager:
         own, limit = self._own_checkpoints(), self._job.checkpoint_limit
         kept = {*own[:1], *(path for path in own if best and path.name == Path(best).name)}
         if limit is not None and limit > 0:
-            for path in [path for path in own if path not in kept][max(limit - len(kept), 0) :]:
+            others = [path for path in own if path not in kept]
+            room = max(limit - len(kept), 0)
+            for path in others[room:]:
                 self._remove(path)
 
     def _remove(self, path: Path) -> None:

@@ -94,9 +94,8 @@ class Checkpoint:
         if files is None:
             return version_1.is_complete(self.path)
         paths = {self.path / name: size for name, size in files.items()}
-        return any(name.startswith("rng_state") for name in files) and all(
-            path.is_file() and path.stat().st_size == size for path, size in paths.items()
-        )
+        is_whole = all(path.is_file() and path.stat().st_size == paths[path] for path in paths)
+        return is_whole and any(name.startswith("rng_state") for name in files)
 
     def was_saved_by(self, run: str | None) -> bool:
         """Whether the run wrote all that is in it. If its record is damaged, any run may have."""

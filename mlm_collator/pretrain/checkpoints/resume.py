@@ -55,10 +55,10 @@ def _candidates(job: Job) -> list[Checkpoint]:
         return []
     named = _named(job).resolve()
     siblings = checkpoints(named.parent)
-    if named in (paths := [each.path for each in siblings]):
-        found = siblings[paths.index(named) :]
-    else:  # perhaps a checkpoint that was renamed
-        found = checkpoints(named) or [Checkpoint.at(named)] * (named / STATE).exists()
+    paths = [each.path for each in siblings]
+    found = siblings[paths.index(named) :] if named in paths else checkpoints(named)
+    if not found and (named / STATE).exists():  # a checkpoint that was renamed
+        found = [Checkpoint.at(named)]
     damaged = [each for each in found if each.record.is_damaged]  # whose run is unknown
     readable = [each for each in found if not each.record.is_damaged]
     return damaged + [each for each in readable if each.record.run == readable[0].record.run]

@@ -28,9 +28,8 @@ def is_complete(folder: Path) -> bool:
         return False
     optimizers = [*folder.glob("optimizer.*"), *folder.glob("global_step*/*.pt")]
     archives = [*optimizers, folder / "scheduler.pt", *_generators(folder)]
-    return bool(weights and optimizers and _has_all_generators(folder)) and all(
-        map(zipfile.is_zipfile, archives)
-    )
+    has_every_file = bool(weights and optimizers) and _has_all_generators(folder)
+    return has_every_file and all(map(zipfile.is_zipfile, archives))
 
 
 def files_of_unfinished_run(checkpoint: Path) -> set[str]:

@@ -103,24 +103,29 @@ def _describe_rows(corpus: Corpus) -> str:
         length = f"{corpus.counts.sum() / len(corpus.train):,.1f} tokens a row on average"
     unread = round(tally.unread * tally.tokens / max(tally.characters, 1))
     cut_off, tokens = tally.cut_off + unread, tally.tokens + unread
+    if not tokens:
+        return length
     if not cut_off:
-        return f"{length}; none cut off{' at the start' * is_stream}" if tokens else length
-    count = f"{'about ' * bool(unread)}{cut_off:,} of {'the first ' * is_stream}{tokens:,} tokens"
-    return f"{length}; {count} ({cut_off / tokens:.0%}) cut off, which --packing would keep"
+        return f"{length}; none cut off at the start" if is_stream else f"{length}; none cut off"
+    part = f"about {cut_off:,}" if unread else f"{cut_off:,}"
+    whole = f"the first {tokens:,}" if is_stream else f"{tokens:,}"
+    share = f"{part} of {whole} tokens ({cut_off / tokens:.0%})"
+    return f"{length}; {share} cut off, which --packing would keep"
 
 
 def _first_rows(corpus: Corpus, tokenizer: Any) -> Iterator[tuple[str, str]]:
     """Each source's first row, decoded and as tokens. A glance shows a file that was misread."""
     for name, ids in islice(corpus.first_rows.items(), _SHOWN_SOURCES):
         text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        text = text[:_SHOWN_CHARACTERS] + " ..." * (len(text) > _SHOWN_CHARACTERS)
+        if len(text) > _SHOWN_CHARACTERS:
+            text = f"{text[:_SHOWN_CHARACTERS]} ..."
         # A corpus must not be able to send the terminal a control sequence.
         text = "".join(
             c if c.isprintable() or c in "\u200c\u200d" else ascii(c)[1:-1] for c in text
         )
         yield "first row", f"{name}: {text}" if len(corpus.first_rows) > 1 else text
         tokens = " | ".join(spelled(tokenizer, token) for token in ids[:_SHOWN_TOKENS])
-        yield "", tokens + " ..." * (len(ids) > _SHOWN_TOKENS)
+        yield "", f"{tokens} ..." if len(ids) > _SHOWN_TOKENS else tokens
 
 
 def precision(trainer: Trainer) -> str:

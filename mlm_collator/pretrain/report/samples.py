@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -67,7 +68,7 @@ def _completed(model: Any, collator: Any, ids: list[int]) -> str | None:
     if not steps:
         return None
     lines = [opening]
-    for step in sorted({-(-len(steps) * third // 3) for third in (1, 2, 3)}):
+    for step in sorted({math.ceil(len(steps) * third / 3) for third in (1, 2, 3)}):
         sequel = steps[step - 1][0].removeprefix(opening).replace(mask, " ·")
         lines.append(f"    step {step:>2}: {' '.join(sequel.split())}")
     return "\n".join(lines)

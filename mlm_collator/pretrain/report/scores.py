@@ -71,7 +71,7 @@ class RunScores:
             return f"{sentence} {advice}" if change.loss.value > 0 else sentence
         if self.before is not None:
             why = [sentence for cause, sentence in _NO_VERDICT.items() if cause in self.before]
-            worse = [_WORSE] * (self.model["loss"] > self.before["loss"])
+            worse = [_WORSE] if self.model["loss"] > self.before["loss"] else []
             return " ".join(why[:1] + worse) or None
         if self.baseline is not None and self.model["loss"] >= self.baseline["loss"]:
             return "The model does no better than guessing by frequency."
@@ -178,7 +178,7 @@ def frequency_baseline(guess: torch.Tensor, rows: Dataset, collator: Collator) -
     if not collator.keeps_positions:
         counts: Any = sum(wanted.bincount(minlength=len(guess)) for _, wanted in batches())
         is_special = ~collator.plan.maskable | collator.vocabulary.table(collator.plan.marks)
-        special = counts / counts.sum() * torch.from_numpy(is_special)
+        special = torch.where(torch.from_numpy(is_special), counts / counts.sum(), 0)
         guess = (guess.exp() * (1 - special.sum()) + special).log()
     tally = sums_for(collator)
     for batch, wanted in batches():

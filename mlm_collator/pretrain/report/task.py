@@ -57,7 +57,10 @@ class JobTask(NamedTuple):
 def read(job: Job) -> JobTask | None:
     if not (paths := job.adaptation.task_file):
         return None
-    options = {"encoding": job.data.encoding, "progress": not job.training.disable_tqdm}
+    options: dict[str, Any] = {
+        "encoding": job.data.encoding,
+        "progress": not job.training.disable_tqdm,
+    }
     if paths[0] in job.data.train_names:  # one file is read in one way
         options |= {name: job.given[name] for name in ("separator", "quotes") if name in job.given}
     options |= dict(map(_parsed_option, job.adaptation.task_options or ()))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,7 +46,8 @@ class Setup(NamedTuple):
 
 def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup:
     """Build all that the Trainer needs. What can be refused is tried before tokenizing."""
-    data, pretrained = data or Data.load(job), job.model.model_name_or_path
+    data = data or Data.load(job)
+    pretrained = job.model.model_name_or_path
     if not checkpoint:
         adapt.check_flags(job)
     length = job.data.max_seq_length or (64 if job.data.is_builtin else 128)
@@ -56,6 +58,7 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
     if new_terms and data.is_tokenized:
         raise ValueError("The data is tokenized already, so --add_tokens would never occur in it.")
 
+    # The tokenizer and the collator. `old` is the tokenizer that --new_vocabulary replaces.
     published = _saved_collator(job, checkpoint)
     old = None if checkpoint else adapt.tokenizer_to_replace(job)
     tokenizer = _existing_tokenizer(job, checkpoint, published)
@@ -66,13 +69,15 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
         if data.is_tokenized:
             raise ValueError("The data is tokenized already. Name its tokenizer: --tokenizer_name.")
         tokenizer = new_tokenizer(data, length)
-    may_grow = published is None and not (config is None and old is None)
+    has_new_embeddings = config is not None or old is not None
+    may_grow = published is None and has_new_embeddings
     if may_grow and job.model.objective == "span_corruption":
         add_span_tokens(tokenizer, SpanOptions(**job.masking))
     collator = _collator(job, tokenizer, published)
     original = copy.deepcopy(tokenizer) if new_terms else tokenizer
     added = terms.add_tokens(tokenizer, new_terms) if new_terms else 0
 
+    # The model.
     set_seed(job.training.seed)
     if checkpoint:
         loaded = checkpoint_model(checkpoint, tokenizer, job)
@@ -89,6 +94,7 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
     if config is not None and job.training.device.type == "cpu":  # others may need their kernels
         check_it_runs(model, [len(tokenizer) - 1] * min(length, 64))
 
+    # The rows.
     respelled = {}
     if isinstance(collator, SpanCorruptionCollator):
         _check_span_rows(job, collator, length, position_limit(model))
@@ -105,7 +111,8 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
             stacklevel=2,
         )
     fixed_width = job.data.pad_to_max_length or job.training.torch_compile
-    collator.max_length, collator.padding = length, "max_length" if fixed_width else "longest"
+    collator.max_length = length
+    collator.padding = "max_length" if fixed_width else "longest"
     if job.do_train:
         trained_length = min(length, corpus.longest) if data.is_tokenized else length
         knows_longer = config is None and tokenizer.model_max_length > trained_length
@@ -119,6 +126,7 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
     if corpus.validation is not None and MASK_WEIGHTS in corpus.validation.column_names:
         corpus = corpus._replace(validation=corpus.validation.remove_columns(MASK_WEIGHTS))
 
+    # The weights that start from the text.
     guess = None if corpus.counts is None else log_frequencies(corpus.counts, collator)
     if config is not None and guess is not None and not job.prepare_only:
         recipe.start(model, collator, corpus.train, guess, job)
@@ -169,7 +177,7 @@ def _row_length(
             "or give a pretrained model more in a new run, with --extend_positions."
         )
     multiple = collator.options.pad_to_multiple_of or 1
-    if limit is not None and -(-length // multiple) * multiple > limit:
+    if limit is not None and math.ceil(length / multiple) * multiple > limit:
         raise ValueError(
             f"--pad_to_multiple_of {multiple} pads rows beyond the model's {limit} positions. "
             "Lower --max_seq_length."

@@ -6,7 +6,6 @@ import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
 
 from transformers import PreTrainedTokenizerBase
 
@@ -150,7 +149,8 @@ class Data:
         """Whether an earlier run's split fits this corpus, which may be quite other text."""
         items = self.passages.of(sources.sample(self.sources.train, None, _SPLIT_SAMPLE))
         held_out = [split.holds_out(item) for item in items]
-        return _LEAST_HELD_OUT * self._percentage / 100 <= fmean(held_out) < 1
+        least = _LEAST_HELD_OUT * self._percentage / 100
+        return least <= held_out.count(True) / len(held_out) < 1
 
     @property
     def _percentage(self) -> float:

@@ -65,7 +65,8 @@ def pretrained_model(
     hub, rank = job.model.hub_arguments(name), job.adaptation.lora_rank
     if base := adapter_base(name, **hub):
         loaded = _adapter(name, base, tokenizer, job)
-        if rank not in (None, own_rank := lora.rank_of(loaded.model)):
+        own_rank = lora.rank_of(loaded.model)
+        if rank not in (None, own_rank):
             raise ValueError(f"{name} has the rank {own_rank}. Drop --lora_rank.")
         return loaded
 
@@ -80,7 +81,8 @@ def pretrained_model(
         model = load_complete(name, config=config, **_settings(job), **hub)
     else:
         model, missing = load_pretrained(name, config=config, **_settings(job), **hub)
-    new_head, carried = _new_head(model, missing, job), Carried.read(name, model, **hub)
+    new_head = _new_head(model, missing, job)
+    carried = Carried.read(name, model, **hub)
     if added := grow(model, tokenizer, own or original):
         check_it_runs(model, [0, *added[-7:]])
     if rank and added and own is None:
@@ -97,7 +99,9 @@ def _new_head(model: Any, missing: list[str], job: Job) -> tuple[str, ...]:
     """The missing weights that can be fitted: those of an encoder's head, which is then tied."""
     encoder = set(model.base_model.parameters())
     lost = [key for key in missing if model.get_parameter(key) in encoder]
-    if lost := missing if model.config.is_encoder_decoder else lost:
+    if model.config.is_encoder_decoder:  # whose head cannot be fitted
+        lost = missing
+    if lost:
         lacks = lack(str(job.model.model_name_or_path), lost)
         if not job.model.config_name:
             raise ValueError(f"{lacks} Only a masked-LM head can be new. Check its config.json.")

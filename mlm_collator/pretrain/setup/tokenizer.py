@@ -47,7 +47,8 @@ def new_tokenizer(data: Data, max_length: int) -> PreTrainedTokenizerBase:
         only = next(iter(fitting)) if len(fitting) == 1 else None
         kind = job.model.tokenizer_type or only or "wordpiece"
         # Outside prose, case has a meaning: c1ccccc1 is benzene, and C1CCCCC1 cyclohexane.
-        folds = kind in LEARNED_TYPES and not any(fitting) if lowercase is None else lowercase
+        is_prose = kind in LEARNED_TYPES and not any(fitting)
+        folds = is_prose if lowercase is None else lowercase
         quiet = job.training.disable_tqdm
         bar = tqdm(texts(SAMPLE_SIZE), "Learning a vocabulary", unit=" texts", disable=quiet)
         tokenizer = train(bar, kind, size, folds, folds and is_turkic(texts(_GLANCE)))

@@ -40,7 +40,9 @@ def train(
     """`turkic` says that I folds to the dotless i, as in Turkish."""
     steps: list[Any] = [normalizers.NFC()]  # accents stay: they tell words apart
     if lowercase:  # by itself, Lowercase would leave the dot of İ behind as a second character
-        folds: list[Any] = [("İ", "i"), (Regex(scripts.FINAL_SIGMA), "ς"), *[("I", "ı")] * turkic]
+        folds: list[Any] = [("İ", "i"), (Regex(scripts.FINAL_SIGMA), "ς")]
+        if turkic:
+            folds.append(("I", "ı"))
         steps += [*(normalizers.Replace(*fold) for fold in folds), normalizers.Lowercase()]
     build = _learned if kind in (*LEARNED_TYPES, "whitespace") else _of_units
     tokenizer = build(texts, kind, size, steps)

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from support import corpus_file, corpus_lines
 
 from mlm_collator.corpus import sources
-from mlm_collator.corpus.readers import json_records, sequences
+from mlm_collator.corpus.readers import json_records
 from mlm_collator.corpus.readers.files import File
 from mlm_collator.corpus.readers.reading import Reading
 
@@ -307,11 +307,11 @@ GROWING = {
 
 
 @pytest.mark.parametrize("name", GROWING)
-def test_memory_is_flat_at_ten_times_the_size(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(sequences, "_LONGEST", 2**14)
-    monkeypatch.setattr(json_records, "_WHOLE", 2**14)
+def test_memory_is_flat_at_ten_times_the_size(tmp_path, name):
+    # A sequence is read a million residues at a time, and a JSON object a quarter as much.
+    characters = 2_500_000 if name.startswith("chromosome") else 600_000
     peaks = []
-    for count in (700, 7000):
+    for count in (characters // len(LINE), 10 * characters // len(LINE)):
         (path := tmp_path / name).write_text(GROWING[name](count))
         tracemalloc.start()
         size = sum(map(len, File(path, Reading())))

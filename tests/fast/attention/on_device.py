@@ -24,7 +24,7 @@ from mlm_collator.pretrain.run import run
 def like_a_gpu(monkeypatch):
     monkeypatch.setattr(batch_layout, "PINNING", (NAME,))
     monkeypatch.setattr(kernels.FlashAttention, "devices", (NAME,))
-    monkeypatch.setattr("mlm_collator.models.scratch.muon._FUSING", (NAME,))
+    monkeypatch.setattr("mlm_collator.models.scratch.muon.FUSING_DEVICES", (NAME,))
     monkeypatch.setattr(call, "LEAST_WORK", 0)  # counts do not depend on a model's width
     with flash_kernels():
         yield

@@ -10,7 +10,6 @@ from tokenizers.models import WordPiece
 from transformers import AutoModelForMaskedLM, BartConfig, BartForConditionalGeneration
 
 from mlm_collator import MLMCollator, fast_model, replace_vocabulary
-from mlm_collator.models.adapt import head
 from mlm_collator.models.adapt.resizing import extend_positions
 from mlm_collator.models.scratch.count_init import log_frequencies
 from mlm_collator.pretrain.setup.tokenizer import wrap
@@ -19,11 +18,6 @@ from mlm_collator.vocabulary.matching import match
 
 TEXTS = [*toy_text(200), "foxes, owls and frogs are running (كتاب)."]
 ROLES = ["pad_token_id", "mask_token_id", "unk_token_id", "cls_token_id", "sep_token_id"]
-
-
-@pytest.fixture(autouse=True)
-def few_masks(monkeypatch):
-    monkeypatch.setattr(head, "_BIAS_MASKS", 100)
 
 
 @cache

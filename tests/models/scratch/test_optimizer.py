@@ -61,11 +61,10 @@ def test_another_optimizers_state_is_refused():
 
 
 @needs_muon
-@pytest.mark.parametrize("stack", [2**26, 600])
-def test_in_float32_each_matrix_moves_as_under_torchs_muon(monkeypatch, stack):
-    monkeypatch.setattr("mlm_collator.models.scratch.muon._CPU_STACK", stack)
+@pytest.mark.parametrize("width", [16, 320])  # whose matrices fit in one stack, and in several
+def test_in_float32_each_matrix_moves_as_under_torchs_muon(monkeypatch, width):
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
-    ours = muon_optimizer(tiny_model(), 1e-2, weight_decay=0.3)
+    ours = muon_optimizer(tiny_model(hidden_size=width), 1e-2, weight_decay=0.3)
     matrices = ours.param_groups[0]["params"]
     twins = [each.detach().clone() for each in matrices]
     theirs = torch.optim.Muon(twins, 1e-2, 0.3, adjust_lr_fn="match_rms_adamw")

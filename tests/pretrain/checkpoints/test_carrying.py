@@ -21,7 +21,6 @@ from transformers import (
     T5Config,
 )
 
-from mlm_collator.models.adapt import head
 from mlm_collator.models.loading import stored_weights
 from mlm_collator.objectives.denoisers import SpanOptions
 from mlm_collator.pretrain.arguments import parse
@@ -33,11 +32,6 @@ ADAPT = f"{TEXT} --model_name_or_path=base --validation_split_percentage=20"
 STILL = f"{ADAPT} --learning_rate=0 --max_steps=1"
 SPANS = "--objective=span_corruption"
 IDS = torch.tensor([[2, 7, 9, 4, 11, 3]])
-
-
-@pytest.fixture(autouse=True)
-def few_masks(monkeypatch):
-    monkeypatch.setattr(head, "_HEAD_MASKS", 256)
 
 
 def publish(kind=AutoModelForMaskedLM, family="bert", saving=None, **settings):

@@ -13,7 +13,6 @@ import pytest
 from jobs import TINY, arguments, saved, train, workplace  # noqa: F401
 from support import corpus_file, write_lines
 
-from mlm_collator.corpus import split
 from mlm_collator.pretrain.arguments import parse
 from mlm_collator.pretrain.setup.build import set_up
 from mlm_collator.pretrain.setup.data import Data
@@ -72,8 +71,7 @@ def test_a_saved_datasets_validation_split_is_left_out_too_and_the_run_says_so()
         "tokenized --streaming",
     ],
 )
-def test_a_text_and_its_copies_fall_on_one_side(flags, monkeypatch):
-    monkeypatch.setattr(split, "_CHUNK", 100)
+def test_a_text_and_its_copies_fall_on_one_side(flags):
     lines = random.Random(0).sample(LINES * 3, 1200)
     write_lines(Path("a.txt"), lines[:700])
     write_lines(Path("b.txt"), lines[700:])

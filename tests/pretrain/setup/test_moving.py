@@ -9,15 +9,9 @@ from support import load_tokenizer, tiny_model, toy_text, toy_tokenizer, write_l
 from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM, AutoTokenizer, T5Config
 
 from mlm_collator import score
-from mlm_collator.models.adapt import head
 
 ADAPT = f"{TEXT} --model_name_or_path=base --validation_split_percentage=20"
 MOVE = f"{ADAPT} --new_vocabulary --max_eval_samples=8"
-
-
-@pytest.fixture(autouse=True)
-def few_masks(monkeypatch):
-    monkeypatch.setattr(head, "_BIAS_MASKS", 50)
 
 
 def save_base(family="bert", name="bert", folder="base", text=None):

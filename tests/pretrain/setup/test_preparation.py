@@ -37,8 +37,15 @@ def work(monkeypatch):
     return done
 
 
-def test_preparing_ahead_leaves_a_run_nothing_to_prepare(work, monkeypatch, capsys):
-    monkeypatch.setattr(cache, "_CLOCK_TICK", 0)
+@pytest.fixture
+def a_minute_later(monkeypatch):
+    """A file that was written just now is always read again."""
+    now = time.time_ns
+    monkeypatch.setattr(time, "time_ns", lambda: now() + 60 * 10**9)
+
+
+@pytest.mark.usefixtures("a_minute_later")
+def test_preparing_ahead_leaves_a_run_nothing_to_prepare(work, capsys):
     main(arguments(f"{TEXT} --packing --prepare_only --bf16 --fsdp full_shard"))
     assert capsys.readouterr().out.startswith("Prepared 14")
     assert work.keys() == {"train", "tokenize", "pack", "_content"}
@@ -53,8 +60,8 @@ def test_preparing_ahead_leaves_a_run_nothing_to_prepare(work, monkeypatch, caps
     assert work.keys() == {"train", "tokenize", "pack", "_content"}
 
 
-def test_an_edit_is_seen_even_if_it_keeps_the_size_and_the_time(monkeypatch):
-    monkeypatch.setattr(cache, "_CLOCK_TICK", 0)
+@pytest.mark.usefixtures("a_minute_later")
+def test_an_edit_is_seen_even_if_it_keeps_the_size_and_the_time():
     before, path = prepared(TEXT).corpus.train[:], Path("text.txt")
     stat = path.stat()
     time.sleep(0.02)
