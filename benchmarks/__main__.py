@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from . import base_size, collation, objectives, scale, scoring, training, words
+from . import base_size, collation, objectives, scale, scoring, threads, training, words
 from .inputs import Texts
 from .results import Result, Row, draw_speedups, print_table
 
@@ -17,6 +17,7 @@ BENCHMARKS: dict[str, Callable[[Texts], Iterable[Row]]] = {
     "objectives": objectives.measure,
     "scale": scale.measure,
     "scoring": scoring.measure,
+    "threads": threads.measure,
     "words": words.measure,
 }
 

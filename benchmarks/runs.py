@@ -17,6 +17,7 @@ from transformers import (
     AutoModelForMaskedLM,
     BertConfig,
     BertForMaskedLM,
+    BertForPreTraining,
     DataCollatorForLanguageModeling,
     ModernBertConfig,
     PrinterCallback,
@@ -60,6 +61,7 @@ class Subject:
     name: str = "tiny"  # a pretrained model, the size of a new BERT, or "ModernBERT" for a new one
     tokenizer: str = "BERT"
     lora: bool = False
+    second_head: bool = False  # a new BERT also predicts whether a sentence is the next
 
     def build(self) -> Any:
         torch.manual_seed(0)
@@ -78,7 +80,7 @@ class Subject:
                 num_attention_heads=width // 64,
                 intermediate_size=4 * width,
             )
-            model = BertForMaskedLM(config)
+            model = (BertForPreTraining if self.second_head else BertForMaskedLM)(config)
         if not self.lora:
             return model
         import peft

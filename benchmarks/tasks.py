@@ -1,28 +1,32 @@
-"""What pretraining and adaptation do for two tasks. All of it takes about 40 minutes."""
+"""What pretraining and adaptation do for some tasks. All of it takes about an hour."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import csv
 import io
 import json
+import random
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from statistics import pstdev
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 from transformers import AutoConfig, AutoModel, AutoTokenizer, set_seed
 
-from mlm_collator.corpus.readers.reading import Reading
-from mlm_collator.evaluation.task import Task
-from mlm_collator.evaluation.task_report import TaskDifference, TaskScore
+from mlm_collator import evaluate_task
+from mlm_collator.evaluation.tasks.evaluate import Tuning, judge
+from mlm_collator.evaluation.tasks.task import Task
 from mlm_collator.pretrain import main as train
 
 from .results import print_table
 
 GOOGLE = "google/bert_uncased_L-2_H-128_A-2"
-FINE_TUNING: dict[str, Any] = {"steps": 300, "learning_rates": [1.5e-3], "progress": False}
+DISTILBERT = "distilbert/distilbert-base-uncased"
+FINE_TUNING = Tuning(steps=300, learning_rates=[1.5e-3], progress=False)
 MASKINGS = {
     "exact counts, 15% of the tokens": "",
     "a draw for each token": "--strategy independent",
@@ -37,21 +41,16 @@ class Bench:
     def __init__(self, data: Path, folder: Path) -> None:
         self.data, self.folder = data, folder
         intents = Task.read(
-            data / "banking_train.csv", data / "banking_test.csv", Reading(), None, 10
+            data / "banking_train.csv", data / "banking_test.csv", examples_per_label=10
         )
-        tags = Task.read(data / "pos_train.jsonl", data / "pos_test.jsonl", Reading())
-        self.tasks = {
-            "intents": Task(intents.train, [], intents.test),
-            "parts of speech": Task(tags.train[:500], [], tags.test),
-        }
+        tags = Task.read(data / "pos_train.jsonl", data / "pos_test.jsonl")
+        self.tasks = {"intents": intents, "parts of speech": replace(tags, train=tags.train[:500])}
 
     def scratch(self) -> Rows:
         trained = self._pretrained("--max_steps 2000")
         results = json.loads(Path(trained, "all_results.json").read_bytes())
         gain = results["baseline_masked_loss"] - results["eval_masked_loss"]
-        set_seed(0)
-        untrained = AutoModel.from_config(AutoConfig.from_pretrained(trained))
-        start = untrained, AutoTokenizer.from_pretrained(trained)
+        start = _untrained(trained)
         return self._rows({"untrained": start, f"train.py, {gain:.2f} nats gained": trained})
 
     def adaptation(self) -> Rows:
@@ -64,16 +63,39 @@ class Bench:
             {name: self._pretrained(f"{steps} {flags}") for name, flags in MASKINGS.items()}
         )
 
-    def honesty(self) -> Rows:
-        """A model against itself, with three other seeds on each side in every trial."""
-        settings: Any = FINE_TUNING | {"steps": 100, "learning_rates": [4.5e-3]}
-        score = self.tasks["intents"].evaluate({"": GOOGLE}, seeds=60, **settings)[""]
-        sides = [
-            TaskScore(each, score.labels, score.sizes, 0)
-            for each in np.split(score.predictions, 20)
-        ]
-        trials = [TaskDifference(("a", "b"), *sides[at : at + 2]) for at in range(0, 20, 2)]
-        yield {"no clear difference": f"{sum(each.winner is None for each in trials)} of 10"}
+    def entities(self) -> Rows:
+        task = Task.read(self.data / "entities_train.iob2", self.data / "entities_test.iob2")
+        tiny = judge(task, {"untrained": _untrained(GOOGLE), "Google's": GOOGLE}, FINE_TUNING)
+        briefly = Tuning(seeds=2, steps=60, learning_rates=[1e-4], progress=False)
+        large = judge(task, {"DistilBERT": DISTILBERT}, briefly)
+        for name, score in (*tiny.items(), *large.items()):
+            yield {"model": name, "entity F1": f"{score.entity_f1:.1%}"}
+
+    def pairs_and_numbers(self) -> Rows:
+        """Tasks whose best possible score is known, made from the intents' texts."""
+        rng = random.Random(0)
+        texts = sorted({example.texts[0] for example in self.tasks["intents"].test})
+
+        # Only the second text tells the label, and a tenth of the labels are flipped.
+        pairs = []
+        for text in texts:
+            is_flipped = rng.random() < 0.1
+            pairs.append((rng.choice(texts), text, ("card" in text.lower()) != is_flipped))
+        report = self._judged(("text", "text_pair", "label"), pairs)
+        yield {"task": "pairs", "best possible": "90%", "Google's": f"{report.accuracy:.1%}"}
+
+        # The noise has a third of the variance of the signal, so no correlation passes √0.75.
+        signals = [1.0 if "card" in text.lower() else 0.0 for text in texts]
+        noise = pstdev(signals) / 3**0.5
+        numbers = [(text, rng.gauss(s, noise)) for text, s in zip(texts, signals, strict=True)]
+        report = self._judged(("text", "label"), numbers)
+        yield {"task": "numbers", "best possible": "0.866", "Google's": f"{report.pearson:.3f}"}
+
+    def _judged(self, header: tuple[str, ...], rows: list[Any]) -> Any:
+        path = self.folder / "task.csv"
+        with path.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([header, *rows])
+        return evaluate_task({"": GOOGLE}, path, learning_rates=[5e-4], progress=False)[""]
 
     def _pretrained(self, flags: str) -> str:
         valid = f"--validation_file={self.data / 'en_valid.txt'}"
@@ -87,7 +109,7 @@ class Bench:
         return out
 
     def _rows(self, models: dict[str, Any]) -> Rows:
-        reports = {name: task.evaluate(models, **FINE_TUNING) for name, task in self.tasks.items()}
+        reports = {name: judge(task, models, FINE_TUNING) for name, task in self.tasks.items()}
         for model in models:
             row = {"model": model}
             for name, report in reports.items():
@@ -97,8 +119,14 @@ class Bench:
             yield row
 
 
+def _untrained(like: str) -> tuple[Any, Any]:
+    set_seed(0)
+    model = AutoModel.from_config(AutoConfig.from_pretrained(like))
+    return model, AutoTokenizer.from_pretrained(like)
+
+
 def main() -> None:
-    parts = ["scratch", "adaptation", "masking", "honesty"]
+    parts = ["scratch", "adaptation", "masking", "entities", "pairs_and_numbers"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tasks", description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="The corpora and the tasks.")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)

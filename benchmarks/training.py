@@ -19,6 +19,7 @@ PACKED_LENGTH = 256
 
 def measure(texts: Texts) -> Iterator[Result]:
     yield from _step(texts)
+    yield from _second_head(texts)
     yield _large_vocabulary(texts)
     yield from _packing(texts.lines())
     yield _packed_loss(texts.lines()[:1000])
@@ -41,6 +42,22 @@ def _step(texts: Texts) -> Iterator[Result]:
         f"{ours.peak_megabytes:,.0f} MB / {stock.peak_megabytes:,.0f} MB",
         "{:.2f}×",
     )
+
+
+def _second_head(texts: Texts) -> Iterator[Result]:
+    rows = paragraphs(texts.lines()[: 32 * 12], truncation=True, max_length=128)
+    pairs = rows.add_column("next_sentence_label", [at % 2 for at in range(len(rows))])
+
+    def seconds(subject: Subject, rows: datasets.Dataset, how: str) -> float:
+        return in_new_process(train, subject, rows, 32, how=how, warm_up=2).seconds_per_step
+
+    stock = seconds(Subject(second_head=True), pairs, "stock")
+    ours = seconds(Subject(second_head=True), pairs, "ours")
+    one_head = seconds(Subject(), rows, "ours")
+    name = "tiny BertForPreTraining, paragraphs, 32×128"
+    yield Result(name, stock / ours, f"{stock:.2f} s / {ours:.2f} s", is_speedup=True)
+    detail = f"{ours:.2f} s / {one_head:.2f} s"
+    yield Result("its step, over the masked LM's alone", ours / one_head, detail, "{:.2f}×")
 
 
 def _large_vocabulary(texts: Texts) -> Result:
