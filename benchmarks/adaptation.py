@@ -1,4 +1,4 @@
-"""The figures of docs/adaptation.md: `python -m benchmarks.adaptation --data FOLDER`."""
+"""The figures of docs/guides/adaptation.md: `python -m benchmarks.adaptation --data FOLDER`."""
 
 from __future__ import annotations
 

@@ -133,7 +133,9 @@ def write_program(name, script):
 @pytest.mark.parametrize("event", ["the task is signalled", "all are signalled", "it fails"])
 def test_the_slurm_script_requeues_after_sigterm_whatever_the_launcher_exits_with(event):
     """With stand-ins for Slurm, and torchrun, which exits with 1 when it gets SIGTERM."""
-    (script,) = re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "cluster.md").read_text(), re.S)
+    (script,) = re.findall(
+        r"```bash\n(.*?)```", (ROOT / "docs/guides/long_runs.md").read_text(), re.S
+    )
     torchrun = f"{sys.executable} -m torch.distributed.run --master-port={free_port()} --no-python"
     write_program("srun", 'echo $$ > task; exec setsid "$@"')
     write_program("scontrol", 'echo "$@" >> scontrol.log')

@@ -13,7 +13,7 @@ from support import HUB_NAMES, ROOT, load_tokenizer, run
 
 from mlm_collator.pretrain.arguments import parse
 
-PAGES = {path.name: path for path in [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.name: path for path in [*ROOT.glob("*.md"), *sorted((ROOT / "docs").rglob("*.md"))]}
 
 
 def text(page):
@@ -85,3 +85,8 @@ def test_the_links_resolve(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", text(target.name), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_manual_stays_short():
+    pages = PAGES.keys() - {"reference.md", "CHANGELOG.md"}
+    assert sum(len(text(page).split()) for page in pages) < 17_000

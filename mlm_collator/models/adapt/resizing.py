@@ -19,7 +19,9 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from ...fast.batch_layout import first_position, padding_index, position_limit
 from ...fast.checks.dry_run import forked_generators
 
-_SHIFT = 0.4 / (1 - 0.4)  # from Su's weight of 0.4. docs/adaptation.md measures it against 0.
+_SHIFT = 0.4 / (
+    1 - 0.4
+)  # from Su's weight of 0.4. docs/guides/adaptation.md measures it against 0.
 
 
 def tables(model: Any, setting: str = "vocab_size") -> dict[Tensor, int]:

@@ -23,7 +23,7 @@ from . import attention_init
 from .cooccurrence import Counts
 
 SAMPLE_TOKENS = 2**22
-# Tuned for the masked loss of a tiny BERT on English Wikipedia. See docs/from_scratch.md.
+# Tuned for the masked loss of a tiny BERT on English Wikipedia. See docs/guides/from_scratch.md.
 _SCALE = 0.14  # the standard deviation of the embeddings, at a width of 128
 _NOISE = 0.1  # tells apart the tokens whose contexts are the same
 _PREDICTION = 4.5  # the gain with which the first layer passes on what the neighbours predict

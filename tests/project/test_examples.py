@@ -1,0 +1,104 @@
+"""Each script in examples/ runs from another folder, and shows what it says that it shows."""
+
+import ast
+import math
+import re
+import shutil
+import sys
+
+import pytest
+import torch
+from support import ROOT, environment, launch_command, missing, run, write_lines
+from transformers import AutoTokenizer
+
+import mlm_collator
+from mlm_collator.corpus.builtin import paragraphs
+
+EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+PUBLIC = {*mlm_collator.__all__, "pretrain", "paragraphs"}
+
+
+@pytest.fixture
+def example(tmp_path):
+    """Runs one on a small file, and returns what it printed."""
+    try:
+        AutoTokenizer.from_pretrained("google/bert_uncased_L-2_H-128_A-2")
+    except OSError:
+        missing("needs to download google/bert_uncased_L-2_H-128_A-2")
+    short = [text for text in paragraphs() if len(text) < 130]
+    write_lines(tmp_path / "text.txt", short[:1500])
+
+    def run_example(name, launcher=(sys.executable,)):
+        command = [*launcher, ROOT / "examples" / f"{name}.py", "text.txt"]
+        return run(command, cwd=tmp_path, env=environment(OMP_NUM_THREADS="1")).stdout
+
+    return run_example
+
+
+def numbers(pattern, text):
+    return [float(each) for each in re.findall(r"\d+\.?\d*", " ".join(re.findall(pattern, text)))]
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_an_example_is_short_and_uses_public_names(path):
+    source = path.read_text(encoding="utf-8")
+    imports = [node for node in ast.parse(source).body if isinstance(node, ast.ImportFrom)]
+    ours = {alias.name for node in imports if "mlm_collator" in node.module for alias in node.names}
+    assert ours <= PUBLIC
+    assert len(source.splitlines()) < 80
+
+
+@pytest.mark.slow
+def test_a_stock_trainer_learns_and_gives_the_same_figure_twice(example):
+    before, after, again = numbers(r"Held-out loss: (.*)", example("stock_trainer"))
+    assert before > after == again
+
+
+@pytest.mark.slow
+def test_a_plain_loop_learns_with_exact_counts(example):
+    printed = example("plain_loop")
+    assert "Exact counts: 6 to 6 targets" in printed
+    assert "labml's draws: 6 to 6" not in printed
+    first, *_, last = numbers(r"loss (.*)", printed)
+    assert last < first / 2
+
+
+@pytest.mark.slow
+def test_two_ranks_resume_to_the_same_weights(example, tmp_path):
+    accelerate, *_, address, port = launch_command(2)
+    config = ROOT / "docs/accelerate/cpu.yaml"
+    launcher = [accelerate, "-m", "accelerate.commands.launch", f"--config_file={config}"]
+    launcher += [address, port]
+    last = tmp_path / "loop" / "100"
+
+    example("accelerate_loop", launcher)
+    assert (last / "random_states_1.pkl").exists()
+    unbroken = torch.load(last / "pytorch_model.bin")
+    shutil.rmtree(last)
+
+    assert "Resuming after step 75" in example("accelerate_loop", launcher)
+    torch.testing.assert_close(torch.load(last / "pytorch_model.bin"), unbroken, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_berts_own_pretraining_reports_both_heads(example, tmp_path):
+    tokens, pairs = numbers(r"([\d.]+)%", example("next_sentence"))
+    assert tokens > 0
+    assert 0 < pairs < 100
+    assert "BertForPreTraining" in (tmp_path / "bert-with-pairs" / "config.json").read_text()
+
+
+@pytest.mark.slow
+def test_electra_resumes_to_the_same_two_losses(example):
+    whole, resumed = re.findall(r"From .*: (generator .*)", example("electra"))
+    assert whole == resumed
+    generator, discriminator = numbers(r".+", whole)
+    assert generator < math.log(2048)
+    assert discriminator < math.log(2)
+
+
+@pytest.mark.slow
+def test_words_and_sentences_get_their_neighbours(example):
+    similarities = numbers(r"\n    (-?\d\.\d\d)  ", example("embeddings"))
+    assert len(similarities) == 4 * 3 + 3 * 2
+    assert all(0 < each <= 1 for each in similarities)
