@@ -56,7 +56,7 @@ def replace_files(folder: Path, new: Path, old: Iterable[str], last: str) -> Non
                 _link(folder / name, via / name, new.parent)
             _link(pointer, Path(new.name), new.parent)
         except OSError:  # there are no links
-            for name in (last, *names):
+            for name in sorted(names, key=lambda name: name != last):
                 (folder / name).unlink(missing_ok=True)
     for file in sorted(new.iterdir(), key=lambda path: path.name == last):
         file.replace(folder / file.name)

@@ -119,7 +119,8 @@ class Draft:
         if not before[-1:].strip() or context[-1:].isspace():  # no word stands just before it
             return spaced
         compact = spaced if " " in run else gap + decoded.replace(" ", "")
-        word, tokenize = before.rsplit(maxsplit=1)[-1], self._tokenizer.tokenize
+        word = before.rsplit(maxsplit=1)[-1]
+        tokenize = partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
         for filling in (compact, spaced):
             with suppress(Exception):  # which a tokenizer with no unknown token raises
                 if tokenize(word + filling) == tokenize(word + decoded):

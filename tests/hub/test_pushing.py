@@ -138,7 +138,8 @@ print(mlm_collator.kernel.status())
     assert "Apache" in (tmp_path / "again" / "mlm_collator" / "LICENSE").read_text()
 
     again = tmp_path / "again"
-    copied = {path.relative_to(again).as_posix() for path in again.glob("mlm_collator/kernel/*")}
+    kernel_files = again.glob("mlm_collator/kernel/**/*.*")
+    copied = {path.relative_to(again).as_posix() for path in kernel_files}
     assert copied == {name for name in hub.repos["user/coded"]["main"] if "/kernel/" in name}
     assert {Path(name).suffix for name in copied} == {".py", ".pyi", ".pyx", ".pxi"}
     if not shutil.which("cc"):

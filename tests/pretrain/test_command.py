@@ -64,9 +64,10 @@ def test_run_mlms_flags_keep_their_meaning():
         for words in permutations(["red", "fox", "old", "owl", "big", "bear"], 4)
     ][:300]
     write_lines(Path("text.txt"), lines)
-    setup = prepared(f"{TEXT} --line_by_line --max_seq_length=6 --validation_split_percentage=10")
+    setup = prepared(f"{TEXT} --line_by_line --max_seq_length=6 --validation_split_percentage=0")
     expected = toy_tokenizer()(lines, truncation=True, max_length=6)["input_ids"]
-    assert sorted(row for part in setup.corpus[:2] for row in part["input_ids"]) == sorted(expected)
+    assert list(setup.corpus.train["input_ids"]) == expected
+    setup = prepared(f"{TEXT} --line_by_line --max_seq_length=50 --validation_split_percentage=10")
     assert len(setup.corpus.validation) == pytest.approx(30, abs=8)
     limits = "--max_train_samples=7 --max_eval_samples=3 --preprocessing_num_workers=2"
     padded = "--line_by_line --pad_to_max_length --max_seq_length=50"

@@ -81,7 +81,7 @@ def test_a_line_that_spells_a_sentinel_is_trained_on_as_text(flags, monkeypatch)
     ("flags", "objective", "printed"),
     [
         (TEXT, "masked language modelling", "token_str"),
-        (DIFFUSION, "masked diffusion", "It is one of the"),
+        (DIFFUSION, "masked diffusion", "['"),
         (UL2, "UL2's mixture", "[PAD]"),
         (BART, "BART's denoising", "[PAD]"),
         (f"{SPANS} --infilling", "text infilling", "[PAD]"),

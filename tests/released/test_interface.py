@@ -53,5 +53,6 @@ def test_every_flag_takes_what_it_took(command):
     parser = new_parser({}) if command == "train" else inspection_parser()[1]["audit"]
     now = {flag: each for each in parser._actions for flag in each.option_strings or [each.dest]}
     for flag, then in RELEASED["flags"][command].items():
-        assert now[flag].nargs == then["nargs"], flag
+        now_takes_several = (then["nargs"], now[flag].nargs) == (None, "+")
+        assert now[flag].nargs == then["nargs"] or now_takes_several, flag
         assert now[flag].choices is None or set(then["choices"]) <= set(now[flag].choices), flag

@@ -15,7 +15,6 @@ from .records import Record
 
 _WHOLE = 2**18  # characters. A document's array or object that is larger is read piece by piece.
 _MEMBERS = 100  # of such an object, in a piece
-_READ_AHEAD = 2**14
 _LINE_END = 9  # characters: room for a closing brace and the white space after it
 _TOO_LARGE = object()
 
@@ -35,7 +34,7 @@ _JSON = json.JSONDecoder(parse_float=_Float, parse_constant=lambda _: None)  # N
 
 def records(file: Input) -> Iterator[Record]:
     """The objects that hold anything."""
-    found = _lines(file) if is_json_lines(file) else _Document(file).records()
+    found = _lines(file) if is_json_lines(file) else Document(file).records()
     return (row for row in found if any(map(_is_filled, row.values())))
 
 
@@ -78,10 +77,11 @@ def _lines(file: Input) -> Iterator[Record]:
         yield row or {}
 
 
-class _Document:
+class Document:
     """JSON values one after another, however they are laid out in lines."""
 
-    def __init__(self, file: Input) -> None:
+    def __init__(self, file: Input, read_ahead: int = 2**14) -> None:
+        self._read_ahead = read_ahead  # characters
         self._name, self._reading, self._blocks = file.name, file.reading, file.blocks()
         self._text, self._at, self._line = "", 0, 1
 
@@ -170,7 +170,7 @@ class _Document:
 
     def _fill(self, size: int) -> bool:
         """Read at least `size` more characters, and drop those that are done. False at the end."""
-        more, size = [], max(size, _READ_AHEAD)
+        more, size = [], max(size, self._read_ahead)
         while size > 0 and (block := next(self._blocks, "")):
             more.append(block)
             size -= len(block)

@@ -272,8 +272,9 @@ def test_a_binary_file_is_named_for_what_it_is(tmp_path, name, content, cause):
     assert "--encoding" not in str(error.value)
 
 
+FLOATS = st.floats(allow_nan=False, allow_infinity=False)
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=30),
+    st.none() | st.booleans() | st.integers() | FLOATS | st.text(max_size=30),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner),
     max_leaves=5,
 )
@@ -289,9 +290,7 @@ def test_a_json_document_is_parsed_wherever_its_blocks_end(items, indent, size):
         def blocks(self):
             return (text[at : at + size] for at in range(0, len(text), size))
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_records, "_READ_AHEAD", 1)
-        records = list(json_records.records(Blocks()))
+    records = list(json_records.Document(Blocks(), read_ahead=1).records())
     assert records == [{"n": 1, "v": item} for item in items] + [{"text": 12.5e-30}] * 2
 
 

@@ -45,7 +45,7 @@ def pair(family="bert", **settings):
 
 def blind_pair():
     model, tokenizer = pair()
-    model.bert.embeddings.register_forward_hook(lambda _, __, states: states * 0)
+    model.bert.encoder.layer[-1].output.register_forward_hook(lambda _, __, states: states * 0)
     return model, tokenizer
 
 

@@ -92,7 +92,7 @@ def test_under_a_loss_scaler_it_unscales_and_skips_an_overflow():
 def test_a_state_from_a_device_with_no_fused_adamw_resumes_and_still_skips_a_bad_step(monkeypatch):
     model, batch = tiny_model(), toy_collator()(toy_rows(4))
     with monkeypatch.context() as patch:
-        patch.setattr("mlm_collator.models.scratch.muon._FUSING", ())
+        patch.setattr("mlm_collator.models.scratch.muon.FUSING_DEVICES", ())
         elsewhere = muon_optimizer(model)
     model(**batch).loss.backward()
     elsewhere.step()
