@@ -19,7 +19,7 @@ FIRST_STEPS, SECOND_STEPS = 600, 200
 LONG_ROWS = "--max_seq_length 256 --per_device_train_batch_size 8"
 SECOND_PHASES = {
     "AdamW at 5e-5, the default for any pretrained model": "",
-    "Muon at a quarter of the first phase's rate": "--optim muon --learning_rate 1e-3",
+    "Muon at a quarter of the first phase's rate, its default": "--optim muon",
     "Muon at half of it": "--optim muon --learning_rate 2e-3",
     "Muon at all of it": "--optim muon --learning_rate 4e-3",
 }

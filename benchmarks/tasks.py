@@ -66,8 +66,8 @@ class Bench:
     def entities(self) -> Rows:
         task = Task.read(self.data / "entities_train.iob2", self.data / "entities_test.iob2")
         tiny = judge(task, {"untrained": _untrained(GOOGLE), "Google's": GOOGLE}, FINE_TUNING)
-        briefly = Tuning(seeds=2, steps=60, learning_rates=[1e-4], progress=False)
-        large = judge(task, {"DistilBERT": DISTILBERT}, briefly)
+        once = Tuning(seeds=1, steps=180, learning_rates=[1e-4], progress=False)  # three epochs
+        large = judge(task, {"DistilBERT": DISTILBERT}, once)
         for name, score in (*tiny.items(), *large.items()):
             yield {"model": name, "entity F1": f"{score.entity_f1:.1%}"}
 

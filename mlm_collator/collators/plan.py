@@ -69,7 +69,11 @@ class Plan:
         )
 
     def numbers(self, batch: Batch, sequences: Ragged, eligible: Array, step: Step) -> Array | None:
-        """For each sequence, what tells it from others that have the same eligible tokens."""
+        """An extra seed for each sequence, so that equal eligible tokens can get other masks.
+
+        In training it is the row's number. In evaluation it is a hash of the text that may not be
+        masked, such as a prompt.
+        """
         if not step.training:
             if not step.reads_protected_text:
                 return None
@@ -84,7 +88,7 @@ class Plan:
     def _digests_of_protected_text(
         self, batch: Batch, sequences: Ragged, eligible: Array
     ) -> Array | None:
-        """Such as a prompt. A sequence with none gets 0, which is the same as having no number."""
+        """A sequence with no such text gets 0, which is the same as having no number."""
         has_protecting_column = "labels" in batch or "special_tokens_mask" in batch
         if not (has_protecting_column or self.options.no_mask_tokens):
             return None

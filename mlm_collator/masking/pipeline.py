@@ -90,7 +90,8 @@ def decide(
     if word_begins is not None:
         eligible = eligibility.whole_words_only(eligible, word_begins)
 
-    if kernel.enabled:  # it does the rest of this function, bit for bit
+    # The kernel does the rest of this function, bit for bit. MLM_COLLATOR_KERNEL=0 turns it off.
+    if kernel.enabled:
         edits = kernel.compiled.decide(
             sequences.bounds,
             sequences.values,

@@ -68,9 +68,9 @@ def _bernoulli(scores: Array, sequences: Ragged, quota: Quota) -> Array:
 
 
 def _around_a_circle(units: Units, draws: Draws) -> Array:
-    """Bend a sequence's units into a circle: the tokens from a random point to each unit's start.
+    """Lay a sequence's units round a circle, and give each one's distance from a random point.
 
-    The units that start within an arc are chosen. A start is one point, so size is of no help.
+    Those that start within so many tokens are chosen, so long and short ones are equally likely.
     """
     sequences, circumference = units.sequences, units.tokens_per_sequence()
     origin = (draws.fractions(Purpose.ARC) * circumference).astype(np.int64)

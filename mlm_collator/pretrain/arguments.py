@@ -70,7 +70,7 @@ class Job:
         return OBJECTIVES[self.model.objective]
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def result_flags(self) -> dict[str, Any]:
         """The flags that were given and that bear on the result, as JSON gives them back."""
         names = sorted(self.given.keys() - _INCIDENTAL - _PATHS)
         kept = {name: self.given[name] for name in names if not name.startswith("hub_")}

@@ -68,30 +68,30 @@ class EpochCallback(TrainerCallback):
             control.should_training_stop = state.global_step >= state.max_steps
 
     def _passes(self, loader: Any, args: TrainingArguments, state: TrainerState) -> Iterator[int]:
-        """Number the passes over a stream that is not sharded, and replay it for a resumed run.
-
-        Trainer resumes by skipping every batch seen so far within the first pass. If the run was
-        in a later one, that skips the whole pass, and the next is steered to the saved position.
-        """
+        """Number the passes over a stream that is not sharded, and note where each begins."""
         saved = state.stateful_callbacks.get(STREAM_STATE, {"epoch": 0, "first_step": 0})
-        epoch = saved["epoch"]
+        first = self._pass = saved["epoch"]
         if state.global_step and not args.ignore_data_skip:
-            yield 0
-            if epoch:
-                compat.pin_epoch(loader, lambda: epoch)  # which follows `epoch` as it grows
-                steps = state.global_step - saved["first_step"]
-                compat.skip_batches(loader, steps * args.gradient_accumulation_steps)
-                self._replaying = True
-                yield epoch
-                compat.skip_batches(loader, 0)
-            epoch += 1
-        while True:
-            state.stateful_callbacks[STREAM_STATE] = {
-                "epoch": epoch,
-                "first_step": state.global_step,
-            }
-            yield epoch
-            epoch += 1
+            steps = state.global_step - saved["first_step"]
+            yield from self._replay(loader, steps * args.gradient_accumulation_steps)
+            first += 1
+        for number in count(first):
+            self._pass = number
+            place = {"epoch": number, "first_step": state.global_step}
+            state.stateful_callbacks[STREAM_STATE] = place
+            yield number
+
+    def _replay(self, loader: Any, batches_into_pass: int) -> Iterator[int]:
+        """The passes that bring a resumed run to its place."""
+        # Trainer skips every batch seen so far within pass 0. If the checkpoint was in a later
+        # pass, that uses this one up.
+        yield 0
+        if self._pass > 0:
+            compat.pin_epoch(loader, lambda: self._pass)  # from here on, Trainer's count is off
+            compat.skip_batches(loader, batches_into_pass)
+            self._replaying = True
+            yield self._pass
+            compat.skip_batches(loader, 0)
 
 
 class MaskingCallback(EpochCallback):

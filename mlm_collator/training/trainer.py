@@ -131,7 +131,8 @@ class MLMTrainer(compat.WholeWeights, MaskingTrainer):
         num_items_in_batch: Tensor | int | None = None,
     ) -> Any:
         """This batch's share of the step's loss. `num_items_in_batch` counts the step's targets."""
-        # Called by itself, this returns before the backward pass, which may need the savings too.
+        # Outside `train`, the savings come off before the backward pass. Gradient checkpointing
+        # would then run the layers in another way, so such a model takes the ordinary pass.
         is_ordinary = self._savings is None and self._runner.recomputes_layers
         with nullcontext() if is_ordinary else self._with_savings():
             loss, outputs = self._loss(
@@ -140,13 +141,14 @@ class MLMTrainer(compat.WholeWeights, MaskingTrainer):
         return (loss, outputs) if return_outputs else loss
 
     def _loss(
-        self, model: nn.Module, inputs: Inputs, targets: Tensor | int | None, *, loss_only: bool
+        self, model: nn.Module, inputs: Inputs, step_weight: Tensor | int | None, *, loss_only: bool
     ) -> tuple[Tensor, Any]:
         inputs = dict(inputs if _LAYOUT in inputs else self._with_layout(inputs))
         layout = inputs.pop(_LAYOUT)
         runner = self._runner
-        ranks = 1 if targets is None else self.accelerator.num_processes  # DDP will average them
-        targets = target_weights(inputs).sum() if targets is None else targets
+        ranks = self.accelerator.num_processes  # DDP will divide the gradients by their number
+        if step_weight is None:  # the loss is then this batch's own mean
+            step_weight, ranks = target_weights(inputs).sum(), 1
 
         if self.compute_loss_func is not None:
             if LOSS_WEIGHTS in inputs:
@@ -156,10 +158,10 @@ class MLMTrainer(compat.WholeWeights, MaskingTrainer):
                 )
             labels = repadded(inputs.pop("labels"), inputs.pop(LABEL_PAD))
             outputs = runner.outputs(model, inputs, layout)
-            loss = self.compute_loss_func(outputs, labels, num_items_in_batch=targets)
+            loss = self.compute_loss_func(outputs, labels, num_items_in_batch=step_weight)
             return loss * ranks, outputs
         smoothing = self.args.label_smoothing_factor if model.training else 0.0
-        weight = targets / ranks
+        weight = step_weight / ranks
         return runner.loss(
             model, inputs, layout, loss_only=loss_only, smoothing=smoothing, step_weight=weight
         )
@@ -182,7 +184,8 @@ class MLMTrainer(compat.WholeWeights, MaskingTrainer):
     def _has_users_loss(self) -> bool:
         return self._has_own_compute_loss or self.compute_loss_func is not None
 
-    # Batches. Whatever depends on the data is done on the host, so that the device is never asked.
+    # A batch is made plain, loses the labels that no logit predicts, gains its layout, and then
+    # moves to the device. All that depends on its values is done first, so nothing waits for that.
 
     def _plain(self, batch: Inputs) -> dict[str, Any]:
         """The batch as plain tensors, with -100 in place of any other padding in the labels."""
@@ -195,15 +198,15 @@ class MLMTrainer(compat.WholeWeights, MaskingTrainer):
         labels = batch["labels"]
         if WeightedLabels.is_on(labels) and LOSS_WEIGHTS not in batch:
             raise ValueError(UNWEIGHTED)
-        if LABEL_PAD in batch:  # it has been here before
+        if LABEL_PAD in batch:  # it is converted already
             return dict(batch)
         if type(labels) is Tensor and LOSS_WEIGHTS not in batch:
-            labels = self._with_lost_guard(labels)
+            labels = self._with_marked_padding(labels)
         # DataParallel cannot pass a guard on, so there every loss gets -100.
         label_pad = label_pad_of(labels) if self.args.n_gpu <= 1 else IGNORE_INDEX
         return unguarded({**batch, "labels": labels}) | {LABEL_PAD: label_pad}
 
-    def _with_lost_guard(self, labels: Tensor) -> Tensor:
+    def _with_marked_padding(self, labels: Tensor) -> Tensor:
         """Pad-index labels that were stored, or made by other code, come as a plain tensor."""
         if self._collator is not None:
             return padded_with(labels, self._collator.plan.label_pad)
@@ -226,7 +229,7 @@ class MLMTrainer(compat.WholeWeights, MaskingTrainer):
         return inputs | {_LAYOUT: BatchLayout.of(inputs)}
 
     def _for_compute_loss(self, batch: Inputs) -> dict[str, Any]:
-        inputs = self._sent(self._with_layout(batch))
+        inputs = self._on_device(self._with_layout(batch))
         if not self._has_own_compute_loss:
             return inputs
         # An override may hand its inputs to any model and any loss.
@@ -237,7 +240,7 @@ class MLMTrainer(compat.WholeWeights, MaskingTrainer):
         )
         return self._runner.with_dense_mask(inputs, layout)
 
-    def _sent(self, batch: Inputs) -> dict[str, Any]:
+    def _on_device(self, batch: Inputs) -> dict[str, Any]:
         return batch_to(batch, self.args.device)
 
     def _count_targets(self, batches: list[Inputs]) -> Tensor:
@@ -370,7 +373,7 @@ class MLMTrainer(compat.WholeWeights, MaskingTrainer):
         ignore_keys: list[str] | None = None,
     ) -> tuple[Tensor, Any, Any]:
         if inputs.get("labels") is None and not self._needs_labels:
-            sent = self._sent(unguarded(inputs))
+            sent = self._on_device(unguarded(inputs))
             ordinary = self._runner.with_dense_mask(sent, BatchLayout.of(sent))
             return super().prediction_step(model, ordinary, prediction_loss_only, ignore_keys)
         labelled = self._plain(inputs)
@@ -388,7 +391,7 @@ class MLMTrainer(compat.WholeWeights, MaskingTrainer):
         if prediction_loss_only:
             return loss, None, None
         names = [name for name in self.label_names if name in labelled] or ["labels"]
-        references = self._sent({name: labelled[name] for name in names}).values()
+        references = self._on_device({name: labelled[name] for name in names}).values()
         return loss, _one_or_all(self._predictions(outputs, ignore_keys)), _one_or_all(references)
 
     def _loss_and_outputs(

@@ -97,18 +97,20 @@ class BatchLoss:
             total = self._cross_entropy(outputs, self._weights, self.smoothing)
             return None if total is None else total / self._divisor
 
+        # `DataParallel` gives a mean for each replica. Turn them into one sum over the targets.
         own_weights = self._is_target if self._reweighs else self._weights
-        sizes = torch.stack([part.sum() for part in own_weights.chunk(means.numel())])  # by replica
+        sizes = torch.stack([part.sum() for part in own_weights.chunk(means.numel())])
         sizes = to_device(sizes, means.device)
         total = (torch.where(sizes > 0, means.flatten().float(), 0) * sizes).sum()
         if self.smoothing or self._reweighs:
-            wanted = self._cross_entropy(outputs, self._weights, self.smoothing)
-            included = self._cross_entropy(outputs, own_weights, 0)
-            if wanted is None or included is None:
+            # Swap the model's plain cross-entropy for the smoothed or weighted one. Any term that
+            # a hook of the user's has added to it keeps its share.
+            adjusted = self._cross_entropy(outputs, self._weights, self.smoothing)
+            plain = self._cross_entropy(outputs, own_weights, 0)
+            if adjusted is None or plain is None:
                 return None
-            # What a hook of the user's has added to the cross-entropy keeps its share.
-            added_per_target = (total - included) / sizes.sum().clamp(min=_TINY)
-            total = wanted + added_per_target * self._weights.sum()
+            added_per_target = (total - plain) / sizes.sum().clamp(min=_TINY)
+            total = adjusted + added_per_target * self._weights.sum()
         return total / to_device(self._divisor, total.device)
 
     def _cross_entropy(self, outputs: Any, weights: Tensor, smoothing: float) -> Tensor | None:

@@ -127,29 +127,32 @@ class CheckpointManager:
         """
         job = self._job
         surveys = distributed.run_on(self._writes, lambda: Survey.of(job))
-        model = surveys[0].model
         serial = max(survey.serial for survey in surveys)
+        model_record = surveys[0].model
 
         # With --resume_from_checkpoint auto, the command that made a finished model may come again.
         changes: list[str] = []
         is_repeated = False
-        if model and model.files and job.resume == "auto":
-            changes = differences(model)
+        if model_record and model_record.files and job.resume == "auto":
+            changes = differences(model_record)
             is_repeated = not changes
-        is_latest_save = all(each.model and each.model.serial == serial for each in surveys)
-        if model and is_repeated and is_latest_save:
-            self.record, self.is_finished = model, True
-            return
+            if is_repeated and all(survey.ends_with_model(serial) for survey in surveys):
+                self.record = model_record
+                self.is_finished = True
+                return
+
         chosen = resume.choose(job, surveys, lambda record: not differences(record))
         if chosen is not None:
             self.checkpoint = distributed.run_first_on(True, lambda: resume.local_path(chosen, job))
         record = chosen.record if chosen else Record(run=_new_run(job, surveys))
+        # Every rank takes the first one's record, so that a new run has one id.
         self.record = distributed.gather(replace(record, serial=serial))[0]
 
         def check() -> None:
             self._check_inputs(self._in_the_way())
             if not job.overwrite:
-                self._check_earlier_work(chosen, changes, is_repeated=is_repeated)
+                self._own_files = self._replaceable_files(chosen, is_repeated=is_repeated)
+                self._check_earlier_work(chosen, changes)
             self._check_free(self._in_the_way())
 
         distributed.run_on(self._writes, check)
@@ -163,18 +166,23 @@ class CheckpointManager:
 
         distributed.run_on(self._job.push and self._job.training.process_index == 0, open_)
 
-    def _check_earlier_work(
-        self, chosen: Checkpoint | None, changes: list[str], *, is_repeated: bool
-    ) -> None:
+    def _replaceable_files(self, chosen: Checkpoint | None, *, is_repeated: bool) -> set[str]:
+        """Those of a model in the folder that the run to resume has saved itself."""
+        if chosen is None:
+            return set()
+        model_record = Record.read(self.path)
+        is_format_1 = model_record.files is None and chosen.record.run is None
+        if is_format_1:
+            return version_1.files_of_unfinished_run(self.path / chosen.path.name)
+        if model_record.run != chosen.record.run:
+            return set()
+        # The model is older than the checkpoint, or a kill kept it from reaching every machine.
+        is_older = model_record.serial < chosen.record.serial
+        return model_record.names if is_older or is_repeated else set()
+
+    def _check_earlier_work(self, chosen: Checkpoint | None, changes: list[str]) -> None:
         """Refuse to start beside a model or checkpoints, unless this run carries them on."""
-        survey, record = Survey.of(self._job), Record.read(self.path)
-        if chosen and record.files is None and chosen.record.run is None:
-            self._own_files = version_1.files_of_unfinished_run(self.path / chosen.path.name)
-        elif chosen and record.run == chosen.record.run:
-            # The run may replace a saved model that is older than its checkpoint, or one that a
-            # kill kept from reaching every machine.
-            is_older = record.serial < chosen.record.serial
-            self._own_files = record.names if is_older or is_repeated else set()
+        survey = Survey.of(self._job)
         if survey.model and not self._own_files:
             why = f", but {changes[0]} differs from that run's" if changes else ""
             raise ValueError(

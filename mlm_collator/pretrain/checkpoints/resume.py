@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..arguments import Job
-from ..flags import MODEL_FLAGS
+from ..flags import MODEL_FLAGS, MUON
 from ..setup.data import CORPUS, Data
 from . import files, version_2
-from .record import STATE, Checkpoint, Record, checkpoints
+from .record import STATE, Checkpoint, Record, checkpoints, step_of
 
 PROCESSES = "the number of processes"
 
@@ -48,6 +48,10 @@ class Survey(NamedTuple):
             max([record.serial, *(each.record.serial for each in named)]),
         )
 
+    def ends_with_model(self, serial: int) -> bool:
+        """Whether the finished model is the save with this number."""
+        return self.model is not None and self.model.serial == serial
+
 
 def _candidates(job: Job) -> list[Checkpoint]:
     """The checkpoint that was asked for, and then the earlier ones of the same run."""
@@ -55,13 +59,29 @@ def _candidates(job: Job) -> list[Checkpoint]:
         return []
     named = _named(job).resolve()
     siblings = checkpoints(named.parent)
-    paths = [each.path for each in siblings]
-    found = siblings[paths.index(named) :] if named in paths else checkpoints(named)
+    if any(each.path == named for each in siblings):
+        asked_for = Checkpoint.at(named)
+        found = [each for each in siblings if not _is_later(each, asked_for)]
+    else:
+        found = checkpoints(named)
     if not found and (named / STATE).exists():  # a checkpoint that was renamed
         found = [Checkpoint.at(named)]
-    damaged = [each for each in found if each.record.is_damaged]  # whose run is unknown
+
     readable = [each for each in found if not each.record.is_damaged]
-    return damaged + [each for each in readable if each.record.run == readable[0].record.run]
+    if not readable:
+        return found
+    latest = readable[0]
+    # A damaged record does not tell its run. It is listed so that passing it over is told.
+    damaged = [each for each in found if each.record.is_damaged and _is_later(each, latest)]
+    return damaged + [each for each in readable if each.record.run == latest.record.run]
+
+
+def _is_later(one: Checkpoint, other: Checkpoint) -> bool:
+    """By the order of their saves or, where the records do not tell that, by their steps."""
+    are_readable = not (one.record.is_damaged or other.record.is_damaged)
+    if are_readable and one.record.serial != other.record.serial:
+        return one.record.serial > other.record.serial
+    return (step_of(one.path) or 0) > (step_of(other.path) or 0)
 
 
 def _named(job: Job) -> Path:
@@ -109,13 +129,13 @@ def differences(record: Record, data: Data) -> list[str]:
         # --recipe is gone, so no command can repeat it.
         dropped = {name: value for name, value in record.settings.items() if name == "recipe"}
         command = version_2.command_digest(
-            dict(sorted((job.settings | dropped).items())), job.given
+            dict(sorted((job.result_flags | dropped).items())), job.given
         )
         then = record.contents | {CORPUS: record.settings.get(CORPUS)}
         now = {version_2.COMMAND: command, CORPUS: data.identity}
     else:
-        then, now = record.flags | record.contents, job.settings | data.contents
-        # A starting model may have been deleted since. Its name must then stand for it.
+        then, now = record.flags | record.contents, job.result_flags | data.contents
+        # If an input no longer exists, its path is compared in place of its digest.
         then |= {name: record.flags.get(name) for name in record.contents.keys() - data.contents}
     return sorted(_title(name) for name in {*then, *now} if then.get(name) != now.get(name))
 
@@ -123,13 +143,16 @@ def differences(record: Record, data: Data) -> list[str]:
 def merge(record: Record, data: Data) -> tuple[Record, set[str]]:
     """This run's record, and the settings that it changes. Warns of each difference."""
     job, then = data.job, record.settings
-    now = job.settings | {CORPUS: data.identity, PROCESSES: job.training.world_size}
+    now = job.result_flags | {CORPUS: data.identity, PROCESSES: job.training.world_size}
     changed = set()
     for name in sorted({*then, *now} if then else ()):
         old, new = (each.get(name, job.default(name)) for each in (then, now))
         if old == new:
             continue
-        if name in _FROM_THE_CHECKPOINT or (name not in now and job.inherits(name)):
+        if name == "optim" and (record.muon or new == MUON):
+            # No resume changes to or from Muon. `RunTrainer.finish_resuming` tells of an attempt.
+            now[name] = old
+        elif name in _FROM_THE_CHECKPOINT or (name not in now and job.inherits(name)):
             if name in now:
                 warnings.warn(f"{_change(name, old, new)} The checkpoint's stays.", stacklevel=2)
             now[name] = old
@@ -141,7 +164,7 @@ def merge(record: Record, data: Data) -> tuple[Record, set[str]]:
                     "will not be that of an unbroken run.",
                     stacklevel=2,
                 )
-    return replace(record, flags=job.settings, contents=data.contents, settings=now), changed
+    return replace(record, flags=job.result_flags, contents=data.contents, settings=now), changed
 
 
 def inherit(data: Data, checkpoint: Path, record: Record) -> Data:

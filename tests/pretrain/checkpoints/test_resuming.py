@@ -38,7 +38,7 @@ def saved_rate():
 def told(flags):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        train(f"{flags} {RESUME}")
+        train(f"{RESUME} {flags}")
     return [str(each.message) for each in caught if "checkpoint" in str(each.message)]
 
 
@@ -54,6 +54,31 @@ def test_a_resume_passes_over_a_damaged_checkpoint(victim):
     with pytest.warns(UserWarning, match="checkpoint-6 is incomplete"):
         train(f"{JOB} {RESUME}")
     assert model_bytes() == finished
+
+
+def test_a_damaged_record_bears_only_on_a_resume_that_asks_for_it():
+    finished = cut_short()
+    shutil.move("last", "out/checkpoint-6")
+    Path("out/checkpoint-6/mlm_run.json").write_text("{")
+    shutil.copytree("out", "untouched")
+    (earlier,) = {path.name for path in Path("out").glob("checkpoint-*")} - {"checkpoint-6"}
+
+    with pytest.warns(UserWarning, match=f"checkpoint-6 is incomplete. Using .*{earlier}"):
+        train(f"{JOB} --resume_from_checkpoint out/checkpoint-6")
+    assert model_bytes() == finished
+
+    shutil.rmtree("out")
+    shutil.move("untouched", "out")
+    assert told(f"{JOB} --resume_from_checkpoint out/{earlier}") == []
+
+
+@pytest.mark.parametrize(
+    ("optim", "expected"),
+    [("muon", []), ("adafactor", ["--optim is new, but the checkpoint's Muon stays."])],
+)
+def test_a_resume_says_once_which_optimizer_it_uses(optim, expected):
+    cut_short()
+    assert told(f"{JOB} --optim={optim}") == expected
 
 
 def test_an_unchanged_resume_says_nothing_and_prepares_nothing(capsys):

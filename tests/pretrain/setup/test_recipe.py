@@ -79,7 +79,7 @@ def test_only_training_text_is_counted(rows):
 @pytest.mark.parametrize(
     ("start", "flags", "muon", "rate"),
     [
-        ("out", "--optim=muon", True, 2e-3),
+        ("out", "--optim=muon", True, 1e-3),
         ("out", "", False, 5e-5),
         ("other", "--optim=muon", True, 5e-5),
     ],
