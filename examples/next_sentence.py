@@ -39,9 +39,8 @@ def sentence_pairs(documents: list[list[str]]) -> Dataset:
 
 
 rows, collator = sentence_pairs(training), MLMCollator(tokenizer)
-config = BertConfig(
-    len(tokenizer), 128, num_hidden_layers=2, num_attention_heads=4, intermediate_size=512
-)
+sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 4}
+config = BertConfig(vocab_size=len(tokenizer), num_hidden_layers=2, **sizes)
 args = TrainingArguments(
     "bert-with-pairs",
     num_train_epochs=1,

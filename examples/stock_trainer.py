@@ -16,7 +16,7 @@ texts = sorted({line.strip() for line in lines} - {""})
 
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 rows = Dataset.from_dict(dict(tokenizer(texts, truncation=True, max_length=128)))
-rows = rows.train_test_split(test_size=0.05, seed=0)
+rows = rows.train_test_split(test_size=0.01, seed=0)
 
 collator = MLMCollator(tokenizer, mlm_probability=0.15)
 trainer = Trainer(
