@@ -116,6 +116,12 @@ def take_loss_as_share(trainer: Trainer) -> None:
     trainer.model_accepts_loss_kwargs = True
 
 
+def use_given_batch_size(trainer: Trainer) -> None:
+    """On a resume, transformers 4 takes the checkpoint's, whatever the arguments say."""
+    require(trainer, "_train_batch_size")
+    trainer._train_batch_size = trainer.args.train_batch_size
+
+
 def label_smoother_takes_count() -> bool:
     """Whether Trainer's label smoothing divides by `num_items_in_batch`, or averages each batch."""
     return _transformers_version() >= (5,)

@@ -93,6 +93,8 @@ class RunTrainer(compat.OwnCheckpoints, MLMTrainer):
             return super().create_scheduler(num_training_steps, optimizer)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
+        if not self.args.auto_find_batch_size:
+            compat.use_given_batch_size(self)
         return _with_workers_that_outlast_sigterm(super().get_train_dataloader())
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:

@@ -198,7 +198,8 @@ def test_fast_model_refuses_packed_rows_without_their_positions():
 
 def test_a_model_that_mlm_trainer_has_used_still_refuses_an_unweighted_loss(tmp_path):
     model, batch = toy_trainer(tmp_path).model, KINDS["diffusion"][0](KINDS["packed"][1][:])
-    with pytest.raises(ValueError, match="fast_model"):
+    # A model of transformers 4 refuses the unknown columns by itself.
+    with pytest.raises((ValueError, TypeError), match=r"fast_model|unexpected keyword"):
         model(**batch).loss.backward()
 
 

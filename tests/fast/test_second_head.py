@@ -51,6 +51,7 @@ def test_other_such_classes_get_the_saving_too(name):
     ordinary = zoo.build(name, zoo.classes("PRETRAINING")[name])
     fast, batch = fast_model(copy.deepcopy(ordinary)), dict(zoo.collator()(zoo.rows(ordinary)))
     if name.startswith("FNet"):
+        pytest.importorskip("transformers", "5", "its FNet refuses the checks' attention mask")
         del batch["attention_mask"]
     assert_same_step(fast, ordinary, batch)
     assert fast(**batch).prediction_logits is None
