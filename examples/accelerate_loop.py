@@ -20,7 +20,8 @@ NAME = "google/bert_uncased_L-2_H-128_A-2"
 FOLDER = Path("loop")
 STEPS, SAVE_EVERY, BATCH_SIZE = 100, 25, 16
 
-accelerator = Accelerator()
+# Ranks on a CPU would otherwise each train alone.
+accelerator = Accelerator(cpu=not torch.accelerator.is_available())
 set_seed(0, device_specific=True)
 
 lines = Path(sys.argv[1]).read_text(encoding="utf-8").splitlines() if sys.argv[1:] else paragraphs()
