@@ -7,7 +7,7 @@ which are several times faster than `np.array`.
 from __future__ import annotations
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -62,6 +62,12 @@ def by_column(examples: Any) -> dict[str, Any]:
         raise ValueError(
             f"Every example must be a dict with the same columns as the first: {list(rows[0])}."
         ) from None
+
+
+def by_row(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """A dict of columns -> a dict for each row."""
+    for cells in zip(*columns.values(), strict=True):
+        yield dict(zip(columns, cells, strict=True))
 
 
 def _why_not_ids(ids: Column) -> str:
@@ -195,9 +201,7 @@ def _protects(labels: Column) -> bool:
 def as_rows(examples: Any, tokenizer: Any) -> list[Any]:
     """The examples as plain Python, less the columns that no collator can pad."""
     if isinstance(examples, Mapping):
-        examples = [
-            dict(zip(examples, row, strict=True)) for row in zip(*examples.values(), strict=True)
-        ]
+        examples = by_row(examples)
     rows: list[Any] = []
     for example in [examples] if isinstance(examples, str) else examples:
         if isinstance(example, str) and tokenizer is not None:

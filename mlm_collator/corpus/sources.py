@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import datasets
 
+from ..batches.reading import by_row
 from . import builtin
 from .copies import copy_key
 from .readers import files
@@ -110,13 +111,8 @@ class Sifted:
 
 
 def _read(part: Table | Shard, batches: Iterable[dict[str, list[Any]]]) -> Iterator[Any]:
-    rows = chain.from_iterable(map(_rows_of, batches))
+    rows = chain.from_iterable(map(by_row, batches))
     return rows if part.column is None else part.column.read(part.name, rows, part.reading)
-
-
-def _rows_of(columns: dict[str, list[Any]]) -> Iterator[Record]:
-    for cells in zip(*columns.values(), strict=True):
-        yield dict(zip(columns, cells, strict=True))
 
 
 def _opening(dataset: datasets.Dataset) -> list[Record]:

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.utils.data import IterableDataset
 
 from ...batches.arrow import fast_dataset, is_plain
-from ...batches.reading import to_numpy
+from ...batches.reading import by_row, to_numpy
 from ...collators.base import Collator
 from ...columns import packed_sequences
 from ...fast.checks.dry_run import forked_generators
@@ -137,8 +137,7 @@ def _batches(examples: Any) -> Iterator[Any]:
                 f"The examples have no input_ids, only {list(examples)}. Pass tokenized rows, or "
                 "one split of a DatasetDict."
             )
-        cells = zip(*examples.values(), strict=True)
-        examples = [dict(zip(examples, row, strict=True)) for row in cells]
+        examples = list(by_row(examples))
     if isinstance(examples, IterableDataset) or not hasattr(examples, "__len__"):
         rows = iter(examples)
         while batch := list(islice(rows, _BATCH)):

@@ -71,7 +71,7 @@ def _candidates(job: Job) -> list[Checkpoint]:
     if not readable:
         return found
     latest = readable[0]
-    # A damaged record does not tell its run. It is listed so that passing it over is told.
+    # A damaged record names no run. A later one stays in the list, so that `choose` warns of it.
     damaged = [each for each in found if each.record.is_damaged and _is_later(each, latest)]
     return damaged + [each for each in readable if each.record.run == latest.record.run]
 

@@ -24,7 +24,7 @@ from . import lora
 PRETRAINED_LEARNING_RATE = 5e-5
 LORA_LEARNING_RATE = 5e-4
 TINY_LEARNING_RATE = 2e-3  # for a new model of width 128. It falls to 1.4e-4 at BERT-base's 768.
-_NEXT_PHASE = 0.25  # of the first phase's rate with Muon. See docs/guides/from_scratch.md.
+_NEXT_PHASE = 0.25  # of a new model's default rate with Muon. See docs/guides/from_scratch.md.
 
 
 def _starts_from_counts(job: Job, model: Any) -> bool:
