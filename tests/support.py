@@ -1,5 +1,6 @@
 """What the tests share: downloads, real text, toy data, tiny models and real processes."""
 
+import json
 import os
 import socket
 import subprocess
@@ -231,15 +232,26 @@ def write_lines(path, lines):
 
 
 def toy_tokenizer(shift=0):
-    """The same object each time, since two trainings give different ids."""
     return _trained_tokenizer(100 + shift)
 
 
 @cache
 def _trained_tokenizer(size):
-    from mlm_collator.pretrain.setup.tokenizer import train, wrap
+    """The same in every process, so that a test with a seed has one result.
 
-    return wrap(train(toy_text(), "wordpiece", size), 128)
+    WordPiece's trainer numbers its tokens anew each time. With room for all that the text has, it
+    does find the same ones, so they are numbered here, the shortest first.
+    """
+    from tokenizers import Tokenizer
+
+    from mlm_collator.pretrain.setup.tokenizer import SPECIAL, train, wrap
+
+    state = json.loads(train(toy_text(), "wordpiece", 1000).to_str())
+    pieces = state["model"]["vocab"].keys() - SPECIAL.values()
+    ordered = sorted(pieces, key=lambda piece: (len(piece.removeprefix("##")), piece))
+    tokens = [*SPECIAL.values(), *ordered][:size]
+    state["model"]["vocab"] = {token: number for number, token in enumerate(tokens)}
+    return wrap(Tokenizer.from_str(json.dumps(state)), 128)
 
 
 def contents(folder):

@@ -68,7 +68,7 @@ def test_any_encoder_learns_an_easy_task_and_is_not_changed(family, rows):
         else tiny_model(family)
     )
     before, generator = weights(model), torch.get_rng_state()
-    report = quickly({"model": (model, toy_tokenizer())}, jsonl(rows), steps=60)
+    report = quickly({"model": (model, toy_tokenizer())}, jsonl(rows), steps=100)
     assert report["model"].accuracy.value > 0.95
     assert weights(model).equal(before)
     assert torch.get_rng_state().equal(generator)
