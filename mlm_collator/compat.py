@@ -10,6 +10,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from types import CodeType, MethodType
 from typing import TYPE_CHECKING, Any
 
@@ -161,7 +162,13 @@ class WholeWeights:
 
     def _load_best_model(self) -> None:
         trainer: Any = super()
-        with self._reloading(self.state.best_model_checkpoint):
+        best = self.state.best_model_checkpoint
+        if not Path(best).is_dir():
+            raise ValueError(
+                f"The best checkpoint, {best}, is gone, so the model is that of the last step. "
+                "Put that folder back and resume, or turn load_best_model_at_end off."
+            )
+        with self._reloading(best):
             trainer._load_best_model()
 
     def _reloading(self, checkpoint: str) -> AbstractContextManager[None]:

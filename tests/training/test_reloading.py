@@ -1,6 +1,7 @@
 """A checkpoint comes back whole, for a resume and as the best model."""
 
 import copy
+import shutil
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from support import (
     weights,
 )
 from torch import nn
-from transformers import AutoModelForMaskedLM
+from transformers import AutoModelForMaskedLM, TrainerCallback
 
 from mlm_collator import MLMCollator
 
@@ -135,3 +136,14 @@ def test_an_untied_model_resumes_from_the_one_bias_that_transformers_4_saved(tmp
     model = tiny_model(tie_word_embeddings=False)
     toy_trainer(tmp_path, model, max_steps=2, learning_rate=1e-2).train(str(checkpoint))
     torch.testing.assert_close(model.get_output_embeddings().bias, bias, atol=0.05, rtol=0)
+
+
+def test_a_best_checkpoint_that_is_gone_is_an_error(tmp_path):
+    class Cleaner(TrainerCallback):
+        def on_epoch_end(self, *_, **__):
+            shutil.rmtree(tmp_path / "checkpoint-1")
+
+    extra = {"compute_metrics": lambda _: {"earliness": 0}, "callbacks": [Cleaner]}
+    trainer = toy_trainer(tmp_path, tiny_model(), extra=extra, max_steps=2, **KEEPING_THE_FIRST)
+    with pytest.raises(ValueError, match=r"best checkpoint, .*checkpoint-1, is gone"):
+        trainer.train()

@@ -18,9 +18,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import PretrainedConfig, PreTrainedModel, get_linear_schedule_with_warmup
 
+from ...compat import overriding
 from ...fast.batch_layout import from_host
 from ...fast.checks.changes import has_hub_kernels
 from ...fast.checks.dry_run import forked_generators
+from ...fast.checks.findings import logger
 from ...fast.install import fast_model
 from ...ragged import Array, Ragged
 from .rows import Row
@@ -97,7 +99,8 @@ def fine_tune(
     if targets.dtype.kind == "f":
         targets = ((targets - targets.mean()) / (targets.std() or 1)).astype(np.float32)
     by_row = Ragged.of_sizes(np.array([row.label_count for row in rows]), targets).rows()
-    with forked_generators(encoder.device), torch.enable_grad():
+    no_news_of_savings = overriding(logger, disabled=True)  # the user did not ask for them
+    with forked_generators(encoder.device), torch.enable_grad(), no_news_of_savings:
         torch.manual_seed(seed)
         model = Classifier(copy.deepcopy(encoder), outputs).train()
         fast_model(model, keep_logits=True)

@@ -34,7 +34,7 @@ _POSITIONWISE_FORWARDS = {
         nn.Module, nn.Sequential, nn.Identity, nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm,
         nn.Dropout, nn.AlphaDropout, nn.ELU, nn.GELU, nn.Hardswish, nn.Hardtanh, nn.LeakyReLU,
         nn.Mish, nn.ReLU, nn.SELU, nn.SiLU, nn.Sigmoid, nn.Softplus, nn.Tanh,
-        nn.CrossEntropyLoss,  # as DistilBERT holds one. The checks read its settings.
+        nn.CrossEntropyLoss,  # as DistilBERT holds one
     )
 }  # fmt: skip
 # Torch's modules from here shard, recompute or compile other layers, or compute a weight.
@@ -109,7 +109,8 @@ class Structure(NamedTuple):
         named = [
             getattr(config, name, None) for name in (compat.ATTENTION_NAME, "output_attentions")
         ]
-        return cls([*map(weakref.ref, parts)], [*map(id, functions)], [*settings, *named])
+        losses = [_loss_settings(part) for part in parts if type(part) is nn.CrossEntropyLoss]
+        return cls([*map(weakref.ref, parts)], [*map(id, functions)], [*settings, *named, *losses])
 
 
 def user_functions(model: nn.Module, forward: Callable[..., object]) -> UserCode:
@@ -122,6 +123,7 @@ def user_functions(model: nn.Module, forward: Callable[..., object]) -> UserCode
     def any_in(modules: Iterable[nn.Module]) -> bool:
         return any(
             _is_unlisted_torch_layer(each)
+            or _is_users_loss(each)
             or any_users([type(each).forward, *_overrides(each), *_attribute_functions(each)])
             for each in modules
         )
@@ -184,6 +186,17 @@ def _is_unlisted_torch_layer(module: nn.Module) -> bool:
     origin = _origin(forward)
     is_torch_layer = origin.startswith("torch.") and not origin.startswith(_TORCH_WRAPPERS)
     return is_torch_layer and forward not in _POSITIONWISE_FORWARDS
+
+
+def _is_users_loss(module: nn.Module) -> bool:
+    """Torch's loss with any setting changed, such as class weights or another `ignore_index`."""
+    if not isinstance(module, nn.CrossEntropyLoss):
+        return False
+    return _loss_settings(module) != _loss_settings(nn.CrossEntropyLoss())
+
+
+def _loss_settings(loss: nn.CrossEntropyLoss) -> tuple[object, ...]:
+    return loss.weight is None, loss.ignore_index, loss.reduction, loss.label_smoothing
 
 
 def _attribute_functions(module: nn.Module) -> list[object]:

@@ -52,7 +52,7 @@ def blind_pair():
 @pytest.mark.parametrize("family", ["bert", "roberta", "modernbert", "t5"])
 @pytest.mark.parametrize("rows", [ROWS, TAGGED], ids=["labels", "tags"])
 @pytest.mark.slow
-def test_any_encoder_learns_an_easy_task_and_is_not_changed(family, rows):
+def test_any_encoder_learns_an_easy_task_and_is_not_changed(family, rows, caplog):
     sizes = {
         "d_model": 16,
         "d_kv": 8,
@@ -72,6 +72,7 @@ def test_any_encoder_learns_an_easy_task_and_is_not_changed(family, rows):
     assert report["model"].accuracy.value > 0.95
     assert weights(model).equal(before)
     assert torch.get_rng_state().equal(generator)
+    assert "fast_model" not in caplog.text
 
 
 def test_a_folder_gives_what_its_model_does_and_a_worse_model_loses():

@@ -6,7 +6,7 @@ from functools import partial
 import datasets
 import pytest
 import torch
-from support import tiny_model, toy_trainer, weights
+from support import PAD, tiny_model, toy_collator, toy_trainer, weights
 from torch import nn
 from transformers.models.bert import modeling_bert
 from twins import ROWS, assert_same_step, padded, twins
@@ -109,3 +109,23 @@ def test_a_loss_with_class_weights_that_no_sample_meets(monkeypatch, tmp_path, l
     assert_same_step(fast, ordinary, padded())
     in_trainer = toy_trainer(tmp_path, ordinary, rows=ROWS).evaluate()["eval_loss"]
     assert in_trainer == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "setting", [("weight", CLASS_WEIGHTS), ("label_smoothing", 0.2), ("reduction", "sum")]
+)
+def test_a_loss_module_whose_setting_changes_after_a_step(setting):
+    fast, ordinary = twins("distilbert")
+    assert fast(**padded()).logits is None
+    for model in (fast, ordinary):
+        setattr(model.mlm_loss_fct, *setting)
+    assert_same_step(fast, ordinary, padded(), atol=1e-3, rtol=1e-4)
+
+
+def test_a_loss_module_that_ignores_the_pad_id_gets_it(tmp_path):
+    expected = tiny_model("distilbert")(**padded()).loss.item()
+    model = tiny_model("distilbert")
+    model.mlm_loss_fct = nn.CrossEntropyLoss(ignore_index=PAD)
+    trainer = toy_trainer(tmp_path, model, toy_collator(label_pad="pad"), ROWS)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
+    assert fast_model(model)(**padded(label_pad="pad")).loss.item() == pytest.approx(expected)
