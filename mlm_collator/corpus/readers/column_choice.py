@@ -92,7 +92,8 @@ def _dotted(keys: Keys) -> str:
 def _unclear(source: str, finding: str, paths: Iterable[Keys]) -> ValueError:
     names = list(map(".".join, paths))
     return ValueError(
-        f"{source} has {finding} among {names!r:.400}. Pass --text_column NAME [NAME ...]."
+        f"{source} has {finding} among {names!r:.400}. Pass --text_column NAME [NAME ...]. If "
+        "those are the cells of a table's first row, add a header above it."
     )
 
 

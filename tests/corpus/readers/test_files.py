@@ -198,6 +198,7 @@ def test_a_folder_is_read_in_order_and_says_what_it_skips(tmp_path):
         ("a.csv", b"a|b;c\n1|2;cafe", "separator.*--separator", {"separator": ";", "column": "c"}),
         ("a.csv", b"type,body\ntext,cafe", r"\['type', 'body'\]", {"column": "body"}),
         ("a.csv", b"text,text\nx,cafe", "several columns", None),
+        ("a.csv", b"1,A title,A text.\n2,A cafe,It is shut.", "add a header", None),
         ("a.csv", b"MKTAY\ncafe", "'MKTAY' may be its first text", {"column": "MKTAY"}),
         ("a.csv", b"id,text\n1,cafe\ntea", "Line 3 .* 1 cells", None),
         ("a.csv", b'id,text\n1,"cafe\n2,x\n3,12"', "line 2 to line 4", {"quotes": False}),
