@@ -70,4 +70,6 @@ while step < STEPS:
         if step == STEPS:
             break
 
+# DDP keeps the ranks' threads alive, and on a CPU those can abort the process as it exits.
+model, optimizer = accelerator.free_memory(model, optimizer)
 accelerator.end_training()

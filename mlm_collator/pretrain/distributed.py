@@ -82,6 +82,7 @@ def run_first_on(chosen: bool, work: Callable[[], T]) -> T:
 
 
 def close() -> None:
+    """A gloo thread that still holds a collective's tensors as Python exits aborts the process."""
     if _several():
         wait()
         if torch.__version__ < "2.13":

@@ -31,6 +31,7 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from mlm_collator import DiffusionCollator, MLMTrainer, fast_model, pack_dataset
+from mlm_collator.pretrain import distributed
 
 ROWS = datasets.Dataset.from_list(toy_rows(16, 3, 25))
 KINDS = {
@@ -393,3 +394,4 @@ def on_each_rank(folder):
 
 if __name__ == "__main__":
     on_each_rank(sys.argv[1])
+    distributed.close()

@@ -6,6 +6,8 @@ from support import gradients, toy_rows
 from torch.nn.parallel import DistributedDataParallel
 from twins import padded, twins
 
+from mlm_collator.pretrain import distributed
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     models = [DistributedDataParallel(model) for model in twins()]
@@ -14,4 +16,4 @@ if __name__ == "__main__":
         batch = padded(rows, mlm_probability=rate)
         torch.testing.assert_close(*(gradients(each, each(**batch).loss) for each in models))
     print("same gradients")
-    dist.destroy_process_group()
+    distributed.close()

@@ -20,6 +20,7 @@ from support import (
 from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 from mlm_collator import DiffusionCollator
+from mlm_collator.pretrain import distributed
 
 ROWS = toy_rows(16)
 diffusion = partial(toy_collator, cls=DiffusionCollator)
@@ -143,3 +144,4 @@ if __name__ == "__main__":
     if trainer.is_world_process_zero():
         torch.save(weights(trainer.model), folder / "weights.pt")
         (folder / "scores.json").write_text(json.dumps(scores))
+    distributed.close()

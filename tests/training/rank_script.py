@@ -13,6 +13,8 @@ from runs import ROWS, make_trainer
 from support import toy_collator, weights
 from torch.utils.data import DataLoader
 
+from mlm_collator.pretrain import distributed
+
 
 def fingerprint(trainer):
     return weights(trainer.model).tolist()
@@ -90,3 +92,4 @@ if __name__ == "__main__":
         results["uneven"] = uneven_shares(folder / "uneven", [3, 17])
         results["empty"] = uneven_shares(folder / "empty", [20, 0], **schedule)
     (folder / f"rank-{Accelerator(cpu=True).process_index}.json").write_text(json.dumps(results))
+    distributed.close()
