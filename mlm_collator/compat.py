@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 Hooks = dict[int, Callable[..., Any]]
+_EXPORTING = "_is_exporting_flag" if torch.__version__ >= "2.7" else "_is_compiling_flag"
 
 
 def require(owner: object, *names: str) -> None:
@@ -325,7 +326,7 @@ def is_exporting() -> bool:
 
     Torch 2.6 lacks `torch.compiler.is_exporting`, and the compiler may replace it with a constant.
     """
-    return torch.jit.is_tracing() or getattr(torch.compiler, "_is_exporting_flag", False)
+    return torch.jit.is_tracing() or getattr(torch.compiler, _EXPORTING)
 
 
 def flash_attention(

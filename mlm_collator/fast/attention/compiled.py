@@ -23,7 +23,8 @@ def attend(
     dtype = computing_dtype(value)
     seed = torch.randint(2**62, ()) if options.dropout else None
     tensors = query.to(dtype), key.to(dtype), value.to(dtype)
-    return _forward(*tensors, grouped.sizes, seed, *options[:3])
+    settings = options.scale, options.dropout, options.half_window
+    return _forward(*tensors, grouped.sizes, seed, *settings)
 
 
 @contextmanager

@@ -121,7 +121,8 @@ class FlashAttention(VarlenAttention):
     ) -> Tensor:
         dtype = computing_dtype(value)
         tensors = [each.to(dtype).contiguous() for each in (query, key, value)]
-        return compat.flash_attention(tensors, self.cu_seqlens, self.max_seqlen, *options[:3])
+        settings = options.scale, options.dropout, options.half_window
+        return compat.flash_attention(tensors, self.cu_seqlens, self.max_seqlen, *settings)
 
 
 def _sdpa(

@@ -119,7 +119,8 @@ def test_the_flash_operator_and_the_loss_compile_with_the_model(monkeypatch):
             losses = [m(**padded()).loss for m in (torch.compile(fast, backend=backend), ordinary)]
         found, expected = map(flat_gradients, (fast, ordinary), losses)
     assert (found - expected).norm() < 0.05 * expected.norm()
-    assert "_flash_attention_forward" in graphs[0]
+    assert any("_flash_attention_forward" in graph for graph in graphs)
+    assert "_flash_attention_forward" in graphs[0] or torch.__version__ < "2.7"  # which splits it
     assert "log_softmax" in graphs[-1]
 
 

@@ -3,6 +3,7 @@
 import runpy
 
 import pytest
+import torch
 import transformers
 from support import ROOT, gradients, tiny_model, toy_collator, toy_trainer
 from twins import ROWS, assert_same_step, padded, positions_computed, savings_of, tokens, twins
@@ -12,10 +13,13 @@ from mlm_collator.evaluation.tasks.fine_tune import trainable_copy
 from mlm_collator.evaluation.tasks.rows import Row
 from mlm_collator.models.loading import load_encoder, load_masked_lm
 
-pytestmark = pytest.mark.skipif(
-    not hasattr(transformers.PreTrainedModel, "kernels_mode"),
-    reason="this transformers does not swap kernels with a model's mode",
-)
+pytestmark = [
+    pytest.mark.skipif(
+        not hasattr(transformers.PreTrainedModel, "kernels_mode"),
+        reason="this transformers does not swap kernels with a model's mode",
+    ),
+    pytest.mark.skipif(torch.__version__ < "2.7", reason="there `kernels` needs an accelerator"),
+]
 use_local_kernel = runpy.run_path(ROOT / "benchmarks/gpu_check/local_kernel.py")["use_local_kernel"]
 
 

@@ -17,7 +17,7 @@ from mlm_collator.pretrain.checkpoints.record import Checkpoint
 
 JOB = f"{TEXT} {TINY} --max_steps=6 --save_steps=2"
 RESUME = "--resume_from_checkpoint"
-RATE = 0.004 if hasattr(torch.optim, "Muon") else 0.002  # the recipe's, without the flag
+RATE = 0.004  # the recipe's, without the flag
 RELEASED = ROOT / "tests" / "released" / "version_1"
 
 

@@ -10,8 +10,6 @@ from support import toy_text, weights, write_lines
 
 from mlm_collator.pretrain.setup import recipe
 
-pytestmark = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
-
 
 def groups(checkpoint="out/checkpoint-3"):
     return torch.load(f"{checkpoint}/optimizer.pt")["param_groups"]
