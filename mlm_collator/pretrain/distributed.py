@@ -82,7 +82,7 @@ def run_first_on(chosen: bool, work: Callable[[], T]) -> T:
 
 
 def close() -> None:
-    """A gloo thread that still holds a collective's tensors as Python exits aborts the process."""
+    """Leave the ranks' group. A gloo thread that is still busy as Python exits would abort it."""
     if _several():
         wait()
         if torch.__version__ < "2.13":

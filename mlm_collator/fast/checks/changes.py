@@ -109,7 +109,7 @@ class Structure(NamedTuple):
         named = [
             getattr(config, name, None) for name in (compat.ATTENTION_NAME, "output_attentions")
         ]
-        losses = [_loss_settings(part) for part in parts if type(part) is nn.CrossEntropyLoss]
+        losses = [_loss_settings(part) for part in parts if isinstance(part, nn.CrossEntropyLoss)]
         return cls([*map(weakref.ref, parts)], [*map(id, functions)], [*settings, *named, *losses])
 
 
