@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 Hooks = dict[int, Callable[..., Any]]
-_EXPORTING = "_is_exporting_flag" if torch.__version__ >= "2.7" else "_is_compiling_flag"
 
 
 def require(owner: object, *names: str) -> None:
@@ -321,12 +320,16 @@ def in_func_transform() -> bool:
     return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
 
 
+# Torch 2.6 has no flag for exporting. There, only `torch.export` sets the one for compiling.
+_EXPORT_FLAG = "_is_exporting_flag" if torch.__version__ >= "2.7" else "_is_compiling_flag"
+
+
 def is_exporting() -> bool:
     """Whether an exporter is tracing this call.
 
     Torch 2.6 lacks `torch.compiler.is_exporting`, and the compiler may replace it with a constant.
     """
-    return torch.jit.is_tracing() or getattr(torch.compiler, _EXPORTING)
+    return torch.jit.is_tracing() or getattr(torch.compiler, _EXPORT_FLAG)
 
 
 def flash_attention(

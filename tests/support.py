@@ -239,8 +239,8 @@ def toy_tokenizer(shift=0):
 def _trained_tokenizer(size):
     """The same in every process, so that a test with a seed has one result.
 
-    WordPiece's trainer numbers its tokens anew each time. With room for all that the text has, it
-    does find the same ones, so they are numbered here, the shortest first.
+    Given a vocabulary too large to fill, WordPiece's trainer finds the same tokens each time, but
+    gives them other ids. So they get their ids here, the shortest token first.
     """
     from tokenizers import Tokenizer
 

@@ -82,7 +82,7 @@ def run_first_on(chosen: bool, work: Callable[[], T]) -> T:
 
 
 def close() -> None:
-    """Leave the ranks' group. A gloo thread that is still busy as Python exits would abort it."""
+    """Leave the ranks' group. Otherwise a busy gloo thread can abort the process as it exits."""
     if _several():
         wait()
         if torch.__version__ < "2.13":

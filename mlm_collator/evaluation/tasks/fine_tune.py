@@ -99,8 +99,9 @@ def fine_tune(
     if targets.dtype.kind == "f":
         targets = ((targets - targets.mean()) / (targets.std() or 1)).astype(np.float32)
     by_row = Ragged.of_sizes(np.array([row.label_count for row in rows]), targets).rows()
-    no_news_of_savings = overriding(logger, disabled=True)  # the user did not ask for them
-    with forked_generators(encoder.device), torch.enable_grad(), no_news_of_savings:
+    # `fast_model` would log which savings are off at every run, though the user never called it.
+    silenced_logger = overriding(logger, disabled=True)
+    with forked_generators(encoder.device), torch.enable_grad(), silenced_logger:
         torch.manual_seed(seed)
         model = Classifier(copy.deepcopy(encoder), outputs).train()
         fast_model(model, keep_logits=True)

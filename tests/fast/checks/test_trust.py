@@ -119,7 +119,7 @@ def test_a_loss_module_whose_setting_changes_after_a_step(setting):
     assert fast(**padded()).logits is None
     for model in (fast, ordinary):
         setattr(model.mlm_loss_fct, *setting)
-    assert_same_step(fast, ordinary, padded(), atol=1e-3, rtol=1e-4)
+    assert_same_step(fast, ordinary, padded())
 
 
 def test_a_loss_module_that_ignores_the_pad_id_gets_it(tmp_path):
