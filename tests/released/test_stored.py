@@ -10,7 +10,9 @@ from support import same_batch, toy_collator, unpadded
 
 from mlm_collator import DiffusionCollator, MLMCollator, SpanCorruptionCollator
 
-STORED, VERSION_2, VERSION_3 = (Path(__file__).parent / f"version_{n}" for n in (1, 2, 3))
+STORED, VERSION_2, VERSION_3, VERSION_4 = (
+    Path(__file__).parent / f"version_{number}" for number in (1, 2, 3, 4)
+)
 needs_transformers_5 = pytest.mark.skipif(
     transformers.__version__ < "5", reason="the tokenizer was saved by transformers 5"
 )
@@ -42,6 +44,7 @@ def test_a_saved_collator_gives_the_masks_that_it_gave_and_again_once_saved_anew
         (VERSION_3, "ul2", SpanCorruptionCollator),
         (VERSION_3, "bart", SpanCorruptionCollator),
         (VERSION_3, "mixture", SpanCorruptionCollator),
+        (VERSION_4, "protected", MLMCollator),
     ],
 )
 def test_each_kind_of_collator_gives_the_batches_that_it_gave(release, name, kind, tmp_path):

@@ -1,4 +1,4 @@
-"""Runs that formats 2 and 3 stored carry on as they began. Fix the code, never the files."""
+"""Runs that formats 2 to 4 stored carry on as they began. Fix the code, never the files."""
 
 import json
 import shutil
@@ -14,6 +14,7 @@ from mlm_collator.pretrain import main
 
 STORED = ROOT / "tests" / "released" / "version_2"
 VERSION_3 = STORED.with_name("version_3")
+VERSION_4 = STORED.with_name("version_4")
 RESUME = "--resume_from_checkpoint"
 
 pytestmark = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
@@ -38,6 +39,7 @@ def train(run, flags):
     [
         *((STORED, name) for name in ("muon", "stream", "lora", "classic")),
         *((VERSION_3, name) for name in ("muon", "stream", "adapted")),
+        *((VERSION_4, name) for name in ("muon", "stream", "packed", "adapted")),
     ],
 )
 @pytest.mark.parametrize("how", ["", "auto", "auto --overwrite_output_dir"])
@@ -84,12 +86,13 @@ def test_a_finished_run_is_still_finished(capsys):
     assert contents(Path("model")) == contents(STORED / "model")
 
 
-def test_an_adapted_model_of_format_3_is_still_finished_and_scores_what_it_scored(capsys):
-    run = stored_run("adapted", VERSION_3)
-    shutil.copytree(VERSION_3 / "adapted_model", "adapted_model")
+@pytest.mark.parametrize("release", [VERSION_3, VERSION_4])
+def test_an_adapted_model_is_still_finished_and_scores_what_it_scored(release, capsys):
+    run = stored_run("adapted", release)
+    shutil.copytree(release / "adapted_model", "adapted_model")
     train(run, f"--output_dir=adapted_model {RESUME} auto")
     assert "finished already" in capsys.readouterr().out
-    assert contents(Path("adapted_model")) == contents(VERSION_3 / "adapted_model")
+    assert contents(Path("adapted_model")) == contents(release / "adapted_model")
     train(run, "--model_name_or_path=adapted_model --do_eval --output_dir=scores")
     scores = json.loads(Path("scores/eval_results.json").read_text())
     assert scores["eval_loss"] == pytest.approx(run["scores"]["eval_loss"], abs=1e-4)
