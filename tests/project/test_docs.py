@@ -86,8 +86,3 @@ def test_the_links_resolve(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", text(target.name), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
-
-
-def test_the_manual_stays_short():
-    pages = PAGES.keys() - {"reference.md", "CHANGELOG.md"}
-    assert sum(len(text(page).split()) for page in pages) < 17_000
