@@ -8,10 +8,8 @@ from functools import partial
 
 import datasets
 import numpy as np
-import torch
-from transformers.trainer_pt_utils import get_length_grouped_indices
 
-from .inputs import Texts, paragraphs, rows_of_length
+from .inputs import Texts, grouped_by_length, paragraphs, rows_of_length
 from .results import Result
 from .runs import Run, Subject, in_new_process, train
 
@@ -63,7 +61,5 @@ def _real_share(rows: datasets.Dataset) -> float:
 
 def _grouped(rows: datasets.Dataset) -> datasets.Dataset:
     """Batches from Trainer's length grouping, spread evenly over one of its sorted runs of 50."""
-    lengths = [len(ids) for ids in rows["input_ids"]]
-    order = get_length_grouped_indices(lengths, BATCH, generator=torch.Generator().manual_seed(0))
-    batches = np.reshape(order, (-1, BATCH))
-    return rows.select(batches[[49, 8, 25, 41]].ravel())  # the first only warms up
+    batches = np.arange(len(rows)).reshape(-1, BATCH)[[49, 8, 25, 41]]  # the first only warms up
+    return grouped_by_length(rows, BATCH).select(batches.ravel())

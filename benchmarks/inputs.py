@@ -9,8 +9,10 @@ from typing import Any
 
 import datasets
 import numpy as np
+import torch
 from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from mlm_collator.corpus import builtin
 
@@ -57,6 +59,12 @@ def random_paragraphs(
     lengths = rng.lognormal(np.log(longest / 3), 0.7, count).astype(int).clip(shortest, longest)
     rows = [[2, *rng.integers(5, size, length - 2).tolist(), 3] for length in lengths]
     return datasets.Dataset.from_dict({"input_ids": rows})
+
+
+def grouped_by_length(rows: datasets.Dataset, batch_size: int) -> datasets.Dataset:
+    """In the order of Trainer's length grouping."""
+    lengths, generator = [len(ids) for ids in rows["input_ids"]], torch.Generator().manual_seed(0)
+    return rows.select(get_length_grouped_indices(lengths, batch_size, generator=generator))
 
 
 def rows_of_length(texts: Texts, lengths: list[int], **settings: Any) -> list[dict[str, Any]]:

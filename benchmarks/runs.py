@@ -62,13 +62,15 @@ class Subject:
     tokenizer: str = "BERT"
     lora: bool = False
     second_head: bool = False  # a new BERT also predicts whether a sentence is the next
+    sparse_prediction: bool = False  # ModernBERT's own way to compute logits at the targets only
 
     def build(self) -> Any:
         torch.manual_seed(0)
+        sparse: Any = {"sparse_prediction": True} if self.sparse_prediction else {}
         if self.name in PRETRAINED:
-            model = AutoModelForMaskedLM.from_pretrained(PRETRAINED[self.name]).train()
+            model = AutoModelForMaskedLM.from_pretrained(PRETRAINED[self.name], **sparse).train()
         elif self.name == "ModernBERT":
-            model = AutoModelForMaskedLM.from_config(ModernBertConfig())
+            model = AutoModelForMaskedLM.from_config(ModernBertConfig(**sparse))
         else:
             layers, width, _ = MODEL_SIZES[self.name]
             words = tokenizer(self.tokenizer)

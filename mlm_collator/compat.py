@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from accelerate import Accelerator
     from torch import Tensor, nn
     from torch.utils.data import DataLoader
-    from transformers import Trainer
+    from transformers import Trainer, TrainingArguments
 
 Hooks = dict[int, Callable[..., Any]]
 
@@ -121,6 +121,12 @@ def use_given_batch_size(trainer: Trainer) -> None:
     """On a resume, transformers 4 takes the checkpoint's, whatever the arguments say."""
     require(trainer, "_train_batch_size")
     trainer._train_batch_size = trainer.args.train_batch_size
+
+
+def use_one_gpu(args: TrainingArguments) -> None:
+    """One process would drive every visible GPU through `DataParallel`, and no flag says not to."""
+    require(args, "_n_gpu")
+    args._n_gpu = 1
 
 
 def label_smoother_takes_count() -> bool:

@@ -9,6 +9,7 @@ import math
 import multiprocessing
 import os
 import signal
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -22,6 +23,8 @@ from accelerate.utils import patch_environment
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_MOST_ON_WINDOWS = 61  # a process pool there refuses more workers
 
 _function: Callable[[Any], Any]  # a worker's own, which spares sending it with every item
 
@@ -40,6 +43,8 @@ def cores() -> int:
 def in_parallel(
     function: Callable[[Item], Result], items: Iterable[Item], workers: int
 ) -> Iterator[Result]:
+    if sys.platform == "win32":
+        workers = min(workers, _MOST_ON_WINDOWS)
     items = iter(items)
     first = list(islice(items, workers))
     if len(first) < 2:

@@ -1,5 +1,8 @@
+import gc
 import os
+import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -9,11 +12,21 @@ os.environ["HF_DATASETS_CACHE"] = _CACHE.name
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
+_STAND_INS = Path(__file__).parent / "gpu" / "stand_ins"
+if "POSE" in os.environ:  # the name of the card that a stand-in for a GPU is to pose as
+    sys.path.insert(0, str(_STAND_INS))
+    import posing_cuda  # noqa: F401
+
+import torch  # noqa: E402
+
+if torch.cuda.is_available():  # last, so that the real package wins
+    sys.path.append(str(_STAND_INS / "flash_attention"))
+
 from hypothesis import settings  # noqa: E402
 from support import load_tokenizer  # noqa: E402
 
-# These need their own process.
-collect_ignore = ["fast/attention/counting_device.py", "fast/attention/on_device.py"]
+# With no GPU, test_stand_in_gpu.py runs the GPU's tests in a process of their own.
+collect_ignore = ["gpu/stand_ins" if torch.cuda.is_available() else "gpu"]
 
 settings.register_profile("quick", max_examples=150, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -30,6 +43,10 @@ SLOW = (
 def pytest_itemcollected(item):
     if item.nodeid.startswith(SLOW):
         item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each Trainer.train() collects garbage, and would visit all that is loaded by now
 
 
 @pytest.fixture

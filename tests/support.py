@@ -265,11 +265,3 @@ def fresh_environment(folder):
     site = next(folder.glob("lib/python*/site-packages"))
     (site / "libraries.pth").write_text(str(libraries))  # a path alone: editable hooks do not run
     return folder / "bin" / "python"
-
-
-def gpu_test(test):
-    import torch
-
-    return pytest.mark.gpu(
-        pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")(test)
-    )

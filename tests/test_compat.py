@@ -54,6 +54,13 @@ def test_take_loss_as_share(trainer):
     assert trainer.training_step(trainer.model, {"a": 1}, 5) == 8
 
 
+def test_use_one_gpu(trainer):
+    trainer.args._n_gpu = 4
+    assert trainer.args.train_batch_size == 32
+    compat.use_one_gpu(trainer.args)
+    assert trainer.args.train_batch_size == 8
+
+
 def test_split_column_filter(trainer):
     collator, columns = compat.split_column_filter(trainer.get_train_dataloader().collate_fn)
     assert (collator, "input_ids" in columns) == (default_data_collator, True)

@@ -11,15 +11,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from . import __doc__ as description
-from . import wheels
+from . import suite, wheels
 from .parts import Part, run_together
 
 SECONDS = 460
+_COMPILING = "test_routes.py"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=description)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is small.")
     parser.add_argument(
         "--fetch",
         nargs=argparse.REMAINDER,
@@ -34,38 +34,35 @@ def main() -> None:
     with TemporaryDirectory() as scratch:
         os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=f"{scratch}/cache")
         wheels.use(Path(scratch))
-        print(_machine(flags.device), flush=True)
-        failures = [
-            failure
-            for parts in _stages(flags.device)
-            for failure in run_together(parts, flags.device, deadline)
-        ]
+        print(_machine(), flush=True)
+        failures = [failure for parts in _stages() for failure in run_together(parts, deadline)]
     print("", *failures or ["Every check passed."], sep="\n")
     sys.exit(bool(failures))
 
 
-def _machine(device: str) -> str:
+def _machine() -> str:
     import torch
 
-    if device == "cuda" and not torch.cuda.is_available():
-        sys.exit("torch finds no GPU. --device cpu runs a small check without one.")
-    name = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    if not torch.cuda.is_available():
+        sys.exit("torch finds no GPU. Without one, `POSE=H100 pytest tests/gpu` uses a stand-in.")
+    name = torch.cuda.get_device_name()
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     versions = (f"{each} {metadata.version(each)}" for each in ("torch", "transformers"))
     return f"{name}, {', '.join(versions)}\n"
 
 
-def _stages(device: str) -> list[list[Part]]:
+def _stages() -> list[list[Part]]:
     """The parts of one stage run at once. What is timed runs alone, and the slowest last."""
-    checks: list[Part] = [("checks.routes",), ("checks.train_py",)]
-    if device == "cpu":
-        return [[*checks, ("checks.compiled", "bfloat16")], [("speed.measure", "tiny", "eager")]]
-    checks += [("checks.compiled", dtype) for dtype in ("bfloat16", "float16", "float32")]
-    models = ("base", "ModernBERT", "small", "tiny")
+    tests: list[Part] = [("suite.run", file) for file in suite.files() if file != _COMPILING]
+    # Compiling takes longest, so each model's routes get a process.
+    for family in ("bert and not modernbert and not roberta", "modernbert", "roberta"):
+        tests.append(("suite.run", _COMPILING, "-m", "thorough", "-k", family))
+    tests.append(("suite.run", _COMPILING, "-m", "not thorough"))
+    models = ("base", "tiny", "ModernBERT", "small")
     timed: list[Part] = [
         ("speed.measure", model, how) for how in ("eager", "compiled") for model in models
     ]
-    return [checks, *([part] for part in timed)]
+    return [tests, *([part] for part in timed)]
 
 
 if __name__ == "__main__":

@@ -10,17 +10,17 @@ from contextlib import suppress
 from importlib import import_module
 from multiprocessing import get_context
 
-Part = tuple[str, ...]  # a function as module.name, and its arguments after the device
+Part = tuple[str, ...]  # a function as module.name, and its arguments
 Checks = Mapping[str, Callable[[], str]]  # what it returns. Each gives a line, or raises.
 
 
-def run_together(parts: list[Part], device: str, deadline: float) -> list[str]:
+def run_together(parts: list[Part], deadline: float) -> list[str]:
     """Returns a line for each part that failed."""
     import psutil  # here, as --fetch runs on a bare Python
 
     if time.monotonic() > deadline:
         return [f"No time was left for {' '.join(part)}." for part in parts]
-    processes = [get_context("spawn").Process(target=_call, args=(device, *each)) for each in parts]
+    processes = [get_context("spawn").Process(target=_call, args=each) for each in parts]
     for process in processes:
         process.start()
     failures = []
@@ -37,9 +37,9 @@ def run_together(parts: list[Part], device: str, deadline: float) -> list[str]:
     return failures
 
 
-def _call(device: str, function: str, *arguments: str) -> None:
+def _call(function: str, *arguments: str) -> None:
     module, _, name = function.partition(".")
-    checks: Checks = getattr(import_module(f"{__package__}.{module}"), name)(device, *arguments)
+    checks: Checks = getattr(import_module(f"{__package__}.{module}"), name)(*arguments)
     failed = False
     for title, check in checks.items():
         try:

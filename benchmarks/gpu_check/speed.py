@@ -1,4 +1,4 @@
-"""Training in bf16 with AdamW and the model's default dropout, beside the stock Trainer."""
+"""Training in half precision with AdamW and dropout, beside the strongest set-ups without us."""
 
 from __future__ import annotations
 
@@ -10,42 +10,45 @@ import torch
 
 from mlm_collator import pack_dataset
 
-from ..inputs import random_paragraphs
+from ..inputs import grouped_by_length, random_paragraphs
 from ..runs import Subject, train
 from .parts import Checks
 
 WARM_UP = 4
 
 
-def measure(device: str, model: str, mode: str) -> Checks:
+def measure(model: str, mode: str, length: int = 256, rows: int = 64, steps: int = 40) -> Checks:
     """Only the stock Trainer is compiled. Its batches then have one width, and so one graph."""
-    length, batch_size, steps = (256, 64, 40) if device == "cuda" else (32, 4, WARM_UP + 2)
-    paragraphs = random_paragraphs(batch_size * steps, length)
-    datasets = {
-        "full rows": random_paragraphs(batch_size * steps, length, shortest=length),
-        "paragraphs": paragraphs,
-    }
-    paths = [(name, "stock") for name in datasets]
-    settings: dict[str, Any] = {"use_cpu": device == "cpu", "bf16": device == "cuda"}
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    precision = "bf16" if has_bfloat16 else "fp16"
+    settings: dict[str, Any] = {"use_cpu": False, precision: True}
+    full = random_paragraphs(rows * steps, length, shortest=length)
+    paragraphs = random_paragraphs(rows * steps, length)
+
+    runs = [("full rows", full, "stock"), ("paragraphs", paragraphs, "stock")]
     if mode == "compiled":
         settings |= {"torch_compile": True, "pad_to_multiple_of": length}
     else:
-        packed = pack_dataset(random_paragraphs(3 * batch_size * steps, length), length)
-        datasets["packed paragraphs"] = packed.shuffle(0).take(min(len(packed), len(paragraphs)))
-        paths += [(name, "ours") for name in datasets]
+        grouped = grouped_by_length(paragraphs, rows)
+        packed = pack_dataset(random_paragraphs(3 * rows * steps, length), length).shuffle(0)
+        runs.append(("paragraphs grouped by length", grouped, "stock"))
+        if model == "ModernBERT":
+            runs += [(name, data, "sparse_prediction") for name, data, _ in runs]
+        runs += [("full rows", full, "ours"), ("paragraphs", paragraphs, "ours")]
+        runs.append(("packed paragraphs", packed.take(min(len(packed), len(full))), "ours"))
 
-    def line(rows: Any, how: str) -> str:
+    def line(data: Any, how: str) -> str:
         gc.collect()  # the last run's model
-        if device == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-        subject = Subject(model, "numbers")
-        run = train(subject, rows, batch_size, how=how, warm_up=WARM_UP, **settings)
+        torch.cuda.reset_peak_memory_stats()
+        subject = Subject(model, "numbers", sparse_prediction=how == "sparse_prediction")
+        trainer = "ours" if how == "ours" else "stock"
+        run = train(subject, data, rows, how=trainer, warm_up=WARM_UP, **settings)
         return (
             f"{run.tokens_per_second:,.0f} real tokens a second, {run.peak_megabytes:,.0f} MB at "
             f"the peak, {run.waiting:.1%} waiting for data"
         )
 
     return {
-        f"{model}, {name}, {batch_size}×{length}, {how} {mode}": partial(line, datasets[name], how)
-        for name, how in sorted(paths)
+        f"{model}, {name}, {rows}×{length}, {precision}, {how}, {mode}": partial(line, data, how)
+        for name, data, how in runs
     }

@@ -10,7 +10,10 @@ from pathlib import Path
 from zipfile import ZipFile
 
 FOLDER = Path(__file__).parents[2] / ".wheels"
-OFTEN_LACKING = ["datasets", "dill", "multiprocess", "xxhash"]
+OFTEN_LACKING = [
+    *("datasets", "dill", "multiprocess", "xxhash", "peft"),
+    *("pytest", "pluggy", "iniconfig", "pygments", "hypothesis", "sortedcontainers"),
+]
 
 
 def fetch(arguments: list[str]) -> None:

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .attention.packed_mask import block_diagonal
 from .batch_layout import BatchLayout, from_host
 from .checks.dry_run import Inputs
-from .checks.findings import Findings
+from .checks.findings import USER_CODE, Findings
 from .checks.verify import CHUNKS, LAST_LAYER, Savings
 from .hooks import HookPlan, SavingHooks
 from .loss.batch_loss import BatchLoss
@@ -54,17 +53,15 @@ class Call:
         can_skip_outputs = self._keep_logits or self.request.wanted is not Wanted.ALL
         return layout.packed or trains or can_skip_outputs
 
-    def prepare(
-        self, findings: Findings, hooks: SavingHooks | None, *, compiling: bool, log_level: int
-    ) -> None:
-        layout = self.request.layout
+    def prepare(self, findings: Findings, hooks: SavingHooks | None, *, compiling: bool) -> None:
+        layout, log_level = self.request.layout, self.request.log_level
         assert layout is not None
         if hooks is not None:
             hooks.attach(self._model, findings.structure)
         savings = findings.savings(hooks, self.inputs, log_level)
         facts = self._facts(layout, findings, savings)
         self.route = choose_route(facts)
-        _log_user_code(facts, findings, log_level)
+        _log_lost_savings(facts, findings, self.inputs, log_level)
 
         if hooks is not None and can_flatten(facts):
             hooks.route_attention(self._model)
@@ -88,10 +85,12 @@ class Call:
             takes_flat_row=savings.unpadding is not None,
             verified_head=savings.head,
             takes_chunks=CHUNKS in savings,
-            narrows_last_layer=LAST_LAYER in savings,
+            narrows_flat_row=LAST_LAYER in savings,
+            narrows_padded_rows=savings.narrows_padded_rows,
+            takes_no_mask=savings.takes_no_mask,
             takes_ready_mask=savings.mask_format is not None,
             returns_tokens=savings.returns_tokens,
-            checks_cover_inputs=findings.cover(self.inputs),
+            checks_cover_inputs=not findings.uncovered(self.inputs),
             is_packed=layout.packed,
             has_targets=self._has_targets(layout, savings),
             has_idle_padding=_has_idle_padding(layout, savings),
@@ -135,8 +134,7 @@ class Call:
             self.inputs["attention_mask"] = None
         elif rows is Rows.READY_MASK:
             assert savings.mask_format is not None
-            allowed = block_diagonal(layout, self._device)
-            self.inputs["attention_mask"] = savings.mask_format(self._model, allowed)
+            self.inputs |= savings.mask_format(self._model, layout, self._device)
         return None
 
     def _prepare_head(
@@ -180,8 +178,9 @@ class Call:
         for name, value in others.items():
             attributes[name] = None if value is logits else value
         if batch_loss is not None and not self._model.training:
-            targets = batch_loss.targets_at(self._places)
-            batch_loss.scores = score_logits(logits[0], **targets, guess=True)
+            targets = batch_loss.targets_at(self._places, slots=logits.shape[1])
+            scores = score_logits(logits[0], **targets, guess=True)
+            batch_loss.scores = scores.first(len(self._places))
         return result
 
     @torch.compiler.disable
@@ -189,21 +188,23 @@ class Call:
         """What computes the cross-entropy, when the head has run at the targets only."""
         plan, loss, logits = self.plan, self.request.loss, logits_in(outputs)
         assert plan is not None
+        assert plan.kept is not None
         assert loss is not None
         assert logits is not None
-        targets = loss.targets_at(self._places)
+        # A compiled graph meets only the few sizes of `plan.kept`. Its spare places weigh nothing.
+        targets = loss.targets_at(self._places, slots=len(plan.kept))
         targets["guess"] = not self._model.training
         if plan.hidden is None:
             return partial(score_logits, logits.squeeze(0), **targets)
         # The output layer was given nothing, so `logits` holds only its bias.
-        hidden = plan.hidden[0, : len(self._places)].to(plan.dtype)
+        hidden = plan.hidden[0].to(plan.dtype)
         weight = self._model.get_output_embeddings().weight
         return partial(score_in_chunks, hidden, weight, logits.flatten(), **targets)
 
     @torch.compiler.disable
     def scored_outputs(self, scores: Scores) -> TargetOutput:
         assert self.request.loss is not None
-        return self.request.loss.of_scores(scores)
+        return self.request.loss.of_scores(scores.first(len(self._places)))
 
 
 def _has_idle_padding(layout: BatchLayout, savings: Savings) -> bool:
@@ -217,7 +218,11 @@ def _has_idle_padding(layout: BatchLayout, savings: Savings) -> bool:
     return bool(layout.real.take(predicting).all())
 
 
-def _log_user_code(facts: Facts, findings: Findings, level: int) -> None:
+def _log_lost_savings(facts: Facts, findings: Findings, inputs: Inputs, level: int) -> None:
+    """Those that this call loses, though the model has passed their checks."""
     user = facts.user_code
     if user.sees_padding or user.encoder or (user.forward and not facts.keep_logits):
-        findings.log_once(level, "savings that your hooks or code could notice are off")
+        findings.log_once(level, USER_CODE)
+    elif not facts.checks_cover_inputs:
+        names = ", ".join(findings.uncovered(inputs))
+        findings.log_once(level, f"the speed-ups are off, as no check covers the input {names}")

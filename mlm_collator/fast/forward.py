@@ -8,7 +8,6 @@ get, and `call.py` arranges that through the hooks of `hooks.py`.
 from __future__ import annotations
 
 import inspect
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
@@ -25,7 +24,7 @@ from .checks.findings import Findings
 from .hooks import SavingHooks, by_name
 from .loss.detection import COUNT
 from .outputs import logits_in
-from .replica import replica_forward
+from .replica import DataParallelWarning, replica_forward
 from .request import Request, read_users_call
 from .route import Head, Wanted
 from .subclass import own_forward
@@ -40,6 +39,7 @@ class FastForward:
         self.keep_logits = False
         self._request: Request | None = None
         self._replacement = replacement
+        self.data_parallel_warning = DataParallelWarning()
         self._parameters = list(inspect.signature(self.ordinary(model)).parameters)
         has_head = isinstance(model, PreTrainedModel) and model.base_model is not model
         self.hooks = SavingHooks() if has_head else None
@@ -60,6 +60,7 @@ class FastForward:
 
     def __call__(self, model: nn.Module, *args: Any, **kwargs: Any) -> object:
         if compat.is_replica(model):
+            self.data_parallel_warning.show_once()
             return replica_forward(model, *args, **kwargs)
         inputs = by_name(self._parameters, args, kwargs)
         if self._request is None and not self._has_work(model, inputs):
@@ -108,6 +109,5 @@ class FastForward:
             request, inputs, loss = read_users_call(model, inputs, findings, **settings)
         call = Call(model, request, self._without_columns(inputs), loss, self.keep_logits)
         if call.may_save:
-            level = logging.WARNING if self.automatic else logging.INFO
-            call.prepare(findings, self.hooks, compiling=compiling, log_level=level)
+            call.prepare(findings, self.hooks, compiling=compiling)
         return call

@@ -2,16 +2,33 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..columns import LOSS_WEIGHTS, PACKED
+from .checks.findings import logger
 from .loss.batch_loss import BatchLoss
 from .loss.detection import COUNT, OwnLoss
 from .outputs import with_loss
 from .subclass import own_forward
+
+
+class DataParallelWarning:
+    """The replicas share one, and may all show it at the same moment."""
+
+    def __init__(self) -> None:
+        self._unshown = [
+            "The speed-ups of fast_model are off under DataParallel, where one process drives "
+            "several GPUs. Start a process for each GPU with accelerate launch, or choose one GPU "
+            "with CUDA_VISIBLE_DEVICES."
+        ]
+
+    def show_once(self) -> None:
+        with suppress(IndexError):
+            logger.warning(self._unshown.pop())
 
 
 def replica_forward(replica: nn.Module, /, *args: Any, **kwargs: Any) -> object:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ class Request:
     layout: BatchLayout | None = None  # None takes the model's ordinary pass
     wanted: Wanted = Wanted.ALL
     loss: BatchLoss | None = None  # to compute, should the head run at the targets only
+    log_level: int = logging.WARNING  # at which to say that a large speed-up is off
 
 
 ORDINARY = Request()

@@ -50,8 +50,10 @@ class Facts:
     takes_flat_row: bool
     verified_head: Head
     takes_chunks: bool
-    narrows_last_layer: bool
+    narrows_flat_row: bool  # its last layer can work on the targets alone
+    narrows_padded_rows: bool
     takes_ready_mask: bool
+    takes_no_mask: bool
     returns_tokens: bool  # some output has a value for each position
     checks_cover_inputs: bool  # the call has no input of a kind that they did not try
 
@@ -78,11 +80,12 @@ def choose_route(facts: Facts) -> Route:
     if head is not Head.AT_TARGETS:
         return Route(rows, head)
     wants_logits = facts.wanted is Wanted.TARGET_LOGITS
+    can_narrow = facts.narrows_flat_row if rows is Rows.FLAT else facts.narrows_padded_rows
     return Route(
         rows,
         head,
         in_chunks=facts.takes_chunks and facts.chunks_pay and not wants_logits,
-        narrows_last_layer=facts.narrows_last_layer and not facts.user_code.encoder,
+        narrows_last_layer=can_narrow and not facts.user_code.encoder,
     )
 
 
@@ -109,7 +112,7 @@ def _rows(facts: Facts, head: Head) -> Rows:
         return Rows.FLAT
     if may_skip_padding and facts.takes_ready_mask:
         return Rows.READY_MASK
-    if facts.needs_no_mask and facts.takes_flat_row and not any(facts.user_code):
+    if facts.needs_no_mask and facts.takes_no_mask and not any(facts.user_code):
         return Rows.NO_MASK
     return Rows.AS_GIVEN
 

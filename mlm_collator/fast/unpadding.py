@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..ragged import Array, Ragged
 from .attention import dispatch
 from .attention.kernels import FlashAttention, GroupedAttention, PaddedAttention, VarlenAttention
+from .attention.own_flash import has_own_flash
 from .batch_layout import BatchLayout, bucket, from_host, own_positions, padding_index
 
 
@@ -29,7 +30,7 @@ class Unpadding:
         """Guess the settings from the encoder's modules. `Verifier` checks the guess."""
         embeddings = getattr(encoder, "embeddings", nn.Identity())
         portable = GroupedAttention if device.type == "cpu" else PaddedAttention
-        kernel = FlashAttention if dispatch.has_own_flash(encoder) else portable
+        kernel = FlashAttention if has_own_flash(encoder) else portable
         if "attention_mask" in inspect.signature(embeddings.forward).parameters:
             return cls(embeds_rows=True, padding_index=None, kernel=kernel)
         return cls(embeds_rows=False, padding_index=padding_index(encoder), kernel=kernel)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..checks import integer
 from ..collators.guards import unguarded
+from ..fast.attention.own_flash import without_flash
 from ..fast.batch_layout import BatchLayout, batch_to, position_limit
 from ..fast.checks.dry_run import Inputs, evaluation_mode
 from ..fast.install import unwrapped
@@ -74,7 +75,7 @@ def predicting(model: nn.Module) -> Iterator[Predictor]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a model, got {model!r:.60}. AutoModelForMaskedLM loads one.")
     runner = ModelRunner(model, fast=True)
-    with evaluation_mode(model), torch.no_grad(), runner.with_savings():
+    with evaluation_mode(model), without_flash(model), torch.no_grad(), runner.with_savings():
         yield Predictor(runner)
 
 

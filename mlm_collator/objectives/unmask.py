@@ -21,7 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..checks import integer
 from ..columns import IGNORE_INDEX
-from ..fast.checks.dry_run import tolerance
+from ..fast.checks.precision import tolerance
 from ..fast.install import unwrapped
 from ..fast.outputs import relative_error
 from ..hub.settings import FILE_NAME

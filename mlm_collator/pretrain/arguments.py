@@ -13,6 +13,7 @@ import torch
 from accelerate.utils import patch_environment
 from transformers import Trainer, TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
+from transformers.utils import is_flash_attn_2_available, is_kernels_available
 
 from ..checks import integer
 from ..objectives.denoisers import SpanOptions
@@ -198,6 +199,22 @@ def _check(job: Job) -> None:
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
         integer(f"--{name}", getattr(job.training, name), 1)
     _check_libraries(job.training)
+    if "flash" in (job.model.attn_implementation or "") and not job.prepare_only:
+        _check_flash_attention(job)
+
+
+def _check_flash_attention(job: Job) -> None:
+    """Its kernel would refuse only at the first step."""
+    args, name = job.training, job.model.attn_implementation
+    is_cuda = args.device.type == "cuda"
+    launcher_precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    is_half = args.bf16 or args.fp16 or launcher_precision != "no" or job.model.dtype != "float32"
+    if args.device.type == "cpu" or (is_cuda and torch.cuda.get_device_capability() < (8, 0)):
+        raise ValueError(f"{name} needs a GPU from Ampere on. Drop --attn_implementation.")
+    if not is_half:
+        raise ValueError(f"{name} needs half precision. Pass --bf16.")
+    if name == "flash_attention_2" and not (is_flash_attn_2_available() or is_kernels_available()):
+        raise ValueError(f"{name} needs its package. Install it: pip install flash-attn")
 
 
 def _check_libraries(args: TrainingArguments) -> None:

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from accelerate import DistributedType
 from transformers import TrainingArguments
 
+from .. import compat
 from ..workers import cores
 from . import threads
 from .arguments import Job
@@ -112,11 +113,12 @@ def check_launch(job: Job) -> None:
     args = job.training
     if args.n_gpu > 1:
         warnings.warn(
-            f"One process will drive all {args.n_gpu} GPUs through DataParallel, which is slow and "
-            "computes in fp32. Give each its own: accelerate launch --multi_gpu "
-            f"--num_processes {args.n_gpu} train.py ...",
+            f"This process uses the first of {args.n_gpu} GPUs, and CUDA_VISIBLE_DEVICES chooses "
+            f"another. To use all: accelerate launch --multi_gpu --num_processes {args.n_gpu} "
+            "train.py ...",
             stacklevel=2,
         )
+        compat.use_one_gpu(args)  # DataParallel would turn every speed-up off
     if (name := sharding(args)) is None:
         return
     if args.distributed_state.distributed_type in (DistributedType.NO, DistributedType.MULTI_CPU):

@@ -147,6 +147,9 @@ class ModelArguments:
     collator_name_or_path: str | None = _flag(None, "A saved collator; masking flags override it.")
     fast_model: bool = _flag(True, "Compute nothing at padding, and logits only at the targets.")
     dtype: str = _flag("float32", "Of the weights.", choices=["float32", "bfloat16", "float16"])
+    attn_implementation: str | None = _flag(
+        None, "As in from_pretrained: sdpa, eager or flash_attention_2. Default: the model's own."
+    )
     use_fast_tokenizer: bool = _flag(True, "Load the tokenizer's Rust form where it has two.")
     model_revision: str | None = _flag(None, "The pretrained model's branch, tag or commit.")
     cache_dir: str | None = _flag(None, "Where downloads and prepared data go.")

@@ -1,4 +1,4 @@
-"""Settles the `TrainingArguments` that the flags leave open. No other code changes them.
+"""Settles the `TrainingArguments` that the flags leave open.
 
 They depend on the model, the rows and the checkpoint, so this runs after those are built, and
 before there is a Trainer.

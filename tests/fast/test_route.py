@@ -15,8 +15,10 @@ USUAL = Facts(
     takes_flat_row=True,
     verified_head=Head.AT_TARGETS,
     takes_chunks=True,
-    narrows_last_layer=True,
+    narrows_flat_row=True,
+    narrows_padded_rows=True,
     takes_ready_mask=False,
+    takes_no_mask=True,
     returns_tokens=True,
     checks_cover_inputs=True,
     is_packed=False,
@@ -61,6 +63,11 @@ def with_rows(rows):
         ({"verified_head": Head.EVERYWHERE, "wanted": Wanted.LOSS}, Route(Rows.FLAT)),
         ({"takes_flat_row": False}, with_rows(Rows.AS_GIVEN)),
         ({"takes_flat_row": False, "is_packed": True}, with_rows(Rows.DENSE_MASK)),
+        ({"narrows_padded_rows": False}, EVERY_SAVING),
+        (
+            {"narrows_padded_rows": False, "unpadding_pays": False},
+            Route(Rows.AS_GIVEN, Head.AT_TARGETS, in_chunks=True),
+        ),
         # The batch
         ({"checks_cover_inputs": False}, NO_SAVING),
         ({"has_targets": False}, NO_SAVING),

@@ -159,6 +159,15 @@ def test_a_replica_takes_the_ordinary_path_with_its_own_weights():
         replica(**padded(PACKED[:]))
 
 
+def test_replicas_say_once_that_they_have_no_speed_ups(caplog):
+    fast, _ = twins()
+    for _ in range(3):
+        fast._replicate_for_data_parallel()(**padded())
+    (line,) = (record.message for record in caplog.records if record.name == "mlm_collator")
+    assert "DataParallel" in line
+    assert "accelerate launch" in line
+
+
 def stock_trainer(model, rows, folder):
     settings = {
         "max_steps": 3,

@@ -48,6 +48,11 @@ PARTICULAR = {
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "xmod": {"default_language": "en_XX"},
 }
+CANNOT_PACK = {  # under transformers 5
+    *("bart", "big_bird", "convbert", "deberta", "deberta-v2", "flaubert", "fnet", "funnel"),
+    *("layoutlm", "longformer", "mbart", "mobilebert", "mra", "mvp", "neomme", "nystromformer"),
+    *("perceiver", "reformer", "xlm", "yoso"),
+}
 EXTRA_LABELS = ("next_sentence_label", "sentence_order_label")
 
 
@@ -69,8 +74,14 @@ def _shrunk(config_class, particular):
     return config_class(**values | particular)
 
 
-def build(name, kind):
-    config = _shrunk(CONFIG_MAPPING[kind], PARTICULAR.get(kind, {}))
+def supports(model, attention):
+    flags = {"sdpa": "_supports_sdpa", "flash_attention_2": "_supports_flash_attn"}
+    return attention == "eager" or getattr(model, flags[attention])
+
+
+def build(name, kind, attention=None, **settings):
+    config = _shrunk(CONFIG_MAPPING[kind], PARTICULAR.get(kind, {}) | settings)
+    config._attn_implementation = attention
     with torch.device("meta"):
         size = sum(each.numel() for each in getattr(transformers, name)(config).parameters())
     if size > 2e7:

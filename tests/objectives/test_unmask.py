@@ -12,7 +12,6 @@ from support import (
     HUB_NAMES,
     MASK,
     SEP,
-    gpu_test,
     load_tokenizer,
     tiny_model,
     toy_tokenizer,
@@ -180,16 +179,6 @@ def test_only_the_room_at_a_texts_end_may_close():
 def test_only_the_masks_change_in_a_text(name, token, text, expected):
     tokenizer = load_tokenizer(name)
     assert unmask(saying(tokenizer, {token: 0.0}), tokenizer, text) == [expected]
-
-
-@gpu_test
-@pytest.mark.parametrize("temperature", [0, 1])
-def test_a_gpu_gives_the_texts_of_the_cpu(temperature):
-    on_cpu, on_gpu = (
-        unmask(lively().to(device), letters(), [*TEXTS, "a b"], temperature=temperature)
-        for device in ("cpu", "cuda")
-    )
-    assert on_gpu == on_cpu
 
 
 def test_a_fast_model_and_an_adapter_give_the_same_texts():

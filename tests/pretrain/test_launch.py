@@ -31,7 +31,6 @@ from jobs import (  # noqa: F401
     workplace,
 )
 from support import ROOT, environment, launch_command, run, toy_text, write_lines
-from transformers import TrainingArguments
 
 from mlm_collator.corpus import prepare
 from mlm_collator.pretrain import distributed as launching
@@ -207,13 +206,28 @@ def test_one_thread_stands_only_if_the_user_chose_it(parent, variables, chosen, 
     assert threads.count_was_chosen() == chosen
 
 
-def test_one_process_on_several_gpus_is_told_how_to_launch(monkeypatch):
+def test_one_process_on_several_gpus_takes_the_first_and_is_told_how_to_launch():
     job = parse(arguments(TEXT))
-    monkeypatch.setattr(TrainingArguments, "n_gpu", 4)
-    with pytest.warns(
-        UserWarning, match="DataParallel.*fp32.*launch --multi_gpu --num_processes 4"
-    ):
+    job.training._n_gpu = 4
+    with pytest.warns(UserWarning, match="first of 4 GPUs.*launch --multi_gpu --num_processes 4"):
         launching.check_launch(job)
+    assert (job.training.n_gpu, job.training.train_batch_size) == (1, 8)
+
+
+@pytest.mark.parametrize("name", ["single", "multi_gpu", "multi_node", "fsdp"])
+def test_a_launch_file_keeps_the_users_choice_of_gpus(name, monkeypatch):
+    from accelerate.commands import launch
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    config = f"--config_file={ROOT / 'docs' / 'accelerate' / name}.yaml"
+    settings, *_ = launch._validate_launch_command(
+        launch.launch_command_parser().parse_args([config, "train.py"])
+    )
+    if name == "single":
+        _, variables = launch.prepare_simple_launcher_cmd_env(settings)
+    else:
+        variables = launch.prepare_multi_gpu_env(settings)
+    assert variables["CUDA_VISIBLE_DEVICES"] == "3"
 
 
 @pytest.mark.parametrize("name", ["FSDP", "DeepSpeed"])

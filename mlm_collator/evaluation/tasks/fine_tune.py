@@ -111,7 +111,7 @@ def fine_tune(
         for batch in islice(_shuffled_batches(len(rows), seed), steps):
             wanted = from_host(np.concatenate([by_row[at] for at in batch]), model.device)
             _loss(_outputs(model, [rows[at] for at in batch]), wanted).backward()
-            nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+            nn.utils.clip_grad_norm_(weights, 1.0)
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()

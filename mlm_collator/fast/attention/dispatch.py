@@ -17,6 +17,7 @@ from ... import compat
 from ..checks.dry_run import Mismatch
 from . import compiled
 from .kernels import AttentionOptions, FlashAttention, GroupedAttention, VarlenAttention
+from .own_flash import has_own_flash
 
 _NAME = "mlm_collator"
 _REPLACEABLE = ("sdpa", "eager")
@@ -66,19 +67,11 @@ def check_routable(encoder: nn.Module) -> None:
         raise Mismatch("its attention is causal")
 
 
-def has_own_flash(encoder: nn.Module) -> bool:
-    return "flash" in getattr(encoder.config, compat.ATTENTION_NAME)
-
-
 def attention_arguments(encoder: nn.Module, varlen: VarlenAttention) -> dict[str, Any]:
     """The arguments that tell an encoder where the sequences end, in place of a dense mask."""
     if has_own_flash(encoder):
         assert isinstance(varlen, FlashAttention)
-        return {
-            "attention_mask": None,
-            **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), varlen.cu_seqlens),
-            **dict.fromkeys(("max_length_q", "max_length_k"), varlen.max_seqlen),
-        }
+        return varlen.for_own_flash()
     # transformers takes any mask of four dimensions for finished, and so builds none.
     return {"attention_mask": torch.zeros(1, 1, 1, 1, device=varlen.device), "varlen": varlen}
 

@@ -124,6 +124,14 @@ class FlashAttention(VarlenAttention):
         settings = options.scale, options.dropout, options.half_window
         return compat.flash_attention(tensors, self.cu_seqlens, self.max_seqlen, *settings)
 
+    def for_own_flash(self) -> dict[str, object]:
+        """The inputs that give these bounds to a model that has `flash_attention_2` or the like."""
+        return {
+            "attention_mask": None,
+            **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), self.cu_seqlens),
+            **dict.fromkeys(("max_length_q", "max_length_k"), self.max_seqlen),
+        }
+
 
 def _sdpa(
     tensors: list[Tensor], width: int, allowed: Tensor | None, options: AttentionOptions

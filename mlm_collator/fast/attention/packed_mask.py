@@ -16,44 +16,71 @@ import torch
 from torch import Tensor, nn
 
 from ...columns import PACKED
+from ...ragged import Array
 from ..batch_layout import BatchLayout, from_host, own_positions, padding_index
-from ..checks.dry_run import Forward, Inputs, failure_of
+from ..checks.changes import modules_of
+from ..checks.dry_run import Forward, Inputs, failure_of, unchanged
 from ..checks.samples import PackedSample
+from .kernels import FlashAttention
+from .own_flash import has_own_flash
 
-Format = Callable[[nn.Module, Tensor], Any]  # (batch, query, key) bool -> an attention_mask
-
-
-def _additive(model: nn.Module, allowed: Tensor) -> Tensor:
-    dtype = next(model.parameters()).dtype
-    return torch.where(allowed, 0, torch.finfo(dtype).min).to(dtype)[:, None]
+# A batch's layout -> the inputs that let each token see only its own sequence.
+Format = Callable[[nn.Module, BatchLayout, torch.device], dict[str, Any]]
 
 
-def _three_dimensional(model: nn.Module, allowed: Tensor) -> Tensor:
-    return allowed.long()
+def _additive(model: nn.Module, layout: BatchLayout, device: torch.device) -> dict[str, Any]:
+    return {"attention_mask": _as_bias(model, _block_diagonal(layout, device))}
 
 
-def _by_layer_type(model: Any, allowed: Tensor) -> dict[str, Tensor]:
-    half_window = model.config.local_attention // 2
-    return {
-        "full_attention": _additive(model, allowed),
-        "sliding_attention": _additive(model, allowed.triu(-half_window).tril(half_window)),
+def _three_dimensional(_: nn.Module, layout: BatchLayout, device: torch.device) -> dict[str, Any]:
+    return {"attention_mask": _block_diagonal(layout, device).long()}
+
+
+def _by_layer_type(model: Any, layout: BatchLayout, device: torch.device) -> dict[str, Any]:
+    allowed, half_window = _block_diagonal(layout, device), model.config.local_attention // 2
+    masks = {
+        "full_attention": _as_bias(model, allowed),
+        "sliding_attention": _as_bias(model, allowed.triu(-half_window).tril(half_window)),
     }
+    return {"attention_mask": masks}
+
+
+def _flash(_: nn.Module, layout: BatchLayout, device: torch.device) -> dict[str, Any]:
+    """The bounds of the sequences, and of each run of padding, in the flattened batch."""
+    starts = np.diff(_sequence_numbers(layout), prepend=-2) != 0
+    sizes = np.diff(np.flatnonzero(starts), append=starts.size)
+    return FlashAttention(sizes, device).for_own_flash()
 
 
 def formats_for(model: nn.Module) -> list[Format]:
+    config = getattr(model, "config", None)
+    if getattr(config, "is_encoder_decoder", False):  # whose decoder reads the mask too
+        return []
+    if has_own_flash(model):  # which would turn any dense mask into indices that are out of range
+        return [_flash]
     formats: list[Format] = [_additive, _three_dimensional]
-    if hasattr(getattr(model, "config", None), "local_attention"):  # a sliding window
+    if hasattr(config, "local_attention"):  # a sliding window
         formats.append(_by_layer_type)
     return formats
 
 
-def block_diagonal(layout: BatchLayout, device: torch.device) -> Tensor:
-    """(batch, query, key): a token sees its own sequence, and padding sees padding."""
+def _sequence_numbers(layout: BatchLayout) -> Array:
+    """(batch, length): which sequence a token belongs to, and -1 at the padding."""
     sequences, numbers = layout.sequences, np.full(layout.shape, -1)
     assert sequences is not None
     numbers.flat[sequences.values] = sequences.spread(np.arange(len(sequences)))
-    each = from_host(numbers, device)
-    return each[:, :, None] == each[:, None]
+    return numbers
+
+
+def _block_diagonal(layout: BatchLayout, device: torch.device) -> Tensor:
+    """(batch, query, key): a token sees its own sequence, and padding sees padding."""
+    numbers = from_host(_sequence_numbers(layout), device)
+    return numbers[:, :, None] == numbers[:, None]
+
+
+def _as_bias(model: nn.Module, allowed: Tensor) -> Tensor:
+    dtype = next(model.parameters()).dtype
+    return torch.where(allowed, 0, torch.finfo(dtype).min).to(dtype)[:, None]
 
 
 @dataclass(frozen=True)
@@ -65,14 +92,16 @@ class DenseMask:
     @classmethod
     def tried_on(cls, model: nn.Module, forward: Forward, like: Inputs) -> DenseMask:
         """Find the format that this model reads rightly. Call this within `dry_run`."""
-        faults = []
+        faults, check_unchanged = [], unchanged(partial(modules_of, model))
         for format in formats_for(model):
             dense = cls(format, padding_index(model))
             fault = failure_of(partial(dense._try, model, forward, like))
+            if change := failure_of(check_unchanged):
+                return cls(None, padding_index(model), change)
             if fault is None:
                 return dense
             faults.append(f"with the {format.__name__[1:].replace('_', ' ')} mask, {fault}")
-        return cls(None, padding_index(model), "; ".join(faults))
+        return cls(None, padding_index(model), "; ".join(faults) or "it has a decoder")
 
     def _try(self, model: nn.Module, forward: Forward, like: Inputs) -> None:
         def run(inputs: Inputs) -> object:
@@ -93,5 +122,4 @@ class DenseMask:
                 f"logits must be equal: {self.faults}. Use the dataset without packing. If the "
                 "position_ids are your own, pass packed=False to MLMCollator."
             )
-        allowed = block_diagonal(layout, ids.device)
-        return converted | {"attention_mask": self.format(model, allowed)}
+        return converted | self.format(model, layout, ids.device)

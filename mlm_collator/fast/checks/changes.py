@@ -48,7 +48,11 @@ _HARMLESS_HOOKS = (
 
 # Attributes that change by themselves, or on one rank alone, as when a model is saved.
 _GENERATION_SETTINGS = vars(GenerationConfig()).keys() - {"output_hidden_states"}
-_NO_SETTINGS = {"training", "max_seq_len_cached", *_GENERATION_SETTINGS}
+_NO_SETTINGS = {
+    *("training", "max_seq_len_cached", "seq_len", "pooling_mult", "problem_type"),
+    *("dtype", "name_or_path", "transformers_version", *_GENERATION_SETTINGS),
+}
+_SETTING_TYPES = {bool, int, float, str}
 
 
 class UserCode(NamedTuple):
@@ -85,10 +89,10 @@ class Structure(NamedTuple):
 
     modules: list[weakref.ref[nn.Module]]
     functions: list[int]  # by their ids
-    settings: list[object]  # flags and sizes
+    settings: list[object]  # flags, numbers and names
 
     @classmethod
-    def of(cls, modules: list[nn.Module], forward: Callable[..., object]) -> Structure:
+    def of(cls, modules: list[nn.Module], forward: object = None) -> Structure:
         """`forward` is the first module's own, which `fast_model` hides."""
         model, *parts = modules
         functions = [
@@ -100,11 +104,12 @@ class Structure(NamedTuple):
         ]
         config = getattr(model, "config", None)
         owners = [each for each in modules if type(each).__module__.startswith("transformers.")]
+        text_config = getattr(config, "text_config", None)
         settings = [
             value
-            for owner in (config, *owners)
+            for owner in (config, text_config, *owners)
             for name, value in getattr(owner, "__dict__", {}).items()
-            if type(value) in (bool, int) and name[0] != "_" and name not in _NO_SETTINGS
+            if type(value) in _SETTING_TYPES and name[0] != "_" and name not in _NO_SETTINGS
         ]
         named = [
             getattr(config, name, None) for name in (compat.ATTENTION_NAME, "output_attentions")
@@ -172,6 +177,11 @@ def without_user_hooks(model: nn.Module) -> Iterator[None]:
                     stack.callback(table.__setitem__, key, hook)
                     table[key] = lambda *_: None
         yield
+
+
+def outside_the_encoder(model: nn.Module) -> list[nn.Module]:
+    in_encoder, _ = _encoder_and_head(model)
+    return [module for module in modules_of(model) if module not in in_encoder]
 
 
 def _encoder_and_head(model: nn.Module) -> tuple[set[nn.Module], set[nn.Module]]:

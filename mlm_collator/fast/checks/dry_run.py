@@ -12,7 +12,9 @@ import torch
 from torch import nn
 
 from ... import compat
-from .changes import without_user_hooks
+from ..attention.own_flash import has_own_flash, without_flash
+from .changes import Structure, without_user_hooks
+from .indices import IndicesTriedOnCPU
 
 Inputs = Mapping[str, Any]
 Forward = Callable[..., object]
@@ -38,9 +40,27 @@ def failure_of(check: Callable[[], object]) -> str | None:
     return None
 
 
+def unchanged(modules: Callable[[], list[nn.Module]]) -> Callable[[], None]:
+    """A check that these modules are as they are now.
+
+    BigBird swaps its attention when an input is short. What a sample then shows is about another
+    model than the one that will train.
+    """
+    before = Structure.of(modules())
+
+    def check() -> None:
+        if Structure.of(modules()) != before:
+            raise Mismatch("it changes itself when it is given a short sample")
+
+    return check
+
+
 @contextmanager
 def dry_run(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Turn off dropout, gradients, autocast and user's hooks; then restore model and RNGs."""
+    """Turn off dropout, gradients, autocast and user's hooks; then restore model and RNGs.
+
+    Whatever the model is given within this, the device still works afterwards.
+    """
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
@@ -55,13 +75,14 @@ def dry_run(model: nn.Module, device: torch.device) -> Iterator[None]:
             stack.callback(_restorer(module))
         stack.enter_context(evaluation_mode(model))
         model.training = True  # for a term that the loss has only in training
+        if device.type != "cpu":
+            stack.enter_context(IndicesTriedOnCPU())
         yield
 
 
 def _needs_autocast(model: nn.Module) -> bool:
     """Flash attention refuses float32, and transformers casts for it only under autocast."""
-    attention = getattr(getattr(model, "config", None), compat.ATTENTION_NAME, None) or ""
-    return "flash" in attention and next(model.parameters()).dtype == torch.float32
+    return has_own_flash(model) and next(model.parameters()).dtype == torch.float32
 
 
 @contextmanager
@@ -137,16 +158,5 @@ def _restorer(module: nn.Module) -> Callable[[], None]:
 def logits_for(model: Any, ids: torch.Tensor) -> torch.Tensor:
     """A transformers model's logits for `ids`. If it has a decoder, that gets the same ids."""
     decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
-    return model(input_ids=ids, **decoder).logits
-
-
-def tolerance(model: nn.Module, run: Callable[[], object]) -> float:
-    """The relative error that rounding may cause, by the dtype that the model uses in `run`."""
-    dtypes = set()
-    layer = next((each for each in model.modules() if isinstance(each, nn.Linear)), nn.Identity())
-    with layer.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype)):
-        run()
-    weights = next(model.parameters())
-    if min(dtype.itemsize for dtype in dtypes or [weights.dtype]) < 4:
-        return 5e-2
-    return 1e-4 if weights.device.type == "cpu" else 5e-3  # GPUs may use TF32
+    with without_flash(model):
+        return model(input_ids=ids, **decoder).logits

@@ -24,6 +24,7 @@ from .samples import PER_TOKEN
 from .verify import Savings, Verifier
 
 logger = logging.getLogger("mlm_collator")
+USER_CODE = "speed-ups that your hooks or code could notice are off"
 
 # transformers' models ignore a tensor that reaches them through **kwargs, except perhaps these.
 # A model that ignores position_ids mixes packed rows, so the checks must pass them to it.
@@ -114,9 +115,9 @@ class Findings:
         dense = self._results.dense_masks[key]
         return dense.convert(self._model, inputs, layout) if layout.packed else inputs
 
-    def cover(self, inputs: Inputs) -> bool:
-        """Whether the checks' samples have every input that can change the result."""
-        return self._heeded(inputs).keys() <= self._sample_inputs(inputs).keys()
+    def uncovered(self, inputs: Inputs) -> list[str]:
+        """The inputs that can change the result, and that the checks' samples lack."""
+        return sorted(self._heeded(inputs).keys() - self._sample_inputs(inputs).keys())
 
     def log_once(self, level: int, text: str) -> None:
         if text not in self._results.logged:

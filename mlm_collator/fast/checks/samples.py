@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PretrainedConfig
 
 from ...columns import IGNORE_INDEX, PACKED
 from ..outputs import logits_at_targets, relative_error, tensors_in
-from .dry_run import Forward, Inputs, Mismatch, tolerance
+from .dry_run import Forward, Inputs, Mismatch
+from .precision import ROUNDED, tolerance
 
 PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "labels")
 _LONGEST_WINDOW = 256
@@ -58,6 +60,12 @@ def _sequences(model: nn.Module, like: Inputs) -> list[dict[str, Tensor]]:
     return sequences
 
 
+def _filler(model: nn.Module, column: str) -> int:
+    if column == "input_ids":
+        return getattr(getattr(model, "config", None), "pad_token_id", None) or 0
+    return IGNORE_INDEX if column == "labels" else 0
+
+
 def _others(like: Inputs, rows: int) -> dict[str, Any]:
     """The sample's other inputs: flags as they are, and the first values of per-row columns."""
     return {
@@ -68,16 +76,19 @@ def _others(like: Inputs, rows: int) -> dict[str, Any]:
 
 
 class PaddedSample:
-    """Rows with no padding, with padding on the right, and with padding on the `side`."""
+    """Rows with no padding, with padding on the right, and with padding on the `side`.
 
-    def __init__(self, model: nn.Module, forward: Forward, like: Inputs, side: str) -> None:
+    With no `side`, all three rows are full.
+    """
+
+    def __init__(self, model: nn.Module, forward: Forward, like: Inputs, side: str | None) -> None:
         whole, right, last = _sequences(model, like)
+        if side is None:
+            right = last = whole | {"input_ids": whole["input_ids"].flip(0)}
         width = len(whole["input_ids"])
-        pad_id = getattr(getattr(model, "config", None), "pad_token_id", None) or 0
-        fillers = {"input_ids": pad_id, "labels": IGNORE_INDEX}
 
         def stacked(name: str) -> Tensor:
-            rows = whole[name].new_full((3, width), fillers.get(name, 0))
+            rows = whole[name].new_full((3, width), _filler(model, name))
             rows[0] = whole[name]
             rows[1, : len(right[name])] = right[name]
             start = width - len(last[name]) if side == "left" else 0
@@ -114,40 +125,51 @@ class PaddedSample:
 
 
 class PackedSample:
-    """One packed row, whose sequences must each come out as they do alone."""
+    """Two packed rows, the second with padding. Each sequence must come out as it does alone."""
 
     def __init__(self, model: nn.Module, forward: Forward, like: Inputs) -> None:
-        self._model, self._forward, self._others = model, forward, _others(like, 1)
-        self._sequences = _sequences(model, like)[::-1]
+        self._model, self._forward, self._like = model, forward, like
+        longest, short, special = _sequences(model, like)
+        self._rows = [[special, longest], [short, special]]
         check_window(model)
 
     def check(self, run: Callable[[Inputs], object]) -> None:
-        first, *rest = self._sequences
-        packed = self._logits(run, self._packed(self._sequences))
-        changed = first | {"input_ids": rest[-1]["input_ids"][: len(first["input_ids"])]}
-        among_others = self._logits(run, self._packed([changed, *rest]))
+        (first, second), other_row = self._rows
+        packed = self._logits(run, self._packed(self._rows))
+        changed = first | {"input_ids": second["input_ids"][: len(first["input_ids"])]}
+        among_others = self._logits(run, self._packed([[changed, second], other_row]))
 
         alone: list[Tensor] = []
 
         def run_alone() -> None:
-            for sequence in self._sequences:
-                row = {name: values[None] for name, values in sequence.items()} | self._others
+            for sequence in (first, second, *other_row):
+                row = {name: values[None] for name, values in sequence.items()}
+                row |= _others(self._like, 1)
                 alone.append(self._logits(lambda inputs: self._forward(**inputs), row))
 
         slack, after_first = tolerance(self._model, run_alone), len(alone[0])
         _check_unmoved(among_others[after_first:], packed[after_first:])
         _compare(packed, torch.cat(alone), slack)
 
-    def _packed(self, sequences: list[dict[str, Tensor]]) -> dict[str, Any]:
-        numbered = [
-            each | {"position_ids": each["attention_mask"].cumsum(0) - 1} for each in sequences
-        ]
-        row = {name: torch.cat([each[name] for each in numbered])[None] for name in numbered[0]}
-        return row | self._others | {PACKED: True}
+    def _packed(self, rows: list[list[dict[str, Tensor]]]) -> dict[str, Any]:
+        def padded(name: str) -> Tensor:
+            joined = [torch.cat([column(name, each) for each in row]) for row in rows]
+            return pad_sequence(joined, batch_first=True, padding_value=_filler(self._model, name))
+
+        def column(name: str, sequence: dict[str, Tensor]) -> Tensor:
+            positions = sequence["attention_mask"].cumsum(0) - 1
+            return positions if name == "position_ids" else sequence[name]
+
+        columns = {name: padded(name) for name in (*rows[0][0], "position_ids")}
+        return columns | _others(self._like, len(rows)) | {PACKED: True}
 
     @staticmethod
     def _logits(run: Callable[[Inputs], object], inputs: Inputs) -> Tensor:
-        logits = logits_at_targets(run(inputs), inputs.get("labels", inputs["attention_mask"]))
+        """At every token, or at the targets if the model returns no others."""
+        outputs, mask = run(inputs), inputs["attention_mask"]
+        logits = logits_at_targets(outputs, mask.masked_fill(mask == 0, IGNORE_INDEX))
+        if logits is None and "labels" in inputs:
+            logits = logits_at_targets(outputs, inputs["labels"])
         if logits is None:
             raise Mismatch("it has no output for each token")
         return logits.float()
@@ -165,7 +187,7 @@ def _check_unmoved(after: Tensor, before: Tensor) -> None:
 def _compare(found: Tensor | None, expected: Tensor | None, slack: float) -> None:
     if found is None or expected is None or found.shape != expected.shape:
         raise Mismatch("the logits differ in shape")
-    if expected.ndim == 2 and slack < 1e-2:  # a large bias must not hide what the input changes
+    if expected.ndim == 2 and slack < ROUNDED:  # a large bias must not hide what the input changes
         found, expected = (each - 0.9 * expected.mean(0) for each in (found, expected))
     if not (error := relative_error(found, expected)) <= slack:
         raise Mismatch(f"the logits differ by {error:.2%}")

@@ -13,14 +13,23 @@ from torch import Tensor, nn
 from ...columns import PACKED
 from ..attention import dispatch
 from ..attention.kernels import FlashAttention, PaddedAttention
-from ..attention.packed_mask import Format, block_diagonal, formats_for
+from ..attention.packed_mask import Format, formats_for
 from ..batch_layout import BatchLayout, from_host
 from ..hooks import HookPlan, SavingHooks
 from ..loss.detection import OwnLoss, read_loss
 from ..outputs import logits_in, loss_in, relative_error, tensors_in
 from ..route import Head
 from ..unpadding import UnpaddedRow, Unpadding
-from .dry_run import Forward, Inputs, Mismatch, dry_run, failure_of, without_dormant_weights
+from .changes import modules_of, outside_the_encoder
+from .dry_run import (
+    Forward,
+    Inputs,
+    Mismatch,
+    dry_run,
+    failure_of,
+    unchanged,
+    without_dormant_weights,
+)
 from .samples import PackedSample, PaddedSample, check_window
 from .verify_attention import LayerCall, check_kernel
 
@@ -34,6 +43,8 @@ class Savings:
     unpadding: Unpadding | None = None
     left_padding: bool = True  # false if the model reads a row's first position, padding or not
     mask_format: Format | None = None  # a dense mask that spares transformers a wait for the device
+    takes_no_mask: bool = False  # on full rows
+    narrows_padded_rows: bool = False  # LAST_LAYER holds for them too, and not only for a flat row
     head: Head = Head.EVERYWHERE
     shift: int = 0
     returns_tokens: bool = True  # some output has a value for each position
@@ -62,11 +73,15 @@ class Verifier:
         self._savings = Savings()
         kind = self._device.type
         self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self._check_unchanged = unchanged(partial(modules_of, model))
+        self._check_head_unchanged = unchanged(partial(outside_the_encoder, model))
 
     def run(self) -> Savings:
         routed = [] if self._hooks is None else dispatch.route(self._model.base_model)
         with dry_run(self._model, self._device), without_dormant_weights(self._model):
             self._try(NO_PADDING, self._unpadding)
+            if NO_PADDING in self._savings and "position_ids" not in self._like:
+                self._savings.takes_no_mask = not failure_of(self._no_mask)
             if "labels" in self._like:
                 self._try(TARGETS_ONLY, self._targets_only)
             if self._savings.head is Head.AT_TARGETS:
@@ -80,10 +95,15 @@ class Verifier:
         dispatch.unroute(routed)
         return self._savings
 
-    def _try(self, saving: str, check: Callable[[], None]) -> bool:
+    def _try(self, saving: str, check: Callable[[], None]) -> None:
         no_encoder = "it has no transformers encoder with a head on it"
         self._savings.faults[saving] = no_encoder if self._hooks is None else failure_of(check)
-        return saving in self._savings
+
+    @property
+    def _encoder_inputs(self) -> list[Unpadding | None]:
+        """Each form in which the encoder may get a batch: as a flat row, and as padded rows."""
+        unpadding = self._savings.unpadding
+        return [None] if unpadding is None else [unpadding, None]
 
     @cached_property
     def _sample(self) -> PaddedSample:
@@ -113,11 +133,16 @@ class Verifier:
         if unpadding.kernel is PaddedAttention:
             for call in self._layer_calls(unpadding):
                 check_kernel(PaddedAttention, call, self._device)
+        self._check_unchanged()
         self._savings.unpadding = unpadding
         shape = self._sample.inputs["input_ids"].shape
         self._savings.returns_tokens = any(
             each.ndim > 2 or each.shape == shape for each in tensors_in(self._sample.outputs)
         )
+
+    def _no_mask(self) -> None:
+        full_rows = PaddedSample(self._model, self._forward, self._like, None)
+        full_rows.check(lambda inputs: self._forward(**{**inputs, "attention_mask": None}))
 
     def _layer_calls(self, unpadding: Unpadding) -> set[LayerCall]:
         """Each way in which the model calls its attention, under the real calls' autocast."""
@@ -146,11 +171,12 @@ class Verifier:
     def _mask_format(self) -> Format | None:
         def check(format: Format) -> None:
             def run(inputs: Inputs) -> object:
-                mask = block_diagonal(BatchLayout.of(inputs), self._device)
-                return self._forward(**{**inputs, "attention_mask": format(self._model, mask)})
+                mask = format(self._model, BatchLayout.of(inputs), self._device)
+                return self._forward(**{**inputs, **mask})
 
             check_window(self._model)
             self._sample.check(run)
+            self._check_unchanged()
 
         formats = formats_for(self._model) if "attention_mask" in self._like else []
         return next((each for each in formats if not failure_of(partial(check, each))), None)
@@ -162,8 +188,10 @@ class Verifier:
         own = read_loss(
             OwnLoss.of_signature(self._model, self._forward), self._forward, sample.inputs
         )
+        self._check_head_unchanged()
         if not own.plain and own.shift == 0 and self._has_second_head():
-            self._check_own_loss_at_targets()
+            for unpadding in self._encoder_inputs:
+                self._check_own_loss_at_targets(unpadding)
             savings.head = Head.AT_TARGETS_WITH_OWN_LOSS
             return
         if not own.plain or own.shift is None:
@@ -172,7 +200,8 @@ class Verifier:
         if others := outputs.keys() - {"loss", "logits", "cache", "past_key_values"}:
             raise Mismatch(f"it also returns {', '.join(sorted(others))}")
         savings.shift = own.shift
-        self._check_at_targets(narrows=False)
+        for unpadding in self._encoder_inputs:
+            self._check_at_targets(unpadding, narrows=False)
         savings.head = Head.AT_TARGETS
 
     def _has_second_head(self) -> bool:
@@ -184,9 +213,9 @@ class Verifier:
         others = [each for each in tensors_in(outputs) if not any(each is one for one in known)]
         return bool(others) and all(each.ndim == 2 for each in others)
 
-    def _check_own_loss_at_targets(self) -> None:
+    def _check_own_loss_at_targets(self, unpadding: Unpadding | None) -> None:
         """Given the targets' states and labels alone, it must compute all else as before."""
-        sample, unpadding = self._sample, self._savings.unpadding
+        sample = self._sample
         layout = BatchLayout.of(sample.inputs)
         row = None if unpadding is None else _NoisyPadding(layout, unpadding, self._device)
         plan = HookPlan.to_targets_after_pooler(layout, row, self._device, bucketed=True)
@@ -201,20 +230,25 @@ class Verifier:
                 raise Mismatch("its loss or its second head reads more than the targets")
 
     def _last_layer(self) -> None:
-        drops_layers = getattr(self._model.config, "layerdrop", 0)  # which a check cannot show
-        if drops_layers or failure_of(partial(self._check_at_targets, narrows=True)):
-            raise Mismatch("its layers do not allow it")
+        def holds(unpadding: Unpadding | None) -> bool:
+            return not failure_of(partial(self._check_at_targets, unpadding, narrows=True))
 
-    def _check_at_targets(self, *, narrows: bool) -> None:
-        logits = logits_in(self._at_targets(narrows=narrows)[0])
+        self._check_unchanged()
+        drops_layers = getattr(self._model.config, "layerdrop", 0)  # which a check cannot show
+        if drops_layers or not holds(self._savings.unpadding):
+            raise Mismatch("its layers do not allow it")
+        self._savings.narrows_padded_rows = self._savings.unpadding is None or holds(None)
+
+    def _check_at_targets(self, unpadding: Unpadding | None, *, narrows: bool) -> None:
+        logits = logits_in(self._at_targets(unpadding, narrows=narrows)[0])
         self._sample.check_logits(
             None if logits is None else logits.squeeze(0), self._savings.shift
         )
 
     def _at_targets(
-        self, *, stops_early: bool = False, narrows: bool = False
+        self, unpadding: Unpadding | None, *, stops_early: bool = False, narrows: bool = False
     ) -> tuple[object, HookPlan]:
-        inputs, unpadding = dict(self._sample.inputs), self._savings.unpadding
+        inputs = dict(self._sample.inputs)
         layout = BatchLayout.of(inputs)
         del inputs["labels"]
         row = None if unpadding is None else UnpaddedRow(layout, unpadding, self._device)
@@ -227,7 +261,7 @@ class Verifier:
         layer = self._model.get_output_embeddings()
         if type(layer) is not nn.Linear:
             raise Mismatch("its output layer is not a plain Linear")
-        outputs, plan = self._at_targets(stops_early=True)
+        outputs, plan = self._at_targets(None, stops_early=True)
         if plan.hidden is None:
             raise Mismatch("it does not call its output layer")
         bias: Any = logits_in(outputs)
@@ -237,7 +271,7 @@ class Verifier:
         # Small logits pass through a soft cap unchanged, so see that large ones do too.
         large = torch.linspace(-50, 50, layer.out_features, device=self._device)
         with layer.register_forward_hook(lambda _, __, output: output + large):
-            raised: Any = logits_in(self._at_targets(stops_early=True)[0])
+            raised: Any = logits_in(self._at_targets(None, stops_early=True)[0])
         if relative_error(raised, bias + large) > 1e-2:
             raise Mismatch("it transforms its logits")
 

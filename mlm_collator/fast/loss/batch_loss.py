@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from transformers.utils import ModelOutput
 
 from ...columns import IGNORE_INDEX, LOSS_WEIGHTS
@@ -122,13 +123,17 @@ class BatchLoss:
         labels, weights = (each[scored].to(logits.device) for each in (labels, weights))
         return score_logits(logits, labels, smoothing, guess=False, weights=weights).total
 
-    def targets_at(self, places: Tensor) -> dict[str, Any]:
-        """The arguments for scoring the targets whose flat positions are `places`."""
-        return {
-            "labels": self.batch["labels"].flatten()[places],
-            "weights": self._weights.flatten()[places] if self._weighted else None,
-            "smoothing": self.smoothing,
-        }
+    def targets_at(self, places: Tensor, slots: int) -> dict[str, Any]:
+        """The arguments for scoring the targets whose flat positions are `places`.
+
+        The logits have `slots` rows, of which those after the targets are spare.
+        """
+        labels, weights = self.batch["labels"].flatten()[places], None
+        spare = slots - len(places)
+        if self._weighted or spare:
+            weights = F.pad(self._weights.flatten()[places].float(), (0, spare))
+            labels = F.pad(labels, (0, spare))
+        return {"labels": labels, "weights": weights, "smoothing": self.smoothing}
 
     def of_scores(self, scores: Scores) -> TargetOutput:
         self.scores = scores

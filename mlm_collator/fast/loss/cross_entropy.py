@@ -33,12 +33,16 @@ class Scores(NamedTuple):
     losses: Tensor  # (targets,) with neither
     guesses: Tensor | None  # (targets,)
 
+    def first(self, targets: int) -> Scores:
+        """Without the spare places that follow the targets."""
+        guesses = None if self.guesses is None else self.guesses[:targets]
+        return Scores(self.total, self.losses[:targets], guesses)
+
 
 def score_logits(
     logits: Tensor, labels: Tensor, smoothing: float, *, guess: bool, weights: Tensor | None = None
 ) -> Scores:
-    """The cross-entropy of (targets, vocabulary) logits, less any spare rows at their end."""
-    logits = logits[: len(labels)]
+    """The cross-entropy of (targets, vocabulary) logits."""
     log_probabilities = logits.float().log_softmax(1)
     losses = F.nll_loss(log_probabilities, labels, reduction="none")
     terms = losses.lerp(-log_probabilities.mean(1), smoothing) if smoothing else losses

@@ -23,6 +23,7 @@ from ..outputs import logits_at_targets, logits_in, loss_in, relative_error
 COUNT = "num_items_in_batch"  # what Trainer calls the number of targets in a step
 LABEL_PAD = "label_pad"  # an input of our own: what padded the labels before they held -100
 _SAMPLE_LENGTH = 16
+_SOFTMAXES = (F.cross_entropy, F.log_softmax, torch.log_softmax, Tensor.log_softmax)
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,10 @@ def read_loss(unread: OwnLoss, forward: Forward, sample: Inputs) -> OwnLoss:
 
 
 class _Watcher(TorchFunctionMode):
-    """Records the logits and the labels of each cross-entropy that is computed."""
+    """Records the logits and the labels of each cross-entropy, and has it computed in float32.
+
+    CUDA's autocast would return a float32 loss that has the error of half precision.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -117,6 +121,10 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func in _SOFTMAXES and args and args[0].element_size() < 4:
+            args = (args[0].float(), *args[1:])
+            if kwargs and kwargs.get("weight") is not None:
+                kwargs["weight"] = kwargs["weight"].float()
         if func in (F.cross_entropy, F.nll_loss) and args[0].ndim == args[1].ndim + 1 >= 2:
             kept = args[1] != IGNORE_INDEX
             self.scored.append((args[0].movedim(1, -1)[kept], args[1][kept]))

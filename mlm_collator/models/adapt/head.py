@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from ...collators.mlm import MLMCollator
 from ...compat import overriding
+from ...fast.attention.own_flash import without_flash
 from ...fast.batch_layout import position_limit
 from ...fast.checks.dry_run import dry_run
 from ...ragged import Ragged
@@ -48,7 +49,7 @@ def _at_masks(
     collator = MLMCollator(tokenizer)
     width = min(_ROW, position_limit(model) or _ROW)
     states, targets = [], []
-    with dry_run(model, model.device):
+    with without_flash(model), dry_run(model, model.device):
         for at in rng.permutation(len(sequences)):
             row = sequences.values[sequences.bounds[at] : sequences.bounds[at + 1]]
             row = np.append(row[:-1][: width - 1], row[-1:])  # cut, but with its closing token

@@ -173,9 +173,10 @@ def _stacks(matrices: list[Tensor]) -> list[list[Tensor]]:
 def _orthogonalize(matrices: Tensor) -> Tensor:
     """Bring each matrix's singular values near 1, by the quintic Newton-Schulz iteration."""
     is_tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.bfloat16() if _has_bfloat16(matrices.device) else matrices.float()
-    x = x.mT if is_tall else x
+    x = (matrices.mT if is_tall else matrices).float()
+    # In float32, as small gradients would vanish in float16. Afterwards no value is far above 1.
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x = x.to(_product_dtype(matrices.device))
     a, b, c = _NEWTON_SCHULZ
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
@@ -183,6 +184,12 @@ def _orthogonalize(matrices: Tensor) -> Tensor:
     return x.mT if is_tall else x
 
 
-def _has_bfloat16(device: torch.device) -> bool:
-    """Most CPUs and older GPUs emulate that dtype, several times more slowly than float32."""
-    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+def _product_dtype(device: torch.device) -> torch.dtype:
+    """The fastest that the device has. An emulated one is several times slower than float32."""
+    if device.type != "cuda":
+        return torch.float32
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    has_tensor_cores = torch.cuda.get_device_capability(device) >= (7, 0)
+    if has_bfloat16:
+        return torch.bfloat16
+    return torch.float16 if has_tensor_cores else torch.float32

@@ -92,7 +92,13 @@ def pretrained_model(
 
 
 def _settings(job: Job) -> dict[str, Any]:
-    return {"kind": job.objective.auto_model, "dtype": job.model.dtype}
+    return {"kind": job.objective.auto_model, "dtype": job.model.dtype, **_attention(job)}
+
+
+def _attention(job: Job) -> dict[str, str]:
+    """Preparing runs on a machine that may lack the kernels of the job that is to follow."""
+    name = job.model.attn_implementation
+    return {"attn_implementation": name} if name and not job.prepare_only else {}
 
 
 def _new_head(model: Any, missing: list[str], job: Job) -> tuple[str, ...]:
@@ -219,7 +225,10 @@ def new_model(
 
 def _from_config(config: PretrainedConfig, job: Job) -> PreTrainedModel:
     return job.objective.auto_model.from_config(
-        config, dtype=getattr(torch, job.model.dtype), trust_remote_code=job.model.trust_remote_code
+        config,
+        dtype=getattr(torch, job.model.dtype),
+        trust_remote_code=job.model.trust_remote_code,
+        **_attention(job),
     )
 
 

@@ -1,16 +1,17 @@
 """The attention kernels and the chunked cross-entropy, against their plain definitions."""
 
-import datasets
+from unittest.mock import Mock
+
+import flash_operator
 import numpy as np
 import pytest
-import stand_ins
 import torch
-from stand_ins import by_definition
-from support import gpu_test, gradients, rows_through, toy_rows
-from torch.nn.functional import cross_entropy, scaled_dot_product_attention
-from twins import ROWS, assert_same_step, needs_transformers_5, padded, savings_of, twins
+from flash_operator import by_definition
+from support import gradients, rows_through, toy_rows
+from torch.nn.functional import cross_entropy
+from twins import assert_same_step, needs_transformers_5, padded, savings_of, twins
 
-from mlm_collator import pack_dataset
+from mlm_collator.fast import call
 from mlm_collator.fast.attention import compiled
 from mlm_collator.fast.attention.kernels import (
     AttentionOptions,
@@ -86,12 +87,12 @@ def test_chunks_give_the_loss_and_gradients_of_all_the_logits(monkeypatch, smoot
 
 
 @needs_transformers_5
-@pytest.mark.parametrize("fault", [None, *stand_ins.FAULTS])
+@pytest.mark.parametrize("fault", [None, *flash_operator.FAULTS])
 def test_the_flash_operator_is_used_only_if_both_its_passes_agree(monkeypatch, fault):
     """On the CPU, with stand-ins for the operator's two kernels."""
     monkeypatch.setattr(FlashAttention, "devices", ("cpu",))
     (fast, ordinary), batch = twins("modernbert"), padded()
-    with stand_ins.flash_kernels(fault) as calls:
+    with flash_operator.flash_kernels(fault) as calls:
         with torch.autocast("cpu", torch.bfloat16):
             losses = [model(**batch).loss for model in (fast, ordinary)]
         torch.testing.assert_close(*losses, atol=0, rtol=0.02)
@@ -114,7 +115,7 @@ def test_the_flash_operator_and_the_loss_compile_with_the_model(monkeypatch):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch._dynamo.reset()
-    with stand_ins.flash_kernels():
+    with flash_operator.flash_kernels():
         with torch.autocast("cpu", torch.bfloat16):
             losses = [m(**padded()).loss for m in (torch.compile(fast, backend=backend), ordinary)]
         found, expected = map(flat_gradients, (fast, ordinary), losses)
@@ -128,31 +129,20 @@ def flat_gradients(model, loss):
     return torch.cat([each.flatten() for each in gradients(model, loss).values()])
 
 
-@needs_transformers_5
-@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
-def test_flash_attention_gets_the_bounds_of_packed_sequences(monkeypatch, weights):
-    """On the CPU, with a stand-in for the function that calls flash attention."""
-    from transformers import AttentionInterface
-
-    def stand_in(layer, query, key, value, mask, *, scaling, cu_seq_lens_q=None, **_):
-        if query.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
-            raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
-        if cu_seq_lens_q is None:
-            allowed = None if mask is None else mask[:, None, None].bool()
-            return scaled_dot_product_attention(query, key, value, allowed).transpose(1, 2), None
-        assert mask is None
-        flat = (each[0].transpose(0, 1) for each in (query, key, value))
-        return by_definition(*flat, cu_seq_lens_q, scaling)[None], None
-
-    monkeypatch.setitem(AttentionInterface._global_mapping, "flash_attention_2", stand_in)
-    fast, ordinary = (model.to(weights) for model in twins())
-    fast.config._attn_implementation = "flash_attention_2"
-    packed = padded(pack_dataset(datasets.Dataset.from_list(ROWS), 64)[:])
-    with torch.autocast("cpu", torch.bfloat16, enabled=weights == torch.float32):
-        losses = fast(**packed).loss, ordinary(**padded()).loss
-    found, expected = map(flat_gradients, (fast, ordinary), losses)
-    assert (found - expected).norm() < 0.05 * expected.norm()
-    assert all("no padding" in savings for savings in savings_of(fast))
+@pytest.mark.parametrize("in_chunks", [False, True])
+def test_a_compiled_loss_meets_few_shapes(monkeypatch, in_chunks):
+    monkeypatch.setattr("mlm_collator.fast.call.GRAPH_FOR_EACH_SHAPE", ("cpu",))
+    monkeypatch.setattr(call.Call, "_chunks_pay", lambda *_: in_chunks)
+    name = "score_in_chunks" if in_chunks else "score_logits"
+    monkeypatch.setattr(call, name, scorer := Mock(wraps=getattr(call, name)))
+    fast, ordinary = twins(num_hidden_layers=1)
+    assert_same_step(fast, ordinary, padded())
+    scorer.reset_mock()
+    batches = [padded(toy_rows(32, 3, 120, seed)) for seed in range(60)]
+    for batch in batches:
+        fast(**batch)
+    assert len({int((batch["labels"] != -100).sum()) for batch in batches}) > 30
+    assert len({each.kwargs["labels"].shape for each in scorer.call_args_list}) <= 8
 
 
 @needs_transformers_5
@@ -167,16 +157,3 @@ def test_a_device_that_keeps_a_graph_for_each_shape_meets_few_shapes(monkeypatch
     flat_lengths, target_counts = set(seen[::2]), set(seen[1::2])
     assert len(flat_lengths) <= 8
     assert len(target_counts) <= 8
-
-
-@gpu_test
-@needs_transformers_5
-@pytest.mark.parametrize("family", ["bert", "modernbert"])
-def test_on_a_gpu_the_flash_operator_is_on_and_agrees_with_the_ordinary_path(monkeypatch, family):
-    monkeypatch.setattr("mlm_collator.fast.call.LEAST_WORK", 0)
-    fast, ordinary = (model.cuda() for model in twins(family, hidden_size=128))
-    batch = {name: values.cuda() for name, values in padded().items()}
-    assert_same_step(fast, ordinary, batch, atol=1e-3, rtol=1e-2)
-    with torch.autocast("cuda", torch.bfloat16):
-        torch.testing.assert_close(fast(**padded()).loss, ordinary(**batch).loss, atol=0, rtol=0.03)
-    assert "flash attention" in savings_of(fast)[-1]

@@ -62,14 +62,19 @@ def test_packed_rows_give_the_loss_of_unpacked_ones_or_a_refusal(tmp_path, name,
     model = built(name, kind)
     rows = datasets.Dataset.from_list(zoo.rows(model))
     trainer = toy_trainer(tmp_path, model, zoo.collator(), rows)
+    refusal = None
     try:
         found = trainer.evaluate(pack_dataset(rows, 64))["eval_loss"]
     except ValueError as error:
-        # BigBird rejects our mask itself, in rows long enough for its block-sparse attention.
-        if "cannot train on packed rows" not in str(error) and kind != "big_bird":
-            raise
-    else:
+        refusal = str(error)
+    if refusal is None:
         assert found == pytest.approx(trainer.evaluate(rows)["eval_loss"], abs=5e-6)
+    else:
+        assert "cannot train on packed rows" in refusal
+    if transformers.__version__ >= "5":
+        assert (refusal is not None) == (kind in zoo.CANNOT_PACK)
+    elif kind in ("bert", "roberta", "electra"):
+        assert refusal is None
 
 
 @pytest.mark.parametrize(("name", "kind"), MASKED.items())

@@ -1,11 +1,10 @@
 """Models with the Hub kernels that transformers 5 loads on a GPU, here with a local one."""
 
-import runpy
-
 import pytest
 import torch
 import transformers
-from support import ROOT, gradients, tiny_model, toy_collator, toy_trainer
+from local_kernel import use_local_kernel
+from support import gradients, tiny_model, toy_collator, toy_trainer
 from twins import ROWS, assert_same_step, padded, positions_computed, savings_of, tokens, twins
 
 from mlm_collator import compare
@@ -20,7 +19,6 @@ pytestmark = [
     ),
     pytest.mark.skipif(torch.__version__ < "2.7", reason="there `kernels` needs an accelerator"),
 ]
-use_local_kernel = runpy.run_path(ROOT / "benchmarks/gpu_check/local_kernel.py")["use_local_kernel"]
 
 
 def kernels_of(model):

@@ -106,6 +106,20 @@ def test_big_bird_keeps_its_sparse_attention_after_such_short_rows():
     )
 
 
+def test_a_model_that_changes_itself_in_a_check_keeps_only_the_savings_of_its_head(lines):
+    settings = {"block_size": 64, "num_random_blocks": 3, "max_position_embeddings": 1024}
+    fast, ordinary = pair(zoo.build("BigBirdForMaskedLM", "big_bird", **settings))
+    batch = padded([*toy_rows(1, 766, 766), *toy_rows(1, 498, 498)])
+    assert_same_step(fast, ordinary, batch)
+    assert "last layer at targets only (it changes itself" in lines()[0]
+    assert fast(**batch).logits is None
+
+
+@pytest.mark.parametrize("rows", [toy_rows(3, 20, 20), ROWS], ids=["full", "padded"])
+def test_a_last_layer_that_takes_only_a_flat_row_of_targets_gets_no_other(rows):
+    assert_same_step(*pair(zoo.build("XmodForMaskedLM", "xmod")), padded(rows))
+
+
 class LateTerm(BertForMaskedLM):
     weight = 0.0
 

@@ -9,7 +9,7 @@ FAULTS = ["raises", "no window", "wrong gradient", "no dropout", "other dropout 
 
 
 def by_definition(query, key, value, bounds, scale=None, half_window=None, dropout=0.0):
-    places = torch.arange(len(query))
+    places = torch.arange(len(query), device=query.device)
     numbers = torch.bucketize(places, bounds, right=True)
     allowed = numbers[:, None] == numbers
     if half_window is not None:

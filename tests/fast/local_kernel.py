@@ -3,12 +3,8 @@
 Like some of the Hub's, it has no backward pass, so a model may use it only in evaluation mode.
 """
 
-from __future__ import annotations
-
 import json
 import uuid
-from pathlib import Path
-from typing import Any
 
 _SOURCE = """
 import types
@@ -27,7 +23,7 @@ layers = types.SimpleNamespace(Gelu=Gelu)
 """
 
 
-def use_local_kernel(model: Any, folder: Path) -> None:
+def use_local_kernel(model, folder):
     """Leave the model as `from_pretrained` does on a GPU: each `train()` or `eval()` swaps GELU."""
     from kernels import LocalLayerRepository
     from transformers import KernelConfig
