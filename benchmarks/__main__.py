@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from . import base_size, collation, objectives, scale, scoring, threads, training, words
+from . import base_size, collation, host_time, objectives, scale, scoring, threads, training, words
 from .inputs import Texts
 from .results import Result, Row, draw_speedups, print_table
 
@@ -14,6 +14,7 @@ BENCHMARKS: dict[str, Callable[[Texts], Iterable[Row]]] = {
     "collation": collation.measure,
     "base-size": base_size.measure,
     "training": training.measure,
+    "host-time": host_time.measure,
     "objectives": objectives.measure,
     "scale": scale.measure,
     "scoring": scoring.measure,

@@ -91,8 +91,9 @@ class Subject:
 
 
 def new_trainer(
-    model: Any, folder: str, *, ours: bool, rows: Any = None, words: str = "BERT", **settings: Any
+    model: Any, folder: str, *, ours: bool, rows: Any = None, words: Any = None, **settings: Any
 ) -> Any:
+    """`words` is a tokenizer, by default BERT's."""
     defaults = {
         "use_cpu": True,
         "per_device_train_batch_size": 32,
@@ -105,7 +106,7 @@ def new_trainer(
     padding: Any = {"pad_to_multiple_of": settings.pop("pad_to_multiple_of", None)}
     args = TrainingArguments(folder, dataloader_pin_memory=not settings["use_cpu"], **settings)
     collator = (MLMCollator if ours else DataCollatorForLanguageModeling)(
-        tokenizer(words), **padding
+        words or tokenizer(), **padding
     )
     trainer = (MLMTrainer if ours else Trainer)(model, args, collator, rows)
     trainer.remove_callback(PrinterCallback)
@@ -174,7 +175,10 @@ def train(
         _own_loop(fast_model(model), rows.iter(batch_size), tokenizer(subject.tokenizer), watch)
     else:
         settings |= {"num_train_epochs": 1, "train_sampling_strategy": "sequential"}
-        settings |= {"per_device_train_batch_size": batch_size, "words": subject.tokenizer}
+        settings |= {
+            "per_device_train_batch_size": batch_size,
+            "words": tokenizer(subject.tokenizer),
+        }
         with TemporaryDirectory() as folder:
             trainer = new_trainer(model, folder, ours=how == "ours", rows=rows, **settings)
             trainer.add_callback(watch)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cache
 
 import numpy as np
 
@@ -30,6 +32,20 @@ COLLATOR_COLUMNS = (
     *STORED_COLUMNS,
     *GUIDE_COLUMNS,
 )
+
+
+# As in "ner_tags" or "nextSentenceLabel", but neither "advantages" nor "label_mask".
+_LABEL_NAME = re.compile(r"(label|(?<![a-z])tag|tags?(?![a-z]))(?!.*(mask|weight))")
+
+
+def other_label_columns(names: Iterable[str]) -> list[str]:
+    """Those beside `labels` that hold a head's labels, in which -100 stands for none."""
+    return [name for name in names if _is_other_label_name(name)]
+
+
+@cache
+def _is_other_label_name(name: str) -> bool:
+    return name != "labels" and bool(_LABEL_NAME.search(str(name).lower()))
 
 
 def packed_sequences(batch: Batch) -> Ragged | None:

@@ -10,6 +10,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib import import_module
 from pathlib import Path
 from types import CodeType, MethodType
 from typing import TYPE_CHECKING, Any
@@ -299,11 +300,21 @@ def hooks(module: Any) -> tuple[Hooks, ...]:
     return *forward, module._backward_pre_hooks, module._backward_hooks
 
 
+def tables(module: nn.Module) -> tuple[dict[Any, Any], ...]:
+    """Where a module keeps its children, hooks and buffers. These change in place."""
+    return module._modules, module._buffers, *hooks(module)
+
+
 def global_hooks() -> tuple[Hooks, ...]:
     """Those that run for every module."""
     owner: Any = torch.nn.modules.module
     forward = owner._global_forward_pre_hooks, owner._global_forward_hooks
     return *forward, owner._global_backward_pre_hooks, owner._global_backward_hooks
+
+
+def writes_to(values: object) -> int:
+    """How often a tensor has been changed in place. Only autograd's own count tells."""
+    return values._version if isinstance(values, torch.Tensor) and not values.is_inference() else 0
 
 
 def is_flattened_by_fsdp(weight: Tensor) -> bool:
@@ -314,6 +325,16 @@ def is_flattened_by_fsdp(weight: Tensor) -> bool:
 def uncompiled(function: Callable[..., Any]) -> Any:
     """`torch.compiler.disable`, less its import of the compiler, which takes a worker seconds."""
     return torch._disable_dynamo(function)
+
+
+def keep_out_of_graphs(kind: type) -> None:
+    """Have the compiler leave a tensor subclass to Python. `CrossEntropyLoss` would bypass it.
+
+    A loader's worker compiles nothing, and is spared the import. Torch 2.6 traces no subclass.
+    """
+    if torch.utils.data.get_worker_info() is None:
+        config = import_module("torch._dynamo.config")
+        getattr(config, "nontraceable_tensor_subclasses", set()).add(kind)
 
 
 def scatter_module() -> str:

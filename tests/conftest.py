@@ -59,3 +59,15 @@ def _no_lasting_precision():
     """In transformers 4, `TrainingArguments` sets the precision of every later Trainer too."""
     yield
     os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+
+
+@pytest.fixture
+def fresh_compiler(monkeypatch):
+    from accelerate.state import AcceleratorState
+
+    for name in ("BACKEND", "MODE"):  # TrainingArguments may leave these for later Trainers
+        monkeypatch.setenv(f"ACCELERATE_DYNAMO_{name}", "")
+        monkeypatch.delenv(f"ACCELERATE_DYNAMO_{name}")
+    torch._dynamo.reset()
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)

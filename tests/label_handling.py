@@ -3,6 +3,7 @@
 import torch
 from support import PAD
 from torch.nn.functional import cross_entropy, pad
+from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import MaskedLMOutput
 
 
@@ -66,6 +67,11 @@ LABEL_OPERATIONS = {
     "masked_fill": lambda y: y.masked_fill(_first_column(y), -100),
     "pad": lambda y: pad(y[:, 1:], (1, 0), value=-100),
     "cat": lambda y: torch.cat([torch.full((len(y), 1), -100), y[:, 1:]], 1),
+    "cat, by name": lambda y: torch.cat(tensors=[y[:1], y[1:]], dim=0),
+    "index_select, by name": lambda y: torch.index_select(
+        input=y, dim=0, index=torch.arange(len(y))
+    ),
+    "pad_sequence": lambda y: pad_sequence(list(y), True, -100),
     "tile": lambda y: torch.tile(y, (2, 1))[: len(y)],
     "assignment": _blanked_in_place,
     "a copy into blanks": _copied_into_blanks,

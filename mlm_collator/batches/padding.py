@@ -8,14 +8,14 @@ that each column has a number for every token or one value for every row.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import kernel
-from ..columns import IGNORE_INDEX, MAX_ROW_LENGTH, NO_WORD
+from ..columns import IGNORE_INDEX, MAX_ROW_LENGTH, NO_WORD, other_label_columns
 from ..ragged import Array, Ragged
 from ..vocabulary import Vocabulary
 from .reading import (
@@ -40,6 +40,7 @@ class Padding(NamedTuple):
     type_id: int = 0  # what pads token_type_ids
     # A tokenizer's `pad`, if it has its own for inputs of its own, such as LUKE's entities.
     tokenizers_own: Callable[..., Mapping[str, Any]] | None = None
+    other_labels: Sequence[str] = ()  # the columns that are padded as `labels` is
 
     def width(self, longest: int) -> int:
         check_length(longest)
@@ -51,11 +52,16 @@ class Padding(NamedTuple):
 
     def fillers(self, vocabulary: Vocabulary) -> dict[str, int]:
         """What pads each column. Any other is padded with 0."""
-        return PADDING_VALUES | {
+        return {
+            **PADDING_VALUES,
+            **dict.fromkeys(("labels", *self.other_labels), IGNORE_INDEX),
             "input_ids": vocabulary.pad_id or 0,
             "token_type_ids": self.type_id,
-            "labels": IGNORE_INDEX,
         }
+
+    def for_columns(self, names: Iterable[str]) -> Padding:
+        other_labels = other_label_columns(names)
+        return self._replace(other_labels=other_labels) if other_labels else self
 
 
 def pad(columns: dict[str, Column], vocabulary: Vocabulary, padding: Padding) -> dict[str, Any]:
@@ -73,7 +79,8 @@ def pad(columns: dict[str, Column], vocabulary: Vocabulary, padding: Padding) ->
             "The rows need padding, but the tokenizer has no padding token. Set one, as in "
             "tokenizer.pad_token = tokenizer.eos_token."
         )
-    filled, fillers = _filled(rows, width, padding), padding.fillers(vocabulary)
+    filled = _filled(rows, width, padding)
+    fillers = padding.for_columns(per_token).fillers(vocabulary)
     batch: dict[str, Any] = {}
     for name, values in per_token.items():
         batch[name] = np.empty(filled.shape + values.shape[1:], _widened(values))
@@ -176,7 +183,7 @@ def pad_examples(examples: Any, vocabulary: Vocabulary, padding: Padding) -> dic
     elif columns is None:
         columns = examples = by_column(examples)  # an iterator can be read only once
     longest = padding.max_length or MAX_ROW_LENGTH
-    batch = kernel.compiled.pad(columns, vocabulary, padding, longest, NO_WORD)
+    batch = kernel.compiled.pad(columns, vocabulary, padding.for_columns(columns), longest, NO_WORD)
     if batch is None or not _add_other_columns(batch, columns):
         return pad(read(examples), vocabulary, padding)
     return batch

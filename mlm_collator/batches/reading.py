@@ -7,14 +7,14 @@ which are several times faster than `np.array`.
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..columns import IGNORE_INDEX, MASK_WEIGHTS, NO_WORD
+from ..columns import IGNORE_INDEX, MASK_WEIGHTS, NO_WORD, other_label_columns
 from ..ragged import Array, Ragged
 
 # A list or an array for each row, or else whatever was given, such as one number for each row.
@@ -175,7 +175,7 @@ def sort_columns(columns: dict[str, Column]) -> Sorted:
             raise ValueError(
                 f"The column {name} has {len(column)} rows, but input_ids {len(rows)}."
             )
-        if isinstance(column, Ragged) and _follows_tokens(name, column, sizes):
+        if isinstance(column, Ragged) and _follows_tokens(name, columns, sizes):
             per_token[name] = column.values
         elif name in PADDING_VALUES or (name == "labels" and _protects(column)):
             raise ValueError(f"{name} must have one number for each token of input_ids.")
@@ -184,13 +184,22 @@ def sort_columns(columns: dict[str, Column]) -> Sorted:
     return Sorted(per_token, rows, per_row)
 
 
-def _follows_tokens(name: str, column: Ragged, sizes: list[int]) -> bool:
-    if column.sizes.tolist() != sizes or name.startswith(OTHER_THINGS):
+def _follows_tokens(name: str, columns: dict[str, Any], sizes: list[int]) -> bool:
+    column = columns[name]
+    if column.sizes.tolist() != sizes or _counts_other_things(name, columns):
         return False
     if name == "labels":
         return column.values.ndim == 1
     # Lengths that vary together are no accident. One length may be: an image has three channels.
     return column.values.ndim == 1 or name in (*PADDING_VALUES, "bbox") or len(set(sizes)) > 1
+
+
+def _counts_other_things(name: str, names: Iterable[str]) -> bool:
+    """`entity_labels` are those of LUKE's entities only beside such inputs as `entity_ids`."""
+    labels = other_label_columns(names)
+    inputs = [each for each in names if each not in labels]
+    kinds = tuple(kind for kind in OTHER_THINGS if name.startswith(kind))
+    return bool(kinds) and any(each.startswith(kinds) for each in inputs)
 
 
 def _protects(labels: Column) -> bool:

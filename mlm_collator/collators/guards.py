@@ -26,6 +26,7 @@ from torch import Tensor
 
 from .. import compat
 from ..columns import IGNORE_INDEX, LOSS_WEIGHTS, PACKED, packed_sequences
+from ..ragged import Ragged
 from . import marked_tensor
 from .marked_tensor import Mark, MarkedTensor, Operation, plain
 
@@ -173,7 +174,18 @@ class PackedInput(MarkedTensor):
         return operation.run()
 
 
-torch.serialization.add_safe_globals([Mark, PaddedLabels, WeightedLabels, PackedInput])
+class CollatedPositions(MarkedTensor):
+    """Positions from 0 that a collator took for those of a packed dataset with no `packed` column.
+
+    It refuses nothing. It only tells `fast_model` that the caller did not make them by hand.
+    """
+
+
+torch.serialization.add_safe_globals(
+    [Mark, PaddedLabels, WeightedLabels, PackedInput, CollatedPositions]
+)
+compat.keep_out_of_graphs(PaddedLabels)
+compat.keep_out_of_graphs(WeightedLabels)
 
 
 # Putting the guards on, and taking them off
@@ -186,19 +198,20 @@ def guard(batch: dict[str, Any], label_pad: int) -> None:
         return
     labels = padded_with(labels, label_pad)
     batch["labels"] = weighted(labels) if LOSS_WEIGHTS in batch else labels
-    if "position_ids" in batch and _is_packed(batch):
-        for name in batch.keys() & {"attention_mask", "position_ids"}:
-            batch[name] = PackedInput.of(batch[name], Mark())
+    if "position_ids" in batch and (sequences := _packed_sequences(batch)) is not None:
+        # Without a `packed` column or a restart, the rows may be ordinary ones.
+        if PACKED in batch or len(sequences) > len(batch["input_ids"]):
+            for name in batch.keys() & {"attention_mask", "position_ids"}:
+                batch[name] = PackedInput.of(batch[name], Mark())
+        else:
+            batch["position_ids"] = CollatedPositions.of(batch["position_ids"], Mark())
 
 
-def _is_packed(batch: dict[str, Any]) -> bool:
+def _packed_sequences(batch: dict[str, Any]) -> Ragged | None:
     names = ("input_ids", "attention_mask", "position_ids", PACKED)
-    arrays = {name: batch[name].numpy(force=True) for name in names if name in batch}
-    sequences = packed_sequences(arrays)
-    if sequences is None:
-        return False
-    # Trainer drops the `packed` column. Without it, only a restart tells these from ordinary rows.
-    return PACKED in batch or len(sequences) > len(batch["input_ids"])
+    return packed_sequences(
+        {name: batch[name].numpy(force=True) for name in names if name in batch}
+    )
 
 
 def padded_with(labels: Tensor, pad: int) -> Tensor:

@@ -31,7 +31,7 @@ _MOVES = frozenset(
 # The result of these also holds a value that the caller gives.
 _FILLS = frozenset(
     """
-    setitem where pad fill masked_fill index_fill
+    setitem where pad pad_sequence fill masked_fill index_fill
     copy index_copy index_put scatter masked_scatter
     """.split()  # noqa: SIM905
 )
@@ -55,6 +55,15 @@ class Operation:
     func: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, func: Callable[..., Any], args: Any, kwargs: dict[str, Any] | None) -> Operation:
+        """With its first argument by position, also where the caller has named it."""
+        args, named = tuple(args), dict(kwargs or {})
+        first = next((name for name in ("condition", "input", "tensors") if name in named), None)
+        if not args and first is not None:
+            args = (named.pop(first),)
+        return cls(func, args, named)
 
     @property
     def full_name(self) -> str:
@@ -112,15 +121,17 @@ class MarkedTensor(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        operation = Operation(func, tuple(args), kwargs or {})
-        source = next(filter(cls.is_on, _flattened([*args, *operation.kwargs.values()])), None)
+        operation = Operation.of(func, args, kwargs)
+        source = next(
+            filter(cls.is_on, _flattened([*operation.args, *operation.kwargs.values()])), None
+        )
         if source is None:
             return operation.run()
 
         follows = cls.follows(operation, source.mark)  # before a write changes what there is to see
         result = cls.apply(operation)
         if operation.is_in_place:
-            cls._after_write(args[0], source.mark, follows=follows)
+            cls._after_write(operation.args[0], source.mark, follows=follows)
             return result
         return cls._pass_on(source, result) if follows else result
 
@@ -182,6 +193,8 @@ def _operands_of_fill(operation: Operation) -> list[Any]:
         return [kwargs["other"] if "other" in kwargs else args[1]]
     if operation.name == "pad":
         return [args[0], kwargs.get("value") or 0] if kwargs["mode"] == "constant" else [args[0]]
+    if operation.name == "pad_sequence":
+        return [*args[0], args[2]]
     if operation.func is torch.where:
         return [*args[1:], *kwargs.values()]
     named = [

@@ -195,17 +195,20 @@ class Evaluation:
         self._ledger = Ledger()
         self._lined_up = True  # every batch's logits have matched its labels
         self._loss, self._weight = 0.0, 0.0
+        self._second_heads_loss, self._rows = 0.0, 0
 
     @property
     def has_targets(self) -> bool:
-        """On any rank."""
         return self._weight > 0
 
-    def add(self, loss: Tensor, weight: Tensor, scores: Scores | None, batch: Inputs) -> None:
-        """`weight` is that of the targets of all ranks. The mean of their `loss` is the batch's."""
-        if total := float(weight):
-            self._loss += float(loss) * total
-            self._weight += total
+    def add_second_head(self, mean_loss: float, rows: int) -> None:
+        self._second_heads_loss += mean_loss * rows
+        self._rows += rows
+
+    def add(self, mean_loss: float, weight: float, scores: Scores | None, batch: Inputs) -> None:
+        """`weight` is that of the batch's targets."""
+        self._loss += mean_loss * weight
+        self._weight += weight
         if scores is None or scores.guesses is None:
             self._lined_up = False
             return
@@ -219,10 +222,11 @@ class Evaluation:
     @staticmethod
     def metrics(ranks: list[Evaluation]) -> dict[str, float]:
         """The loss that trains, and the metrics of the logits if they lined up with the labels."""
-        weight = ranks[0]._weight
+        weight, rows = sum(rank._weight for rank in ranks), sum(rank._rows for rank in ranks)
         tally = copy.copy(ranks[0]._sums_by_treatment)
         tally.sums = torch.stack([rank._sums_by_treatment.sums for rank in ranks]).sum(0)
-        loss = sum(rank._loss for rank in ranks) / len(ranks) / weight
+        loss = sum(rank._loss for rank in ranks) / weight
+        loss += sum(rank._second_heads_loss for rank in ranks) / max(rows, 1)
         of_logits = tally.metrics() if all(rank._lined_up for rank in ranks) else {}
         return {"targets": round(weight)} | of_logits | {"loss": loss}
 

@@ -78,7 +78,12 @@ def from_host(values: Array, device: torch.device) -> Tensor:
 
 
 def batch_to(inputs: Inputs, device: torch.device) -> dict[str, Any]:
-    return recursively_apply(to_device, dict(inputs), device)
+    def sent(values: Any) -> Any:
+        if type(values) is Tensor:  # as most are. The general way takes ten times as long.
+            return to_device(values, device)
+        return recursively_apply(to_device, values, device)
+
+    return {name: sent(values) for name, values in inputs.items()}
 
 
 def to_device(values: Tensor, device: torch.device) -> Tensor:

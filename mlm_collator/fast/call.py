@@ -37,10 +37,13 @@ class Call:
         request: Request,
         inputs: Inputs,
         loss: BatchLoss | None,
+        *,
         keep_logits: bool,
+        compiling: bool,
     ) -> None:
         """`loss` is to replace the model's own in its ordinary outputs."""
-        self._model, self._loss, self._keep_logits = model, loss, keep_logits
+        self._model, self._loss = model, loss
+        self._keep_logits, self._compiling = keep_logits, compiling
         self.request, self.inputs = request, dict(inputs)
         self.route = Route(Rows.AS_GIVEN)
         self.plan: HookPlan | None = None  # None if the hooks have nothing to do
@@ -53,7 +56,7 @@ class Call:
         can_skip_outputs = self._keep_logits or self.request.wanted is not Wanted.ALL
         return layout.packed or trains or can_skip_outputs
 
-    def prepare(self, findings: Findings, hooks: SavingHooks | None, *, compiling: bool) -> None:
+    def prepare(self, findings: Findings, hooks: SavingHooks | None) -> None:
         layout, log_level = self.request.layout, self.request.log_level
         assert layout is not None
         if hooks is not None:
@@ -68,7 +71,7 @@ class Call:
         else:  # every rank checks the dense mask, whether or not its own rows are packed
             self.inputs = findings.with_dense_mask(self.inputs, layout)
         # With sizes that are rounded up, few shapes occur.
-        bucketed = compiling or self._device.type in GRAPH_FOR_EACH_SHAPE
+        bucketed = self._compiling or self._device.type in GRAPH_FOR_EACH_SHAPE
         row = self._prepare_rows(layout, savings, bucketed=bucketed)
         self._prepare_head(layout, savings, row, bucketed=bucketed)
 
@@ -177,7 +180,7 @@ class Call:
         attributes: Any = vars(result)  # an assignment would make them outputs
         for name, value in others.items():
             attributes[name] = None if value is logits else value
-        if batch_loss is not None and not self._model.training:
+        if batch_loss is not None and (self._compiling or not self._model.training):
             targets = batch_loss.targets_at(self._places, slots=logits.shape[1])
             scores = score_logits(logits[0], **targets, guess=True)
             batch_loss.scores = scores.first(len(self._places))

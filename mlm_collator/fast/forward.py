@@ -102,12 +102,15 @@ class FastForward:
 
     @torch.compiler.disable
     def _prepared_call(self, model: Any, inputs: Inputs, compiling: bool) -> Call:
-        findings = Findings(model, self.ordinary(model))
-        request, loss = self._request, None
+        request, loss, findings = self._request, None, None
         if request is None:
+            findings = Findings(model, self.ordinary(model))
             settings = {"automatic": self.automatic, "keep_logits": self.keep_logits}
             request, inputs, loss = read_users_call(model, inputs, findings, **settings)
-        call = Call(model, request, self._without_columns(inputs), loss, self.keep_logits)
-        if call.may_save:
-            call.prepare(findings, self.hooks, compiling=compiling)
+        elif request.findings is not None:
+            findings = request.findings.within_forward()
+        inputs = self._without_columns(inputs)
+        call = Call(model, request, inputs, loss, keep_logits=self.keep_logits, compiling=compiling)
+        if findings is not None and call.may_save:
+            call.prepare(findings, self.hooks)
         return call

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..collators.guards import PackedInput, PaddedLabels, WeightedLabels, label_pad_of, unguarded
+from ..collators.marked_tensor import MarkedTensor
 from ..columns import LOSS_WEIGHTS, PACKED, warn_of_unmarked_packing
 from .batch_layout import BatchLayout, batch_to, padding_index
 from .checks.dry_run import Inputs
 from .checks.findings import Findings
 from .loss.batch_loss import BatchLoss, scored_labels
-from .loss.detection import COUNT, LABEL_PAD
+from .loss.detection import COUNT, OwnLoss
 from .route import Wanted
 
 
@@ -24,6 +25,7 @@ class Request:
     layout: BatchLayout | None = None  # None takes the model's ordinary pass
     wanted: Wanted = Wanted.ALL
     loss: BatchLoss | None = None  # to compute, should the head run at the targets only
+    findings: Findings | None = None  # if the caller has just looked at the model
     log_level: int = logging.WARNING  # at which to say that a large speed-up is off
 
 
@@ -54,7 +56,7 @@ def read_users_call(
     lacks_its_weights = WeightedLabels.is_on(labels) and inputs.get(LOSS_WEIGHTS) is None
     loss = None
     if has_labels and not lacks_its_weights:
-        loss = _batch_loss({**inputs, LABEL_PAD: label_pad_of(labels)}, findings, trains=trains)
+        loss = _batch_loss(inputs, findings.own_loss(inputs, label_pad_of(labels)), trains=trains)
     if loss is not None:
         inputs = loss.inputs()
     else:
@@ -67,9 +69,8 @@ def read_users_call(
     return UsersCall(Request(layout, wanted, loss), inputs, loss)
 
 
-def _batch_loss(inputs: Inputs, findings: Findings, *, trains: bool) -> BatchLoss | None:
+def _batch_loss(inputs: Inputs, own: OwnLoss, *, trains: bool) -> BatchLoss | None:
     """None where the model's own loss stands."""
-    own = findings.own_loss(inputs)
     needs_correction = inputs.get(LOSS_WEIGHTS) is not None or inputs.get(COUNT) is not None
     if own.exists and (needs_correction or (trains and own.plain)):
         return BatchLoss(own, {**inputs, "labels": scored_labels(inputs, own)})
@@ -89,6 +90,9 @@ def _layout(model: nn.Module, given: Inputs, inputs: Inputs) -> BatchLayout | No
     has_rows = isinstance(ids, Tensor) and ids.ndim == 2 and ids.numel() > 0
     layout = BatchLayout.of(inputs) if has_rows else None
     if layout is not None and layout.packed:
+        is_marked = inputs.get(PACKED) is not None or MarkedTensor.is_on(given["position_ids"])
+        if not (is_marked or layout.shares_rows):  # the caller's own positions, which count from 0
+            return replace(layout, packed=False)
         if inputs.get(PACKED) is None and padding_index(model) is not None:
             warn_of_unmarked_packing()  # even with no restart, its positions will move
         return layout

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..columns import IGNORE_INDEX
+from ..columns import IGNORE_INDEX, LOSS_WEIGHTS
+from ..compat import overriding
 from .batch_layout import BatchLayout
 from .checks import changes
 from .checks.dry_run import Inputs
-from .checks.findings import Findings
+from .checks.findings import USER_CODE, Findings
+from .checks.snapshot import ModelSnapshot
 from .install import TemporaryInstall, installed, unwrapped
 from .loss.batch_loss import BatchLoss
 from .loss.cross_entropy import Scores, score_logits
@@ -22,16 +27,50 @@ from .route import Wanted
 
 
 class ModelRunner:
-    """`model` is the caller's own. The wrapper that synchronises the ranks comes with each call."""
+    """`model` is the caller's own. The wrapper that synchronises the ranks comes with each call.
 
-    def __init__(self, model: nn.Module, *, fast: bool) -> None:
-        self.model, self._inner, self._fast = model, unwrapped(model), fast
+    It takes the model to be as it was at the latest `look_at_the_model`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        fast: bool,
+        has_replicas: bool = False,
+        log_level: int = logging.INFO,
+    ) -> None:
+        """With `has_replicas`, `DataParallel` splits each batch, so its layout means nothing."""
+        self.model, self._inner = model, unwrapped(model)
+        self._fast, self._log_level = fast and not has_replicas, log_level
+        self.passes_guards_on = not has_replicas  # DataParallel makes plain tensors
+        self.calls_for_the_loss = 0  # that asked for nothing else
         self._wrappers = set(model.modules()) - set(self._inner.modules())  # such as peft's
         self._install = TemporaryInstall(self._inner)
+        self._latest: tuple[Findings, ModelSnapshot] | None = None
 
-    def with_savings(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def with_savings(self) -> Iterator[None]:
         """Calls take the savings within this. It must last through their backward passes."""
-        return self._install.active() if self._fast else nullcontext()
+        with self._install.active() if self._fast else nullcontext():
+            self._latest = None
+            try:
+                yield
+            finally:
+                self._latest = None
+
+    def look_at_the_model(self) -> Findings:
+        """Notice what the user has changed."""
+        if self._latest is None or not self._latest[1].holds():
+            fast = installed(self._inner)
+            forward = self._inner.forward if fast is None else fast.ordinary(self._inner)
+            findings = Findings(self._inner, forward, self._call_for_check)
+            self._latest = findings, ModelSnapshot(self._inner)
+        return self._latest[0]
+
+    @property
+    def findings(self) -> Findings:
+        return self.look_at_the_model() if self._latest is None else self._latest[0]
 
     @property
     def recomputes_layers(self) -> bool:
@@ -41,8 +80,12 @@ class ModelRunner:
             for module in self._inner.modules()
         )
 
-    def own_loss(self, batch: Inputs) -> OwnLoss:
-        own = self._findings().own_loss(batch)
+    def tell_once(self, lost_savings: str) -> None:
+        if self._fast:
+            self.findings.log_once(self._log_level, lost_savings)
+
+    def own_loss(self, batch: Inputs, label_pad: int = IGNORE_INDEX) -> OwnLoss:
+        own = self.findings.own_loss(batch, label_pad, may_get_count=self.passes_guards_on)
         if own.binary:
             raise ValueError(
                 f"{own.model_name} expects binary labels, but the collator's labels are token ids. "
@@ -52,7 +95,7 @@ class ModelRunner:
 
     def with_dense_mask(self, inputs: Inputs, layout: BatchLayout) -> dict[str, Any]:
         """Inputs with which any ordinary forward pass keeps packed sequences apart."""
-        return self._findings().with_dense_mask(inputs, layout)
+        return self.findings.with_dense_mask(inputs, layout)
 
     def outputs(self, wrapper: nn.Module, inputs: Inputs, layout: BatchLayout) -> Any:
         return self._call(wrapper, inputs, Request(layout))
@@ -62,21 +105,23 @@ class ModelRunner:
         wrapper: nn.Module,
         inputs: Inputs,
         layout: BatchLayout,
+        own: OwnLoss,
         *,
         loss_only: bool = True,
         smoothing: float = 0.0,
-        step_weight: Tensor | float | None = None,
     ) -> tuple[Tensor, Any]:
-        """The batch's `BatchLoss`, and the outputs, which lack logits only if `loss_only`."""
-        own = self.own_loss(inputs)
-        batch_loss = BatchLoss(own, inputs, smoothing, step_weight)
+        """The batch's mean loss, and the outputs, which lack logits only if `loss_only`."""
+        batch_loss = BatchLoss(own, inputs, smoothing, has_a_target=True)
         features = batch_loss.inputs()
         if own.sparse and own.plain and not loss_only:
             del features["labels"]  # so that there are logits everywhere
         if own.has_decoder_cache:  # T5's decoder has a config in which Trainer leaves it on
             features.setdefault("use_cache", False)
+        self.calls_for_the_loss += loss_only
         request = Request(layout, Wanted.LOSS, batch_loss) if loss_only else Request(layout)
-        outputs = self._call(wrapper, features, request)
+        reads_logits = bool(smoothing) or (LOSS_WEIGHTS in inputs and not own.takes_weights)
+        with self._with_inner_logits() if reads_logits or not loss_only else nullcontext():
+            outputs = self._call(wrapper, features, request)
         if (loss := batch_loss.of(outputs)) is None:
             raise ValueError(
                 f"{own.model_name} returns neither a loss nor logits for each token. Use a "
@@ -86,6 +131,16 @@ class ModelRunner:
             outputs.scores = batch_loss.scores
         return loss, outputs
 
+    @contextmanager
+    def _with_inner_logits(self) -> Iterator[None]:
+        """A fast model within a module of the user's would return no logits in training."""
+        parts = self._inner.modules() if self.findings.user_code.forward else ()
+        with ExitStack() as stack:
+            for fast in (installed(part) for part in parts if part is not self._inner):
+                if fast is not None:
+                    stack.enter_context(overriding(fast, keep_logits=True))
+            yield
+
     def target_logits(
         self, wrapper: nn.Module, inputs: Inputs, layout: BatchLayout
     ) -> Tensor | None:
@@ -94,21 +149,17 @@ class ModelRunner:
         outputs = self._call(wrapper, self.own_loss(inputs).accepted(inputs), request)
         return logits_at_targets(outputs, inputs["labels"])
 
-    def scores(self, outputs: Any, batch: Inputs) -> Scores | None:
-        """Each target's cross-entropy and likeliest id, if the logits line up with the labels."""
-        if isinstance(outputs, TargetOutput):
-            return outputs.scores
-        labels, shift = batch["labels"], self.own_loss(batch).shift
-        logits = None if shift is None else logits_at_targets(outputs, labels, shift)
-        if logits is None:
-            return None
-        return score_logits(logits, labels[labels != IGNORE_INDEX], 0, guess=True)
-
     def _call(self, wrapper: nn.Module, inputs: Inputs, request: Request) -> Any:
         assert request.layout is not None
         is_fast = self._fast and installed(self._inner) is not None
-        if not is_fast or self._is_intercepted():
-            inputs, request = self.with_dense_mask(inputs, request.layout), ORDINARY
+        if is_fast and self._is_intercepted():
+            self.tell_once(USER_CODE)
+            is_fast = False
+        if not is_fast:
+            return self._call_with(
+                wrapper, ORDINARY, **self.with_dense_mask(inputs, request.layout)
+            )
+        request = replace(request, findings=self.findings, log_level=self._log_level)
         return self._call_with(wrapper, request, **inputs)
 
     def _is_intercepted(self) -> bool:
@@ -116,18 +167,23 @@ class ModelRunner:
         adapter = getattr(self.model, "active_peft_config", None)
         if getattr(adapter, "is_prompt_learning", False):  # it puts positions before each row
             return True
-        return bool(changes.with_user_hooks(self._wrappers)) or self._findings().user_code.around
+        return bool(changes.with_user_hooks(self._wrappers)) or self.findings.user_code.around
 
     def _call_with(self, wrapper: nn.Module, request: Request, /, **inputs: Any) -> Any:
         fast = installed(self._inner)
         with nullcontext() if fast is None else fast.serving(request):
             return wrapper(**inputs)
 
-    def _findings(self) -> Findings:
-        fast = installed(self._inner)
-        forward = self._inner.forward if fast is None else fast.ordinary(self._inner)
-        return Findings(self._inner, forward, self._call_for_check)
-
     def _call_for_check(self, **inputs: Any) -> Any:
         with changes.without_user_hooks(self.model):
             return self._call_with(self.model, ORDINARY, **inputs)
+
+
+def target_scores(outputs: Any, labels: Tensor, shift: int | None) -> Scores | None:
+    """Each target's cross-entropy and likeliest id, if the logits line up with the labels."""
+    if isinstance(outputs, TargetOutput):
+        return outputs.scores
+    logits = None if shift is None else logits_at_targets(outputs, labels, shift)
+    if logits is None:
+        return None
+    return score_logits(logits, labels[labels != IGNORE_INDEX], 0, guess=True)

@@ -17,7 +17,7 @@ from ..fast.batch_layout import BatchLayout, batch_to, position_limit
 from ..fast.checks.dry_run import Inputs, evaluation_mode
 from ..fast.install import unwrapped
 from ..fast.loss.detection import OwnLoss
-from ..fast.runner import ModelRunner
+from ..fast.runner import ModelRunner, target_scores
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -45,8 +45,8 @@ class Predictor:
     def scores(self, batch: Inputs) -> tuple[Tensor, Tensor]:
         """Each target's loss, and the likeliest id there."""
         inputs, layout = self._sent(batch)
-        _, outputs = self._runner.loss(self.model, inputs, layout)
-        scores = self._runner.scores(outputs, inputs)
+        _, outputs = self._runner.loss(self.model, inputs, layout, self._runner.own_loss(inputs))
+        scores = target_scores(outputs, inputs["labels"], shift=0)
         if scores is None or scores.guesses is None:
             raise self._no_masked_lm()
         return scores.losses.float(), scores.guesses

@@ -21,7 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..checks import integer
 from ..columns import IGNORE_INDEX
-from ..fast.checks.precision import tolerance
+from ..fast.checks.precision import with_tolerance
 from ..fast.install import unwrapped
 from ..fast.outputs import relative_error
 from ..hub.settings import FILE_NAME
@@ -184,9 +184,8 @@ class _Sampler:
         """Some models, such as FNet and ConvBERT, let the padding change a text's logits."""
         ends = [shortest, longest]
         places = [draft.unfilled[-1:] for draft in ends]
-        found: list[Tensor] = []
-        limit = tolerance(self._predictor.model, lambda: found.append(self._logits(ends, places)))
-        return relative_error(found[0][:1], self._logits(ends[:1], places[:1])) <= limit
+        together, limit = with_tolerance(self._predictor.model, lambda: self._logits(ends, places))
+        return relative_error(together[:1], self._logits(ends[:1], places[:1])) <= limit
 
 
 def _batches(drafts: list[Draft], tokens: int, *, pads: bool) -> Iterator[list[Draft]]:

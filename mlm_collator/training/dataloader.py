@@ -18,6 +18,7 @@ from ..collators.base import Collator
 from ..collators.randomness import Fixed, PerEpoch, Step
 from ..columns import EXAMPLE_NUMBER
 from ..ragged import Array
+from .batch import without_labels
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class EvaluationCollate(_Collate):
         fillers = [type(row) is Filler for row in rows] if type(rows) is list else []
         # Even with every token protected, a row may have labels, such as its closing token.
         if any(fillers) and len(fillers) == len(batch["labels"]):
-            batch["labels"][torch.tensor(fillers)] = self.collator.plan.label_pad
+            return without_labels(batch, torch.tensor(fillers))
         return batch
 
 

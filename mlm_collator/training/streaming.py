@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from transformers import TrainerState, TrainingArguments
 from transformers.trainer_utils import has_length
 
-from ..columns import IGNORE_INDEX
+from .batch import without_labels
 from .dataloader import Filler, Numbered, TrainingCollate
 from .stream_position import StreamPosition, StreamReader
 
@@ -149,9 +149,10 @@ class ShardedStreamLoader(DataLoader[Any]):
 
     def _without_targets(self, batch: Batch) -> Batch:
         ids = batch["input_ids"]
-        if self.collate_fn.pads_only:
-            return {**batch, "special_tokens_mask": torch.ones_like(ids)}
-        return {**batch, "labels": torch.full_like(ids, IGNORE_INDEX)}
+        batch = without_labels(batch, torch.ones(len(ids), dtype=torch.bool))
+        if self.collate_fn.pads_only:  # so it is yet to be masked
+            batch["special_tokens_mask"] = torch.ones_like(ids)
+        return batch
 
 
 def _settings(loader: DataLoader[Any]) -> dict[str, Any]:

@@ -86,3 +86,22 @@ def test_rows_that_say_they_are_packed_need_no_warning(tmp_path):
         toy_collator(packed=False)(packed[:])
     with pytest.raises(ValueError, match="needs the position_ids"):
         toy_collator(packed=True)(toy_rows(1))
+
+
+@pytest.mark.parametrize(
+    ("name", "filler"),
+    [
+        *((name, -100) for name in ("ner_labels", "entity_labels", "pos_tags", "Tags", "nerLabel")),
+        *((name, 0) for name in ("advantages", "stage", "label_mask", "tag_weights")),
+    ],
+)
+@pytest.mark.parametrize("layout", [list, datasets.Dataset.from_list])
+def test_a_second_column_of_labels_is_padded_with_the_ignored_label(name, filler, layout):
+    rows = [{"input_ids": [2, 9, 3], name: [-100, 1, -100]}, {"input_ids": [5] * 4, name: [1] * 4}]
+    batch = toy_collator(label_pad="pad")(layout(rows)[:])
+    assert batch[name].tolist() == [[-100, 1, -100, filler], [1] * 4]
+
+
+def test_the_labels_of_lukes_entities_are_not_taken_for_those_of_tokens():
+    row = {"input_ids": [5, 6], "entity_ids": [7, 8], "entity_labels": [1, 0]}
+    assert toy_collator(pad_to_multiple_of=8)([row])["entity_labels"].tolist() == [[1, 0]]

@@ -70,11 +70,25 @@ def after_one_step():
 
 
 def test_ordinary_batches_are_plain_tensors():
-    rows = [row | {"position_ids": range(len(row["input_ids"]))} for row in ROWS]
-    own = [row | {"position_ids": [at % 3 for at in row["position_ids"]]} for row in rows]
-    rows = [row | {"position_ids": list(row["position_ids"])} for row in rows]
-    for batch in (batch_of("ordinary"), toy_collator()(rows), toy_collator(packed=False)(own)):
+    own = [row | {"position_ids": [at % 3 for at in range(len(row["input_ids"]))]} for row in ROWS]
+    for batch in (batch_of("ordinary"), toy_collator(packed=False)(own)):
         assert {type(values) for values in batch.values()} == {torch.Tensor}
+
+
+@pytest.mark.filterwarnings("error:These position_ids")
+def test_positions_from_0_that_the_caller_made_are_used_as_they_are():
+    batch, plain = dict(batch_of("ordinary")), model_of("roberta")
+    batch["position_ids"] = torch.arange(batch["input_ids"].shape[1]).expand_as(batch["input_ids"])
+    torch.testing.assert_close(fast_model(model_of("roberta"))(**batch).loss, plain(**batch).loss)
+
+
+@pytest.mark.filterwarnings("ignore:These position_ids")
+def test_those_of_a_dataset_with_no_packed_column_are_a_sequences_own_even_with_no_restart():
+    rows = [row | {"position_ids": list(range(len(row["input_ids"])))} for row in ROWS]
+    collator = toy_collator().fixed()
+    found = fast_model(model_of("roberta"))(**collator(rows)).loss
+    torch.testing.assert_close(found, model_of("roberta")(**collator(ROWS)).loss)
+    torch.testing.assert_close(model_of()(**collator(rows)).loss, model_of()(**collator(ROWS)).loss)
 
 
 def saved_and_loaded(batch):

@@ -129,3 +129,15 @@ def test_mlm_trainer_knows_stored_labels_by_the_tokenizers_pad_id(tmp_path):
     args = training_arguments(tmp_path)
     trainer = MLMTrainer(model(), args, default_data_collator, processing_class=tokenizer)
     assert trainer.evaluate(stored)["eval_loss"] == pytest.approx(model()(**PLAIN).loss.item())
+
+
+@pytest.mark.parametrize("ignored", [PAD, -100])
+@pytest.mark.slow
+def test_a_loss_module_that_is_made_within_compiled_code_finds_the_padding(ignored):
+    def loss(logits, labels):
+        losses = torch.nn.CrossEntropyLoss(ignore_index=ignored, reduction="none")(logits, labels)
+        return losses.sum() / labels.ne(PAD).sum()
+
+    torch._dynamo.reset()
+    found = torch.compile(loss, backend="aot_eager")(LOGITS.mT, COLLATOR(ROWS)["labels"])
+    torch.testing.assert_close(found, EXPECTED)

@@ -3,12 +3,12 @@
 import json
 import multiprocessing
 import os
-import socket
 import sys
 from multiprocessing.connection import wait
 from pathlib import Path
 
 import pytest
+from ranks import FORKS, free_port
 from support import toy_text, toy_tokenizer, write_lines
 
 from mlm_collator import MLMTrainer
@@ -19,16 +19,6 @@ from mlm_collator.pretrain.setup.build import set_up
 SMALL = "--use_cpu --max_seq_length=24 --max_steps=3 --per_device_train_batch_size=8"
 TEXT = "--train_file text.txt"
 TINY = "--config_overrides=hidden_size=16,intermediate_size=16,hidden_dropout_prob=0.1"
-
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    [
-        "mlm_collator.pretrain.run",
-        "matplotlib.backends.backend_agg",
-        "transformers.models.bert.modeling_bert",
-        "pytest",
-    ]
-)
 
 
 def arguments(flags, out="out"):
@@ -56,12 +46,6 @@ def steps_saved(out="out"):
     return sorted(int(path.name.split("-")[1]) for path in Path(out).glob("checkpoint-*"))
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def launch(flags, out="out", *, ranks=1, machines=None, before=None):
     """Run a job as a launcher would, and return each rank's exit code and output.
 
@@ -81,7 +65,7 @@ def launch(flags, out="out", *, ranks=1, machines=None, before=None):
         }
         place = here / machines[rank] if machines else here
         settings = arguments(flags, out), variables if ranks > 1 else {}, place, log, before
-        processes.append(_FORKS.Process(target=_rank, args=settings))
+        processes.append(FORKS.Process(target=_rank, args=settings))
         processes[-1].start()
     try:
         assert wait([process.sentinel for process in processes], 300), "the job hangs"

@@ -11,19 +11,6 @@ from mlm_collator import pack_dataset
 ROWS = datasets.Dataset.from_list(with_words(toy_rows(64, 5, 60)))
 
 
-@pytest.fixture
-def fresh_compiler(monkeypatch):
-    from accelerate.state import AcceleratorState
-
-    for name in ("BACKEND", "MODE"):  # TrainingArguments may leave these for later Trainers
-        monkeypatch.setenv(f"ACCELERATE_DYNAMO_{name}", "")
-        monkeypatch.delenv(f"ACCELERATE_DYNAMO_{name}")
-    torch._dynamo.reset()
-    counters.clear()
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-
-
 @pytest.mark.parametrize(
     ("options", "packed"),
     [
@@ -35,6 +22,8 @@ def fresh_compiler(monkeypatch):
 def test_compiled_training_reuses_its_graphs_and_learns_the_same(
     tmp_path, fresh_compiler, options, packed
 ):
+    counters.clear()
+
     def train(steps, **settings):
         collator = toy_collator(max_length=64, padding="max_length", **options)
         rows = pack_dataset(ROWS, 64) if packed else ROWS

@@ -11,13 +11,13 @@ from mlm_collator.batches.arrow import FastDataset
 
 
 def record_labels(trainer):
-    seen, compute_loss = [], trainer.compute_loss
+    seen, step = [], trainer.training_step
 
-    def recording(model, inputs, **rest):
+    def recording(model, inputs, *rest):
         seen.append(inputs["labels"] != -100)
-        return compute_loss(model, inputs, **rest)
+        return step(model, inputs, *rest)
 
-    trainer.compute_loss = recording
+    trainer.training_step = recording
     return seen
 
 

@@ -79,7 +79,7 @@ def attention_arguments(encoder: nn.Module, varlen: VarlenAttention) -> dict[str
 def _attention(layer: nn.Module, *tensors: Tensor, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
     name = getattr(vars(layer)["config"].original, compat.ATTENTION_NAME)
     if "varlen" in kwargs:
-        return _within_sequences(*tensors[:3], eager=name == "eager", **kwargs)[None], None
+        return _within_sequences(*tensors[:3], eager=name == "eager", **kwargs), None
     return compat.attention_function(layer, name)(layer, *tensors, **kwargs)
 
 
@@ -95,12 +95,12 @@ def _within_sequences(
     for name in ("softcap", "s_aux", "position_bias", "head_mask"):
         if others.get(name) is not None:
             raise Mismatch(f"its attention takes {name}")
-    query, key, value = (each.squeeze(0).transpose(0, 1) for each in tensors)
     half_window = None if sliding_window is None else sliding_window - 1
     options = AttentionOptions(scaling, dropout, half_window, eager)
     if isinstance(varlen, GroupedAttention) and torch.compiler.is_compiling():
-        return compiled.attend(varlen, query, key, value, options)
-    return varlen(query, key, value, options)
+        query, key, value = (each.squeeze(0).transpose(0, 1) for each in tensors)
+        return compiled.attend(varlen, query, key, value, options)[None]
+    return varlen.for_layer(tensors, options)
 
 
 AttentionInterface.register(_NAME, _attention)

@@ -1,6 +1,6 @@
 """Variable-length attention: each sequence of an unpadded row attends only to itself.
 
-    GroupedAttention   a CPU            one call for each length, as calls are cheap there
+    GroupedAttention   a CPU            about one call for each length, as calls are cheap there
     FlashAttention     a recent GPU     one call on the flat row
     PaddedAttention    any other case   one call on a padded batch
 
@@ -11,6 +11,7 @@ outputs have the shape (tokens, heads, head size). The sequences lie longest fir
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ... import compat
 from ...ragged import Array, Ragged
 from ..batch_layout import bucket, from_host
+
+_SHARED_ROW = 256  # on a CPU, the most tokens times heads that sequences of several lengths share
 
 
 class AttentionOptions(NamedTuple):
@@ -43,29 +46,76 @@ class VarlenAttention:
     ) -> Tensor:
         raise NotImplementedError
 
+    def for_layer(self, tensors: Sequence[Tensor], options: AttentionOptions) -> Tensor:
+        """As transformers has them: (1, heads, tokens, head size) -> (1, tokens, heads, size)."""
+        query, key, value = (each.squeeze(0).transpose(0, 1) for each in tensors)
+        return self(query, key, value, options)[None]
+
+
+class _Group(NamedTuple):
+    """Neighbouring sequences that one call attends to."""
+
+    tokens: int
+    width: int  # of its rows
+    allowed: Tensor | None  # (width, width), where short sequences share a single row
+
 
 class GroupedAttention(VarlenAttention):
-    """Calls `scaled_dot_product_attention` for the sequences of each length, with no padding."""
+    """Calls `scaled_dot_product_attention` for the sequences of each length, with no padding.
+
+    A call on very few tokens costs more than its arithmetic, so those share one under a mask.
+    """
 
     def __init__(self, sizes: Array, device: torch.device) -> None:
         super().__init__(sizes, device)
         lengths, counts = np.unique(sizes, return_counts=True)
-        self._lengths = lengths[::-1].tolist()
-        self._tokens = (lengths * counts)[::-1].tolist()  # in the group of each length
+        self._by_length = list(zip(lengths[::-1].tolist(), counts[::-1].tolist(), strict=True))
+        self._groups: dict[int, list[_Group]] = {}  # by the number of heads
         # For compiled graphs, which would be traced anew for each number of sequences.
         self.sizes = torch.from_numpy(np.pad(sizes, (0, bucket(len(sizes)) - len(sizes))))
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        outputs, parts = [], [each.split(self._tokens) for each in (query, key, value)]
+        by_head = [each.transpose(0, 1)[None] for each in (query, key, value)]
+        return self.for_layer(by_head, options)[0]
+
+    def for_layer(self, tensors: Sequence[Tensor], options: AttentionOptions) -> Tensor:
+        if (heads := tensors[0].shape[1]) not in self._groups:
+            self._groups[heads] = self._grouped(shared_tokens=_SHARED_ROW // heads)
+        groups = self._groups[heads]
         with _backends(self.device, options):
-            for length, *group in zip(self._lengths, *parts, strict=True):
-                allowed = None
-                if options.half_window is not None and options.half_window < length - 1:
-                    allowed = torch.ones(length, length, dtype=torch.bool, device=self.device)
-                outputs.append(_sdpa(group, length, allowed, options))
-        return torch.cat(outputs)
+            if len(groups) == 1:
+                return self._attend(groups[0], tensors, options)
+            tokens = [group.tokens for group in groups]
+            parts = zip(groups, *(each.split(tokens, 2) for each in tensors), strict=True)
+            return torch.cat([self._attend(group, qkv, options) for group, *qkv in parts], 1)
+
+    def _attend(
+        self, group: _Group, tensors: Sequence[Tensor], options: AttentionOptions
+    ) -> Tensor:
+        allowed, width = group.allowed, group.width
+        if allowed is None and options.half_window is not None and options.half_window < width - 1:
+            allowed = torch.ones(width, width, dtype=torch.bool, device=self.device)
+        if width == group.tokens:
+            return _sdpa(tensors, allowed, options)
+        rows = [each.squeeze(0).unflatten(1, (-1, width)).transpose(0, 1) for each in tensors]
+        return _sdpa(rows, allowed, options).flatten(0, 1)[None]
+
+    def _grouped(self, shared_tokens: int) -> list[_Group]:
+        runs: list[list[int]] = [[]]  # the lengths of each group's sequences
+        for length, count in self._by_length:
+            if runs[-1] and sum(runs[-1]) + length * count > shared_tokens:
+                runs.append([])
+            runs[-1] += [length] * count
+        return [self._group_of(lengths) for lengths in runs]
+
+    def _group_of(self, lengths: list[int]) -> _Group:
+        tokens = sum(lengths)
+        if lengths[0] == lengths[-1]:
+            return _Group(tokens, lengths[0], None)
+        numbers = from_host(np.repeat(np.arange(len(lengths)), lengths), self.device)
+        return _Group(tokens, tokens, numbers[:, None] == numbers)
 
 
 class PaddedAttention(VarlenAttention):
@@ -102,8 +152,9 @@ class PaddedAttention(VarlenAttention):
             each.new_zeros(rows * width, *each.shape[1:]).index_copy_(0, self._slots, each)
             for each in (query, key, value)
         ]
+        by_row = [each.unflatten(0, (rows, width)).transpose(1, 2) for each in padded]
         with _backends(self.device, options):
-            return _sdpa(padded, width, self._allowed, options).index_select(0, self._slots)
+            return _sdpa(by_row, self._allowed, options).flatten(0, 1).index_select(0, self._slots)
 
 
 class FlashAttention(VarlenAttention):
@@ -133,11 +184,9 @@ class FlashAttention(VarlenAttention):
         }
 
 
-def _sdpa(
-    tensors: list[Tensor], width: int, allowed: Tensor | None, options: AttentionOptions
-) -> Tensor:
-    """Attend within rows of `width` tokens. A sliding window narrows what is `allowed`."""
-    query, key, value = (each.unflatten(0, (-1, width)).transpose(1, 2) for each in tensors)
+def _sdpa(tensors: Sequence[Tensor], allowed: Tensor | None, options: AttentionOptions) -> Tensor:
+    """(rows, heads, width, size) -> (rows, width, heads, size). A window narrows `allowed`."""
+    query, key, value = tensors
     if (shared := query.shape[1] // key.shape[1]) > 1:  # `enable_gqa` has no fused kernel for masks
         key, value = (each.repeat_interleave(shared, 1) for each in (key, value))
     if allowed is not None and options.half_window is not None:
@@ -145,7 +194,7 @@ def _sdpa(
     output = F.scaled_dot_product_attention(
         query, key, value, allowed, options.dropout, scale=options.scale
     )
-    return output.transpose(1, 2).flatten(0, 1)
+    return output.transpose(1, 2)
 
 
 def _backends(device: torch.device, options: AttentionOptions) -> AbstractContextManager[object]:

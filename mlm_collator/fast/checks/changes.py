@@ -97,7 +97,7 @@ class Structure(NamedTuple):
         model, *parts = modules
         functions = [
             getattr(forward, "__func__", forward),
-            *(each for each in _model_functions(model) if not _origin(each).startswith(_OURS)),
+            *(each for each in model_functions(model) if not _origin(each).startswith(_OURS)),
             *(type(each) for each in modules),
             *(type(part).forward for part in parts),
             *(each for part in parts for each in _attribute_functions(part)),
@@ -137,7 +137,7 @@ def user_functions(model: nn.Module, forward: Callable[..., object]) -> UserCode
     own = (forward, getattr(own_forward(model), "__func__", None))
     forwards = (outermost, type(model).forward, *own)
     others = [
-        each for each in (*_model_functions(model), *_overrides(model)) if each not in forwards
+        each for each in (*model_functions(model), *_overrides(model)) if each not in forwards
     ]
     return UserCode(
         around=outermost not in own and any_users([outermost]),
@@ -224,7 +224,7 @@ def _is_hub_kernel(function: object) -> bool:
     return _origin(function).startswith(packages)
 
 
-def _model_functions(model: nn.Module) -> list[object]:
+def model_functions(model: nn.Module) -> list[object]:
     """Those that the model holds, or looks up by name."""
     losses = filter(None, [compat.registered_loss(model)])
     return [*_attribute_functions(model), *losses, *_global_functions(model)]

@@ -19,6 +19,8 @@ from .indices import IndicesTriedOnCPU
 Inputs = Mapping[str, Any]
 Forward = Callable[..., object]
 
+DRY_RUNS: list[nn.Module] = []  # the models that are in one right now
+
 _DORMANT = 1e-3  # well below a usual start, which has a deviation of 0.02
 _NOISE = 0.1
 
@@ -62,6 +64,8 @@ def dry_run(model: nn.Module, device: torch.device) -> Iterator[None]:
     Whatever the model is given within this, the device still works afterwards.
     """
     with ExitStack() as stack:
+        DRY_RUNS.append(model)
+        stack.callback(DRY_RUNS.pop)
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(forked_generators(device))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from ...columns import IGNORE_INDEX, LOSS_WEIGHTS, PACKED
 from ..attention.packed_mask import DenseMask
 from ..batch_layout import BatchLayout, batch_to
 from ..hooks import SavingHooks
-from ..loss.detection import COUNT, LABEL_PAD, OwnLoss, detect_loss
+from ..loss.detection import COUNT, OwnLoss, detect_loss
 from . import changes
 from .dry_run import Forward, Inputs, dry_run, without_dormant_weights
 from .samples import PER_TOKEN
@@ -70,19 +71,24 @@ class Findings:
         self.signature = results.signature
         self.user_code = results.user_functions | changes.user_hooks(modules)
 
+    def within_forward(self) -> Findings:
+        """For use within the model's forward pass, where the checks call its `forward` directly."""
+        twin = copy.copy(self)
+        twin._run = self._forward
+        return twin
+
     @property
     def device(self) -> torch.device:
         return next(self._model.parameters()).device
 
-    def own_loss(self, batch: Inputs) -> OwnLoss:
+    def own_loss(self, batch: Inputs, label_pad: int, *, may_get_count: bool = False) -> OwnLoss:
         """A column beside the usual ones, such as a second head's labels, may change the loss."""
-        unusual = frozenset(batch.keys() - {*PER_TOKEN, PACKED, LOSS_WEIGHTS, COUNT, LABEL_PAD})
-        label_pad = IGNORE_INDEX
-        if self.user_code.sees_logits:  # so its loss may ignore the pad id
-            label_pad = batch.get(LABEL_PAD, IGNORE_INDEX)
-        key = unusual, "input_ids" in batch, label_pad
+        unusual = frozenset(batch.keys() - {*PER_TOKEN, PACKED, LOSS_WEIGHTS, COUNT})
+        is_users = self.user_code.sees_logits  # so it may ignore the pad id, or divide by a count
+        label_pad, gets_count = label_pad if is_users else IGNORE_INDEX, is_users and may_get_count
+        key = unusual, "input_ids" in batch, label_pad, gets_count
         if key not in self._results.own_losses:
-            signature = replace(self.signature, label_pad=label_pad)
+            signature = replace(self.signature, label_pad=label_pad, gets_count=gets_count)
             with dry_run(self._model, self.device):
                 own = detect_loss(signature, self._run, batch, self.device)
             self._results.own_losses[key] = own
@@ -131,7 +137,7 @@ class Findings:
             name: value
             for name, value in inputs.items()
             if value is not None
-            and name not in (COUNT, LABEL_PAD)
+            and name != COUNT
             and (self.user_code.forward or name in named or isinstance(value, bool))
         }
 

@@ -13,7 +13,7 @@ from transformers import PretrainedConfig
 from ...columns import IGNORE_INDEX, PACKED
 from ..outputs import logits_at_targets, relative_error, tensors_in
 from .dry_run import Forward, Inputs, Mismatch
-from .precision import ROUNDED, tolerance
+from .precision import ROUNDED, with_tolerance
 
 PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "labels")
 _LONGEST_WINDOW = 256
@@ -98,11 +98,8 @@ class PaddedSample:
         self.inputs = {name: stacked(name) for name in whole} | _others(like, 3)
         if "position_ids" in like:  # the caller's own, which follow no rule of ours
             self.inputs["position_ids"] = (self.inputs["attention_mask"].cumsum(1) + 1) // 2 + 2
-
-        def run() -> None:
-            self.outputs = forward(**self.inputs)  # the ordinary ones
-
-        self.tolerance = tolerance(model, run)
+        # The ordinary outputs.
+        self.outputs, self.tolerance = with_tolerance(model, lambda: forward(**self.inputs))
 
     def check(self, run: Callable[[Inputs], object]) -> None:
         """Every output must be the ordinary one, at every position but the padding."""
@@ -139,17 +136,15 @@ class PackedSample:
         changed = first | {"input_ids": second["input_ids"][: len(first["input_ids"])]}
         among_others = self._logits(run, self._packed([[changed, second], other_row]))
 
-        alone: list[Tensor] = []
-
-        def run_alone() -> None:
-            for sequence in (first, second, *other_row):
-                row = {name: values[None] for name, values in sequence.items()}
-                row |= _others(self._like, 1)
-                alone.append(self._logits(lambda inputs: self._forward(**inputs), row))
-
-        slack, after_first = tolerance(self._model, run_alone), len(alone[0])
+        sequences = (first, second, *other_row)
+        alone, slack = with_tolerance(self._model, lambda: [*map(self._alone, sequences)])
+        after_first = len(alone[0])
         _check_unmoved(among_others[after_first:], packed[after_first:])
         _compare(packed, torch.cat(alone), slack)
+
+    def _alone(self, sequence: dict[str, Tensor]) -> Tensor:
+        row = {name: values[None] for name, values in sequence.items()} | _others(self._like, 1)
+        return self._logits(lambda inputs: self._forward(**inputs), row)
 
     def _packed(self, rows: list[list[dict[str, Tensor]]]) -> dict[str, Any]:
         def padded(name: str) -> Tensor:

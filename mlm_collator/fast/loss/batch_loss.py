@@ -1,18 +1,20 @@
 """The loss of a batch, for `fast_model`, `MLMTrainer` and `score` alike.
 
 It is the model's own loss, with `loss_weights` and label smoothing applied to its cross-entropy,
-summed over the batch's targets and divided by the weight of the whole step. It comes from the
-model's ordinary outputs, or, where the head ran at the targets only, from what the head made.
+as a mean over the batch's targets. It comes from the model's ordinary outputs, or, where the head
+ran at the targets only, from what the head made.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.overrides import wrap_torch_function
 from transformers.utils import ModelOutput
 
 from ...columns import IGNORE_INDEX, LOSS_WEIGHTS
@@ -29,35 +31,41 @@ _TINY = 1e-30  # a step with no target has the loss 0, and not 0 / 0
 class BatchLoss:
     """Call the model with `inputs()`, and give what it returns to `of`.
 
-    The labels must be `scored_labels`. The step's weight is `step_weight`, or else the batch's
-    `num_items_in_batch`, or else the batch's own.
+    The labels must be `scored_labels`. If the batch has a `num_items_in_batch`, the summed loss is
+    divided by that, as a stock Trainer expects.
     """
 
     own: OwnLoss
     batch: Inputs
     smoothing: float = 0.0
-    step_weight: Tensor | float | None = None
+    has_a_target: bool = False  # for certain, which spares the device some work
     scores: Scores | None = field(default=None, init=False)  # if the head ran at the targets only
 
     def __post_init__(self) -> None:
         own, labels, count = self.own, self.batch["labels"], self.batch.get(COUNT)
         self._weighted = self.batch.get(LOSS_WEIGHTS) is not None
         self._is_target = labels != IGNORE_INDEX
-        self._weights = target_weights(self.batch)
+        self._weights = target_weights(self.batch) if self._weighted else self._is_target
         self._reweighs = self._weighted and not own.takes_weights
+        self._own_weights = self._is_target if self._reweighs else self._weights  # the model's
+        self._labels = labels if self.has_a_target else with_a_target(labels, own.label_pad)
         if own.exists and not own.plain:
             self._check_adjustments()
         if self._weighted and count is not None:
-            if count != self._is_target.sum():
-                raise ValueError(
-                    f"With {LOSS_WEIGHTS}, fast_model needs the weight of the whole step, but "
-                    "num_items_in_batch counts its targets. Use MLMTrainer to accumulate "
-                    "gradients or to train on several ranks."
-                )
+            self._check_count(count)
             count = None
-        divisor = self.step_weight if self.step_weight is not None else count
-        divisor = self._weights.sum() if divisor is None else torch.as_tensor(divisor)
-        self._divisor = divisor.reshape(()).clamp(min=_TINY)
+        divisor = self._weights.sum() if count is None else torch.as_tensor(count).reshape(())
+        self._divisor = divisor.clamp(min=_TINY)
+
+    def _check_count(self, count: Tensor | int) -> None:
+        """It must be this batch's own, as a count of targets cannot weigh several batches."""
+        own_counts = self._is_target.sum(), self._weights.sum()
+        if not any(math.isclose(count, each, rel_tol=1e-5) for each in own_counts):
+            raise ValueError(
+                f"With {LOSS_WEIGHTS}, fast_model needs the weight of the whole step, but "
+                "num_items_in_batch counts its targets. Use MLMTrainer to accumulate "
+                "gradients or to train on several ranks."
+            )
 
     def _check_adjustments(self) -> None:
         problem = f"The loss of {self.own.model_name} is not just the cross-entropy of its logits"
@@ -74,18 +82,11 @@ class BatchLoss:
 
     def inputs(self) -> dict[str, Any]:
         """Those for which the model's own loss is its mean over this batch."""
-        inputs = {**self.batch, "labels": self._with_a_target()}
-        if inputs.get(COUNT) is not None:
-            inputs[COUNT] = self._is_target.sum().clamp(min=1)
+        inputs = {**self.batch, "labels": self._labels}
+        if self.own.gets_count or inputs.get(COUNT) is not None:
+            count = self._own_weights.sum()
+            inputs[COUNT] = count.where(count > 0, 1)
         return self.own.accepted(inputs)
-
-    def _with_a_target(self) -> Tensor:
-        """A mean over no target is NaN. This gives such a batch one, which then weighs nothing."""
-        labels = self.batch["labels"].clone()
-        last = (-1,) * labels.ndim
-        any_id = 1 if self.own.label_pad == 0 else 0
-        labels[last] = torch.where(self._is_target.any(), labels[last], any_id)
-        return labels
 
     def of(self, outputs: Any) -> Tensor | None:
         """None if the outputs hold neither a loss nor logits for each token."""
@@ -96,10 +97,10 @@ class BatchLoss:
             if isinstance(outputs, ModelOutput) and not any("logits" in name for name in outputs):
                 return None  # an encoder's hidden states
             total = self._cross_entropy(outputs, self._weights, self.smoothing)
-            return None if total is None else total / self._divisor
+            return None if total is None else as_token_loss(total / self._divisor)
 
         # `DataParallel` gives a mean for each replica. Turn them into one sum over the targets.
-        own_weights = self._is_target if self._reweighs else self._weights
+        own_weights = self._own_weights
         sizes = torch.stack([part.sum() for part in own_weights.chunk(means.numel())])
         sizes = to_device(sizes, means.device)
         total = (torch.where(sizes > 0, means.flatten().float(), 0) * sizes).sum()
@@ -112,10 +113,11 @@ class BatchLoss:
                 return None
             added_per_target = (total - plain) / sizes.sum().clamp(min=_TINY)
             total = adjusted + added_per_target * self._weights.sum()
-        return total / to_device(self._divisor, total.device)
+        mean = total / to_device(self._divisor, total.device)
+        return as_token_loss(mean) if self.own.plain else mean
 
     def _cross_entropy(self, outputs: Any, weights: Tensor, smoothing: float) -> Tensor | None:
-        labels = self._with_a_target()
+        labels = self._labels
         logits = logits_at_targets(outputs, labels, self.own.shift or 0)
         if logits is None:
             return None
@@ -137,7 +139,14 @@ class BatchLoss:
 
     def of_scores(self, scores: Scores) -> TargetOutput:
         self.scores = scores
-        return TargetOutput(scores.total / to_device(self._divisor, scores.total.device))
+        mean = scores.total / to_device(self._divisor, scores.total.device)
+        return TargetOutput(as_token_loss(mean))
+
+
+@wrap_torch_function(lambda mean: (mean,))
+def as_token_loss(mean: Tensor) -> Tensor:
+    """Does nothing. A `TorchFunctionMode` sees the call, as it would see torch's own loss."""
+    return mean
 
 
 def target_weights(batch: Inputs) -> Tensor:
@@ -147,6 +156,14 @@ def target_weights(batch: Inputs) -> Tensor:
     if weights is not None and weights.shape != scored.shape:
         raise ValueError(f"{LOSS_WEIGHTS} must have one number for each label.")
     return scored if weights is None else weights.masked_fill(~scored, 0)
+
+
+def with_a_target(labels: Tensor, label_pad: int) -> Tensor:
+    """A mean over no target is NaN. This gives such a batch one, which must then weigh nothing."""
+    labels, last = labels.clone(), (-1,) * labels.ndim
+    any_id = 1 if label_pad == 0 else 0
+    labels[last] = torch.where((labels != IGNORE_INDEX).any(), labels[last], any_id)
+    return labels
 
 
 def scored_labels(batch: Inputs, own: OwnLoss) -> Tensor:

@@ -44,7 +44,7 @@ def score_logits(
 ) -> Scores:
     """The cross-entropy of (targets, vocabulary) logits."""
     log_probabilities = logits.float().log_softmax(1)
-    losses = F.nll_loss(log_probabilities, labels, reduction="none")
+    losses = -log_probabilities.gather(1, labels[:, None])[:, 0]
     terms = losses.lerp(-log_probabilities.mean(1), smoothing) if smoothing else losses
     total = terms.sum() if weights is None else (terms * weights).sum()
     return Scores(total, losses.detach(), logits.argmax(1) if guess else None)
