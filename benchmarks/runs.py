@@ -26,7 +26,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from mlm_collator import MLMCollator, MLMTrainer, fast_model
+from mlm_collator import MLMCollator, MLMTrainer
 from mlm_collator.pretrain.flags import MODEL_SIZES
 
 from .inputs import TOKENIZERS, tokenizer
@@ -169,33 +169,12 @@ class Stopwatch(TrainerCallback):
 def train(
     subject: Subject, rows: Any, batch_size: int, *, how: str, warm_up: int = 1, **settings: Any
 ) -> Run:
-    """One pass over `rows` in their order. `how` is "stock", "ours" or "own loop"."""
+    """One pass over `rows` in their order. `how` is "stock" or "ours"."""
     watch = Stopwatch(model := subject.build())
-    if how == "own loop":
-        _own_loop(fast_model(model), rows.iter(batch_size), tokenizer(subject.tokenizer), watch)
-    else:
-        settings |= {"num_train_epochs": 1, "train_sampling_strategy": "sequential"}
-        settings |= {
-            "per_device_train_batch_size": batch_size,
-            "words": tokenizer(subject.tokenizer),
-        }
-        with TemporaryDirectory() as folder:
-            trainer = new_trainer(model, folder, ours=how == "ours", rows=rows, **settings)
-            trainer.add_callback(watch)
-            trainer.train()
+    settings |= {"num_train_epochs": 1, "train_sampling_strategy": "sequential"}
+    settings |= {"per_device_train_batch_size": batch_size, "words": tokenizer(subject.tokenizer)}
+    with TemporaryDirectory() as folder:
+        trainer = new_trainer(model, folder, ours=how == "ours", rows=rows, **settings)
+        trainer.add_callback(watch)
+        trainer.train()
     return watch.run(sum(map(len, rows[warm_up * batch_size :]["input_ids"])), warm_up)
-
-
-def _own_loop(model: Any, batches: Any, words: Any, watch: Stopwatch) -> None:
-    """With Trainer's optimizer and clipping."""
-    collator, optimizer = (
-        MLMCollator(words),
-        torch.optim.AdamW(model.parameters(), 5e-5, fused=True),
-    )
-    for batch in map(collator, batches):
-        watch.on_step_begin()
-        model(**batch).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        watch.on_step_end()

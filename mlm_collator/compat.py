@@ -334,7 +334,8 @@ def keep_out_of_graphs(kind: type) -> None:
     """
     if torch.utils.data.get_worker_info() is None:
         config = import_module("torch._dynamo.config")
-        getattr(config, "nontraceable_tensor_subclasses", set()).add(kind)
+        if hasattr(config, "nontraceable_tensor_subclasses"):
+            config.nontraceable_tensor_subclasses.add(kind)
 
 
 def scatter_module() -> str:

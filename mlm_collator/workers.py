@@ -8,14 +8,17 @@ from __future__ import annotations
 import math
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from threading import Thread
 from typing import Any, TypeVar
 
@@ -24,6 +27,7 @@ from accelerate.utils import patch_environment
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_STARTING_SECONDS = 5
 _MOST_ON_WINDOWS = 61  # a process pool there refuses more workers
 
 _function: Callable[[Any], Any]  # a worker's own, which spares sending it with every item
@@ -46,6 +50,13 @@ def in_parallel(
     if sys.platform == "win32":
         workers = min(workers, _MOST_ON_WINDOWS)
     items = iter(items)
+    if not _can_fork():
+        # A new worker spends seconds on its imports, which only a long job wins back.
+        deadline = time.monotonic() + _STARTING_SECONDS
+        for item in items:
+            yield function(item)
+            if time.monotonic() > deadline:
+                break
     first = list(islice(items, workers))
     if len(first) < 2:
         yield from map(function, chain(first, items))
@@ -53,7 +64,8 @@ def in_parallel(
     pending: deque[Future[Result]] = deque()
     with (
         patch_environment(tokenizers_parallelism="false"),  # its threads do not survive a fork
-        ProcessPoolExecutor(len(first), initializer=_start, initargs=(function,)) as pool,
+        _for_workers(function) as given,
+        ProcessPoolExecutor(len(first), initializer=_start, initargs=(given,)) as pool,
     ):
         for item in chain(first, items):
             pending.append(pool.submit(_call, item))
@@ -63,9 +75,25 @@ def in_parallel(
             yield pending.popleft().result()
 
 
-def _start(function: Callable[[Any], Any]) -> None:
+def _can_fork() -> bool:
+    return multiprocessing.get_context().get_start_method() == "fork"
+
+
+@contextmanager
+def _for_workers(function: Callable[[Any], Any]) -> Iterator[Callable[[Any], Any] | Path]:
+    """Without fork, a file. Through a pipe, each worker would load it before the next starts."""
+    if _can_fork():
+        yield function
+        return
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "function.pickle")
+        path.write_bytes(pickle.dumps(function))
+        yield path
+
+
+def _start(given: Callable[[Any], Any] | Path) -> None:
     global _function
-    _function = function
+    _function = pickle.loads(given.read_bytes()) if isinstance(given, Path) else given
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     Thread(target=_end_with_parent, daemon=True).start()
 

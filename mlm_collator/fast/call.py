@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from .batch_layout import BatchLayout, from_host
+from .batch_layout import BatchLayout, bucket, from_host
+from .checks import changes
 from .checks.dry_run import Inputs
 from .checks.findings import USER_CODE, Findings
 from .checks.verify import CHUNKS, LAST_LAYER, Savings
+from .cpu import operators
+from .cpu.products import IMAGES
 from .hooks import HookPlan, SavingHooks
 from .loss.batch_loss import BatchLoss
 from .loss.cross_entropy import Scores, chunk_rows, score_in_chunks, score_logits
@@ -47,6 +50,7 @@ class Call:
         self.request, self.inputs = request, dict(inputs)
         self.route = Route(Rows.AS_GIVEN)
         self.plan: HookPlan | None = None  # None if the hooks have nothing to do
+        self.swaps_operators = False
 
     @property
     def may_save(self) -> bool:
@@ -66,6 +70,10 @@ class Call:
         self.route = choose_route(facts)
         _log_lost_savings(facts, findings, self.inputs, log_level)
 
+        if not self._compiling and operators.pay_for(self._model, self.inputs["input_ids"]):
+            # A layer that is computed again in the backward pass would meet torch's own operators.
+            may_recompute = any(findings.user_code) or changes.recomputes_layers(self._model)
+            self.swaps_operators = not (may_recompute and torch.is_grad_enabled())
         if hooks is not None and can_flatten(facts):
             hooks.route_attention(self._model)
         else:  # every rank checks the dense mask, whether or not its own rows are packed
@@ -132,7 +140,12 @@ class Call:
         rows = self.route.rows
         if rows is Rows.FLAT and layout.real.any():
             assert savings.unpadding is not None
-            return UnpaddedRow(layout, savings.unpadding, self._device, bucketed=bucketed)
+            length = int(np.count_nonzero(layout.real))
+            if bucketed:
+                length = bucket(length)
+            elif self.swaps_operators and length > 16 * IMAGES:
+                length += -length % IMAGES
+            return UnpaddedRow(layout, savings.unpadding, self._device, length=length)
         if rows is Rows.NO_MASK:
             self.inputs["attention_mask"] = None
         elif rows is Rows.READY_MASK:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -21,6 +21,7 @@ from ..columns import GUIDE_COLUMNS, LOSS_WEIGHTS, PACKED
 from .call import Call
 from .checks.dry_run import Forward, Inputs
 from .checks.findings import Findings
+from .cpu.operators import FasterOperators
 from .hooks import SavingHooks, by_name
 from .loss.detection import COUNT
 from .outputs import logits_in
@@ -88,9 +89,10 @@ class FastForward:
     @torch.compiler.disable(recursive=False)  # a compiler starts its graphs within the model
     def _run(self, model: Any, inputs: Inputs, compiling: bool) -> object:
         call, forward = self._prepared_call(model, inputs, compiling), self.ordinary(model)
-        if call.plan is None or self.hooks is None:
-            return call.ordinary_outputs(forward(**call.inputs))
-        outputs = self.hooks.run(forward, call.inputs, call.plan)
+        with FasterOperators() if call.swaps_operators else nullcontext():
+            if call.plan is None or self.hooks is None:
+                return call.ordinary_outputs(forward(**call.inputs))
+            outputs = self.hooks.run(forward, call.inputs, call.plan)
         if call.route.head is Head.EVERYWHERE:
             return call.ordinary_outputs(outputs)
         if call.request.wanted is Wanted.TARGET_LOGITS:

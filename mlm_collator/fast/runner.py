@@ -74,11 +74,7 @@ class ModelRunner:
 
     @property
     def recomputes_layers(self) -> bool:
-        """Whether the backward pass may call layers again, as under gradient checkpointing."""
-        return any(
-            getattr(module, "gradient_checkpointing", False) or hasattr(module, "checkpoint_fn")
-            for module in self._inner.modules()
-        )
+        return changes.recomputes_layers(self._inner)
 
     def tell_once(self, lost_savings: str) -> None:
         if self._fast:

@@ -14,7 +14,7 @@ from ..ragged import Array, Ragged
 from .attention import dispatch
 from .attention.kernels import FlashAttention, GroupedAttention, PaddedAttention, VarlenAttention
 from .attention.own_flash import has_own_flash
-from .batch_layout import BatchLayout, bucket, from_host, own_positions, padding_index
+from .batch_layout import BatchLayout, from_host, own_positions, padding_index
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,12 @@ class UnpaddedRow:
         unpadding: Unpadding,
         device: torch.device,
         *,
-        bucketed: bool = False,
+        length: int | None = None,
     ) -> None:
+        """The row is filled up to `length`, with sequences that nothing reads."""
         assert layout.sequences is not None
         self.shape, self.packed, self.unpadding = layout.shape, layout.packed, unpadding
-        sequences = _longest_first(layout.sequences, bucketed=bucketed)
+        sequences = _longest_first(layout.sequences, length or len(layout.sequences.values))
         # For each position of the batch, its place in the row. Padding borrows the first token's.
         self.host_places = np.zeros(layout.shape[0] * layout.shape[1], np.int64)
         self.host_real = layout.real.reshape(-1)
@@ -109,11 +110,10 @@ class UnpaddedRow:
         return embedded.flatten(0, 1).index_select(0, self._in_rows)[None]
 
 
-def _longest_first(sequences: Ragged, *, bucketed: bool) -> Ragged:
-    """Sort the sequences by length. If `bucketed`, sequences of -1 fill the row up."""
+def _longest_first(sequences: Ragged, length: int) -> Ragged:
+    """Sort the sequences by size. Sequences of -1 fill the row up to `length`."""
     values, sizes = sequences.values, sequences.sizes
-    spare = bucket(len(values)) - len(values) if bucketed else 0
-    if spare:
+    if spare := length - len(values):
         fillers: Array = np.diff([*range(0, spare, sizes.max()), spare])
         values, sizes = np.append(values, np.full(spare, -1)), np.append(sizes, fillers)
     order = np.argsort(-sizes, kind="stable")

@@ -19,14 +19,13 @@ from ..checks import integer
 from ..objectives.denoisers import SpanOptions
 from .flags import (
     MUON,
-    OBJECTIVES,
     WEIGHT_FLAGS,
     AdaptationArguments,
     DataArguments,
     ModelArguments,
-    Objective,
 )
 from .parser import flags_in, new_parser
+from .setup.objective import OBJECTIVES, Objective
 
 BUILTIN_STEPS = 1000
 

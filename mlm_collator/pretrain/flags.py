@@ -1,23 +1,22 @@
-"""The flags of `train.py`, in the groups that --help shows, and what each --objective trains."""
+"""The flags of `train.py`, in the groups that --help_all shows.
+
+`--help` reads this file, so it must not import torch.
+"""
 
 from __future__ import annotations
 
 import math
 import re
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
-
-from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM
-from transformers.models.auto import modeling_auto
+from typing import TYPE_CHECKING, Any
 
 from ..checks import integer
-from ..collators.mlm import MLMCollator
 from ..columns import MAX_ROW_LENGTH
-from ..corpus.chunking import Kind
 from ..corpus.readers.formats import FORMATS
 from ..corpus.readers.reading import Reading
-from ..objectives.diffusion import DiffusionCollator
-from ..objectives.span_corruption import SpanCorruptionCollator
+
+if TYPE_CHECKING:
+    from ..corpus.chunking import Kind
 
 # name: layers, width, heads. BERT's miniatures, but with heads enough for `tiny` to look both ways.
 MODEL_SIZES = {
@@ -69,7 +68,9 @@ class DataArguments:
     pad_to_max_length: bool = _flag(False, "Pad every batch to --max_seq_length.")
     validation_split_percentage: float = _flag(5.0, "What to hold out if no validation is given.")
     max_train_samples: int | None = _flag(None, "Train on only this many rows.")
-    max_eval_samples: int | None = _flag(None, "Evaluate on only this many rows.")
+    max_eval_samples: int | None = _flag(
+        None, "Evaluate on so many rows, from all over the held-out text."
+    )
     preprocessing_num_workers: int | None = _flag(
         None, "The processes that tokenize. Default: one for each core."
     )
@@ -212,30 +213,3 @@ class AdaptationArguments:
 WEIGHT_FLAGS = {"weight_terms", "term_weight", "rare_token_power"}
 DATA_FLAGS = {flag.name for flag in fields(DataArguments)}
 MODEL_FLAGS = {flag.name for flag in fields(ModelArguments)}
-
-
-class Objective(NamedTuple):
-    collator: Any
-    auto_model: Any
-    model_types: tuple[str, ...]  # the default comes first
-    kind: str  # of model, in words
-    pipeline: str | None
-
-
-_MASKED = (
-    AutoModelForMaskedLM,
-    ("bert", *modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
-    "a masked language model",
-    "fill-mask",
-)
-OBJECTIVES = {
-    "mlm": Objective(MLMCollator, *_MASKED),
-    "diffusion": Objective(DiffusionCollator, *_MASKED),
-    "span_corruption": Objective(
-        SpanCorruptionCollator,
-        AutoModelForSeq2SeqLM,
-        ("t5", *modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
-        "an encoder-decoder model",
-        None,
-    ),
-}

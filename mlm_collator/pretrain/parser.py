@@ -1,10 +1,9 @@
-"""The parser of `train.py`'s command line, and its two help texts."""
+"""The parser of `train.py`'s command line, and the text of --help_all."""
 
 from __future__ import annotations
 
 import argparse
 import json
-import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,40 +15,7 @@ from .._version import __version__
 from ..cli.flags import add_masking_flags, true_or_false
 from ..objectives.denoisers import SpanOptions
 from .flags import MUON, AdaptationArguments, DataArguments, ModelArguments
-
-# What --help shows.
-_ESSENTIALS = {
-    "text": (
-        *("train_file", "validation_file", "dataset_name", "text_column", "max_seq_length"),
-        *("line_by_line", "packing", "streaming"),
-    ),
-    "model": (
-        *("model_name_or_path", "model_size", "model_type", "tokenizer_type", "vocab_size"),
-        *("add_tokens", "lora_rank"),
-    ),
-    "masking": ("objective", "mlm_probability", "unit"),
-    "training": (
-        *("max_steps", "num_train_epochs", "per_device_train_batch_size", "learning_rate"),
-        *("optim", "early_stopping_patience", "seed"),
-    ),
-    "output": ("output_dir", "resume_from_checkpoint", "do_eval", "task_file", "push_to_hub"),
-}
-# In place of TrainingArguments' own text, where this command's default depends on more.
-_OWN_HELP = {
-    "max_steps": "The steps to train for. Default: by the epochs, or 1,000 with no file.",
-    "num_train_epochs": "The passes over the text.",
-    "per_device_train_batch_size": "The rows in each device's batch.",
-    "learning_rate": "The peak rate. Default: by the model's width, or 5e-5 to adapt one.",
-    "optim": f"{MUON}, or one of Trainer's. Default: {MUON} for a new BERT, and otherwise AdamW.",
-    "seed": "The seed of the weights, the order and the masks.",
-    "do_train": "Only train. Default: train and evaluate.",
-    "do_eval": "Only evaluate --model_name_or_path. Default: train and evaluate.",
-    "push_to_hub": "Publish the model, as --hub_model_id.",
-    "bf16": "Compute in bfloat16. Default: on a GPU that has it.",
-    "fp16": "Compute in float16. Default: on a GPU without bfloat16.",
-    "warmup_steps": "The steps that warm up. Default: 5%% of them.",
-}
-_DESCRIPTION = "Train a masked language model on your text, or adapt a pretrained one."
+from .help import DESCRIPTION, OWN_HELP, USAGE, with_default
 
 
 class Parser(argparse.ArgumentParser):
@@ -57,23 +23,6 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> Any:
         raise ValueError(f"{message}. See --help.")
-
-    def short_help(self) -> str:
-        helps = {flag: each.help for each in compat.actions(self) for flag in each.option_strings}
-        lines = [self.format_usage(), _DESCRIPTION]
-        for title, names in _ESSENTIALS.items():
-            lines.append(f"\n{title}:")
-            for name in names:
-                entry = f"  --{name:<29}{helps[f'--{name}']}".replace("%%", "%")
-                lines.append(textwrap.fill(entry, 100, subsequent_indent=" " * 33))
-        lines.append("\n--help_all lists every flag, those of TrainingArguments too.")
-        return "\n".join(lines)
-
-
-class _ShortHelp(argparse.Action):
-    def __call__(self, parser: Any, *_: Any, **__: Any) -> None:
-        print(parser.short_help())
-        parser.exit()
 
 
 def new_parser(own_defaults: Mapping[str, Any]) -> Parser:
@@ -88,8 +37,8 @@ def new_parser(own_defaults: Mapping[str, Any]) -> Parser:
             _group("adaptation", AdaptationArguments),
             _group("TrainingArguments", TrainingArguments),
         ],
-        usage="%(prog)s [ARGUMENTS.json] [flags]",
-        description=_DESCRIPTION,
+        usage=USAGE,
+        description=DESCRIPTION,
         allow_abbrev=False,
         add_help=False,
         conflict_handler="resolve",
@@ -102,14 +51,6 @@ def new_parser(own_defaults: Mapping[str, Any]) -> Parser:
         action.help = _help_of(action, own_defaults)
         action.default = argparse.SUPPRESS
 
-    parser.add_argument(
-        "-h",
-        "--help",
-        action=_ShortHelp,
-        nargs=0,
-        default=argparse.SUPPRESS,
-        help="Show the usual flags.",
-    )
     parser.add_argument("--help_all", action="help", help="Show every flag.")
     parser.add_argument("--version", action="version", version=f"mlm_collator {__version__}")
     return parser
@@ -126,14 +67,8 @@ def _add_own_flags(parser: Parser) -> None:
     """Those that TrainingArguments lacks in some release, or parses in another way."""
     run = parser.add_argument_group("output")
     switch: dict[str, Any] = {"type": true_or_false, "nargs": "?", "const": True, "default": False}
-    run.add_argument("--output_dir", help="Where the model goes.")
-    run.add_argument(
-        "--resume_from_checkpoint",
-        nargs="?",
-        const="latest",
-        help="Carry on from the last complete checkpoint, or from the one named. With auto, "
-        "start afresh if there is none, and do nothing if the run is finished.",
-    )
+    run.add_argument("--output_dir")
+    run.add_argument("--resume_from_checkpoint", nargs="?", const="latest")
     run.add_argument(
         "--prepare_only", help="Put the tokenizer and the rows in the cache, and stop.", **switch
     )
@@ -160,13 +95,10 @@ def _help_of(action: argparse.Action, own_defaults: Mapping[str, Any]) -> str:
     """A flag's text, which ends with its default."""
     if action.option_strings[0] == f"--no_{action.dest}":
         return f"The opposite of --{action.dest}."
-    text = _OWN_HELP.get(action.dest, action.help or "").strip()
-    if "Default:" in text:
-        return text
+    text = OWN_HELP.get(action.dest, action.help or "").strip()
     default = own_defaults.get(action.dest, action.default)
-    default = getattr(default, "value", default)  # of an enum
-    shown = "none" if default in (None, argparse.SUPPRESS, "", []) else str(default)
-    return f"{text} Default: {shown.replace('%', '%%')}.".strip()
+    default = default.replace("%", "%%") if type(default) is str else default
+    return with_default(text, None if default == argparse.SUPPRESS else default)
 
 
 def flags_in(path: Path) -> Iterator[str]:

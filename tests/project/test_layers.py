@@ -79,6 +79,12 @@ print(*sys.modules)
     assert sum(len(MODULES[module].read_text().splitlines()) for module in loaded) < 3700
 
 
+def test_the_help_of_train_py_loads_no_large_library():
+    result = run([sys.executable, "-X", "importtime", ROOT / "train.py", "--help"])
+    assert "--train_file" in result.stdout
+    assert not re.search(r"\| +(torch|transformers|datasets)$", result.stderr, re.M)
+
+
 def test_no_folder_is_crowded_and_no_class_name_stands_twice():
     sources = [p for p in (ROOT / "mlm_collator").rglob("*.p[xy]*") if p.suffix != ".pyc"]
     assert max(Counter(path.parent for path in sources).values()) <= 14

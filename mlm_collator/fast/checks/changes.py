@@ -84,6 +84,12 @@ def modules_of(model: nn.Module) -> list[nn.Module]:
     return modules
 
 
+def recomputes_layers(model: nn.Module) -> bool:
+    """Whether the backward pass may call layers again, as under gradient checkpointing."""
+    attributes = map(vars, modules_of(model))
+    return any(each.get("gradient_checkpointing") or "checkpoint_fn" in each for each in attributes)
+
+
 class Structure(NamedTuple):
     """Equal for two calls unless a part of the model was replaced. It keeps no module alive."""
 

@@ -24,8 +24,9 @@ def with_tolerance(model: nn.Module, run: Callable[[], T]) -> tuple[T, float]:
     The weights' dtype does not tell, as a wrapper may turn autocast on within the call.
     """
     dtypes = set()
-    layers = [each for each in model.modules() if isinstance(each, nn.Linear)] or [nn.Identity()]
-    with layers[0].register_forward_hook(lambda _, __, output: dtypes.add(output.dtype)):
+    layers = [each for each in model.modules() if isinstance(each, nn.Linear)]
+    first = layers[0] if layers else nn.Identity()
+    with first.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype)):
         outputs = run()
     weights = next(model.parameters())
     if min(dtype.itemsize for dtype in dtypes or [weights.dtype]) >= 4:

@@ -11,11 +11,14 @@ Under `torch.compile`, the loop over the chunks stays in Python, and the work on
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from ..cpu import products
 
 _FEWEST_ROWS = 128  # with fewer, the time goes to reading the weights
 
@@ -85,50 +88,82 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
         guesses: Tensor | None,
         loss_weights: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        accumulate_dtype = torch.promote_types(hidden.dtype, torch.float32)
-        gradients = grad_hidden, grad_weight, grad_bias = [
-            torch.zeros_like(each, dtype=accumulate_dtype) if needed else None
-            for each, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        ]
+        ctx.save_for_backward(hidden, weight, bias, labels, loss_weights)
         ctx.smoothing = smoothing
-        arguments = (hidden, weight, bias, labels, loss_weights)
-        weight, bias = weight.to(hidden.dtype), bias.to(hidden.dtype)
-        losses = hidden.new_empty(len(labels), dtype=accumulate_dtype)
+        needs_hidden, needs_weight, needs_bias = needs = ctx.needs_input_grad[:3]
+        dtype = torch.promote_types(hidden.dtype, torch.float32)  # of every sum
+        layer = _OutputLayer(weight.to(hidden.dtype), bias.to(hidden.dtype), hidden)
+        grad_hidden = torch.empty_like(hidden, dtype=dtype) if needs_hidden else None
+        grad_bias = torch.zeros_like(bias, dtype=dtype) if needs_bias else None
+        grad_weight = None
+        losses = hidden.new_empty(len(labels), dtype=dtype)
         terms = torch.empty_like(losses)
-        rows = chunk_rows(len(weight), hidden.device)
-        buffer = hidden.new_empty(min(rows, len(labels)), len(weight))
 
-        for chunk in (slice(start, start + rows) for start in range(0, len(labels), rows)):
+        for chunk in _chunks(len(labels), chunk_rows(len(weight), hidden.device)):
             states = hidden[chunk]
-            logits = torch.addmm(bias, states, weight.T, out=buffer[: len(states)])
+            logits = layer.logits(states)
             if guesses is not None:
                 guesses[chunk] = logits.argmax(1)
             shares = None if loss_weights is None else loss_weights[chunk]
             losses[chunk], terms[chunk], grad_logits = _score_chunk(
-                logits, labels[chunk], shares, smoothing, any(ctx.needs_input_grad)
+                logits, labels[chunk], shares, smoothing, any(needs)
             )
             if grad_bias is not None:
-                grad_bias += grad_logits.sum(0, dtype=accumulate_dtype)
+                grad_bias += grad_logits.sum(0, dtype=dtype)
             if grad_hidden is not None:
-                grad_hidden[chunk] = grad_logits @ weight
-            if grad_weight is not None and grad_logits.dtype == accumulate_dtype:
-                grad_weight.addmm_(grad_logits.T, states)
-            elif grad_weight is not None:
-                grad_weight += grad_logits.T @ states
+                grad_hidden[chunk] = layer.grad_states(grad_logits)
+            if needs_weight:
+                part = layer.grad_weight(grad_logits, states)
+                grad_weight = part.to(dtype) if grad_weight is None else grad_weight.add_(part)
 
-        ctx.save_for_backward(*gradients, *arguments)
+        ctx.gradients = [grad_hidden, grad_weight, grad_bias]
         ctx.mark_non_differentiable(losses)
         return terms.sum(), losses
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        *gradients, hidden, weight, bias, labels, loss_weights = ctx.saved_tensors
-        if torch.is_grad_enabled():  # create_graph=True
-            gradients = _differentiable_gradients(
-                hidden, weight, bias, labels, loss_weights, ctx.smoothing
-            )
-        scaled = (None if each is None else each * scale for each in gradients)
+        """The first call hands over the stored gradients, so that none of them is copied."""
+        gradients, ctx.gradients = ctx.gradients, None
+        if gradients is not None and not torch.is_grad_enabled():
+            scaled = [None if each is None else each.mul_(scale) for each in gradients]
+        else:  # retain_graph=True or create_graph=True
+            hidden, weight, bias, *targets = ctx.saved_tensors
+            gradients = _differentiable_gradients(hidden, weight, bias, ctx.smoothing, *targets)
+            scaled = [None if each is None else each * scale for each in gradients]
         return *scaled, None, None, None, None
+
+
+def _chunks(targets: int, most: int) -> list[slice]:
+    """Of about one size, as even a short chunk has to read all the weights."""
+    size = math.ceil(targets / math.ceil(targets / most))
+    return [slice(start, start + size) for start in range(0, targets, size)]
+
+
+class _OutputLayer:
+    """A chunk's three products.
+
+    oneDNN copies the operand that it takes for a weight, so it gets the vocabulary as its rows. Its
+    logits are then the transpose of a contiguous (vocabulary, targets) block.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor, hidden: Tensor) -> None:
+        self._weight, self._bias = weight, bias
+        self._by_onednn = products.suits_onednn(hidden, weight)
+
+    def logits(self, states: Tensor) -> Tensor:
+        if self._by_onednn:
+            return products.linear(self._weight, states).T.add_(self._bias)
+        return torch.addmm(self._bias, states, self._weight.T)
+
+    def grad_states(self, grad_logits: Tensor) -> Tensor:
+        if self._by_onednn:
+            return products.summed_over_rows(grad_logits.T, self._weight)
+        return grad_logits @ self._weight
+
+    def grad_weight(self, grad_logits: Tensor, states: Tensor) -> Tensor:
+        if self._by_onednn:
+            return products.linear(grad_logits.T, states.T.contiguous())
+        return grad_logits.T @ states
 
 
 def _score_chunk(
@@ -137,7 +172,8 @@ def _score_chunk(
     """Each target's loss, its term of the total, and the gradient, which may overwrite `logits`."""
     scores = logits.to(torch.promote_types(logits.dtype, torch.float32))
     targets = labels[:, None]
-    torch.log_softmax(scores, 1, out=scores)
+    block, dimension = (scores, 1) if scores.is_contiguous() else (scores.T, 0)
+    torch.log_softmax(block, dimension, out=block)
     losses = -scores.gather(1, targets)[:, 0]
     terms = losses.lerp(-scores.mean(1), smoothing) if smoothing else losses
     if differentiate:  # the softmax less the smoothed one-hot target
@@ -149,9 +185,10 @@ def _score_chunk(
     return losses, terms if weights is None else terms * weights, scores.to(logits.dtype)
 
 
+@torch.enable_grad()
 def _differentiable_gradients(
-    hidden: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, loss_weights: Tensor | None,
-    smoothing: float,
+    hidden: Tensor, weight: Tensor, bias: Tensor, smoothing: float, labels: Tensor,
+    loss_weights: Tensor | None,
 ) -> list[Tensor | None]:  # fmt: skip
     """Compute the gradients with a graph, for a second derivative. This needs all the logits."""
     # Views end the search here. A tied weight would also be reached through `hidden`.

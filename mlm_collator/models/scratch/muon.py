@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import compat
+from ...fast.cpu import processor
 from ...fast.install import unwrapped
 
 # Tuned as the constants of count_init.py were. No large model was tried.
@@ -187,7 +188,9 @@ def _orthogonalize(matrices: Tensor) -> Tensor:
 def _product_dtype(device: torch.device) -> torch.dtype:
     """The fastest that the device has. An emulated one is several times slower than float32."""
     if device.type != "cuda":
-        return torch.float32
+        return (
+            torch.bfloat16 if device.type == "cpu" and processor.has_bfloat16() else torch.float32
+        )
     has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
     has_tensor_cores = torch.cuda.get_device_capability(device) >= (7, 0)
     if has_bfloat16:
