@@ -15,7 +15,7 @@ from filelock import FileLock
 from ..atomic import move, remove
 from .sources import Source
 
-_FORMAT = 4  # raise it when the same key would be given other content
+_FORMAT = 5  # raise it when the same key would be given other content
 _CLOCK_TICK = 2 * 10**9  # nanoseconds within which a file system may give two edits one time
 _GLIMPSE = 2**16
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -16,7 +17,9 @@ from ..batches.packing import Frame, pack_dataset
 from ..ragged import Array, Ragged
 from .cache import digest
 from .readers.reading import VERSION
+from .texts import Texts
 from .tokenize import Encoder
+from .windows import codes_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -31,6 +34,10 @@ class Tokenized(NamedTuple):
     unknown: Array  # (texts,) how many of those the tokenizer does not know
     cut_off: int  # the tokens that are in no row
     text_sizes: Array  # (texts,) how many of the rows' tokens each has, the special ones included
+
+    @property
+    def texts(self) -> Texts:
+        return Texts(self.rows, self.text_sizes)
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,11 @@ class RowFormat:
     def folds_case(self) -> bool:
         return self._encode.folds_case
 
+    @cached_property
+    def codes(self) -> Array:
+        """What the search for copies takes each id for."""
+        return codes_of(self.tokenizer.get_vocab())
+
     def identity(self) -> str:
         """A digest of all that decides what `pieces` and `tokenize` give."""
         shape = (self.kind, self._piece_size if self.kind == "packed" else self.length)
@@ -104,7 +116,28 @@ class RowFormat:
 
     def tokenize(self, pieces: list[str]) -> Tokenized:
         """Rows framed by the special tokens. The last block may be short, and none is packed."""
-        ids, sizes = self._encode(pieces)
+        return self._laid_out(*self._encode(pieces))
+
+    def texts(self, items: list[Any]) -> Texts:
+        """Of pieces of text, or of rows that are tokenized already."""
+        if items and isinstance(items[0], str):
+            return self.tokenize(items).texts
+        return Texts.of_rows(pa.Table.from_pylist(items))
+
+    def without(self, texts: Texts, is_unwanted: Array) -> Texts:
+        """Less some of the texts. Blocks are cut anew from the others."""
+        if not is_unwanted.any():
+            return texts
+        rows = texts.tokens
+        if np.array_equal(rows.sizes, texts.sizes):
+            return texts.in_rows(~is_unwanted)
+        opening, closing = map(len, self._frame)
+        places = Ragged.of_sizes(rows.sizes - opening - closing).ranges(rows.starts + opening)
+        sizes = Ragged.of_sizes(texts.sizes).subset(places).sizes
+        ids = rows.values[places][~is_unwanted.repeat(sizes)]
+        return self._laid_out(ids, sizes[~is_unwanted]).texts
+
+    def _laid_out(self, ids: Array, sizes: Array) -> Tokenized:
         texts = Ragged.of_sizes(sizes)
         unknown = texts.subset(np.flatnonzero(ids == self.tokenizer.unk_token_id)).sizes
         rows, origins = texts, np.arange(len(texts))
@@ -138,6 +171,9 @@ class RowFormat:
         tokens[framed.starts[:, None] + np.arange(len(opening))] = opening
         tokens[framed.bounds[1:, None] + np.arange(-len(closing), 0)] = closing
         return pa.table({"input_ids": list_array(tokens, framed.bounds)})
+
+    def finished(self, rows: pa.Table) -> pa.Table:
+        return self.pack(rows) if self.kind == "packed" and len(rows) else rows
 
     def pack(self, rows: pa.Table) -> pa.Table:
         in_memory = datasets.Dataset(rows, fingerprint="window")  # or it would hash them all

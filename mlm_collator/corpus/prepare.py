@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,32 +19,39 @@ import pyarrow as pa
 from tqdm.auto import tqdm
 
 from ..batches.packing import WINDOW
-from ..ragged import Array, Ragged
+from ..ragged import Array
 from ..vocabulary import Vocabulary
 from ..workers import in_parallel
-from .cache import Cache, digest
+from .cache import Cache
 from .census import Census, Tally, check_unknown
 from .chunking import RowFormat, Tokenized
-from .overlap import HeldOutWindows, Sketch, row_sizes, running_ids
+from .overlap import Search, Verdict
 from .readers.reading import Reading
+from .scored import HeldOut
 from .selection import (
     Corpus,
     RowSelection,
+    allotted,
     concatenated,
     fair_shares,
     mixture,
-    rows_to_score,
     select,
     spread,
 )
+from .sketch import EMPTY, Sketch, entries_of
 from .sources import Source, Sources, Table
-from .split import NO_SPLIT, Split, first_rows, held_out_rows
+from .split import NO_SPLIT, Split, first_rows, held_out_rows, stretches
 from .stream import Pool, RowStream
+from .texts import Texts
+from .windows import Windows, window_length
 
 _ROWS, _FILES, _CENSUS, _OVERLAP = "rows.arrow", "files.json", "census.npz", "overlap.npz"
 _SIDES = "train.arrow", "held_out.arrow"
 # A mixture's epoch may have so many rows, or so many times its distinct rows.
 _LONGEST_EPOCH, _MOST_REPEATS = 2**20, 16
+# Of a default split, so many tokens are scored, in at least so many rows. That gives the loss to
+# within about 0.03 nats. They come in runs of rows, which are long enough to tell copies in.
+_SCORED_TOKENS, _SCORED_ROWS, _RUN_TOKENS = 2**19, 500, 512
 
 
 @dataclass(frozen=True)
@@ -55,22 +62,38 @@ class SourceRows:
     dataset: datasets.Dataset
     key: object
     sizes: Array  # how many of the source's rows each of its files gave
-    text_sizes: Path | None = None  # a file of `Tokenized.text_sizes`, unless each row is a text
+    file: Path | None = None  # that holds just these rows, beside a file of where each text ends
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def at(self, indices: Array, *how: object) -> SourceRows:
-        dataset = select(self.dataset, indices)
-        return replace(self, dataset=dataset, key=(self.key, *how), text_sizes=None)
+        return replace(self, dataset=select(self.dataset, indices), key=(self.key, *how), file=None)
 
     def tables(self) -> Iterator[pa.Table]:
         return map(pa.Table.combine_chunks, self.dataset.with_format("arrow").iter(WINDOW))
 
-    def all_text_sizes(self) -> Array:
-        if self.text_sizes is not None:
-            return np.fromfile(self.text_sizes, np.int64)
-        return row_sizes(self.tables())
+    def texts(self) -> Iterator[Texts]:
+        """A part at a time. The file is read and not mapped, so it leaves nothing in memory."""
+        if self.file is None or not len(self):
+            yield from map(Texts.of_rows, self.tables())
+            return
+        ends, start = np.memmap(_ends_file(self.file), np.int64, "r"), 0
+        with pa.OSFile(str(self.file)) as file:
+            for batch in pa.ipc.open_stream(file):
+                rows = Texts.of_rows(pa.table(batch))
+                end = start + rows.sizes.sum()
+                own = ends[slice(*ends.searchsorted([start, end], "right"))]
+                yield rows._replace(sizes=np.diff(own, prepend=start))
+                start = end
+
+    def sample(self, count: int, run: int) -> Texts:
+        """So many rows from all over, in runs of about `run`."""
+        chosen, parts, at = stretches(len(self), min(count, len(self)), run), [], 0
+        for part in self.texts():
+            parts.append(part.in_rows(np.isin(np.arange(at, at + len(part.rows)), chosen)))
+            at += len(part.rows)
+        return Texts.joined(parts)
 
 
 class Window(NamedTuple):
@@ -116,53 +139,66 @@ class Preparation:
                 stacklevel=2,
             )
 
-        train = self._finished(train, selection.max_train)
-        scored = (given or held_out) if evaluates else []
-        left_out, trained = 0, None
-        if selection.checks_overlap and train:
-            scored, left_out, trained = self._new_to_the_model(scored, train, selection)
-        validation = self._finished(scored, selection.max_validation, evenly=not given)
+        finished = self._finished(train, selection.max_train)
+        candidates = (given or held_out) if evaluates else []
+        held, is_sample = self._candidates(candidates, selection.max_validation, whole=bool(given))
+        found = None
+        trained: list[Sketch] = []
+        if train:  # packed rows no longer tell where a text ends
+            searched = train if self.layout.kind == "packed" else finished
+            weights = selection.weights or [1] * len(train)
+            searched = list(compress(searched, weights))
+            key = [rows.key for rows in candidates], [len(own.rows) for own in held.texts]
+            found, *trained = self._search(held, key, searched)
+        new, left_out = held.new(found, selection)
+        scored = new.scored(selection.max_validation, left_out, is_sample=is_sample)
 
-        censuses = [self._census(rows) for rows in train]
-        longest = max(each.longest for each in (*censuses, *map(self._census, validation)))
-        shown = train or validation
+        censuses = [self._census(rows) for rows in finished]
+        shown = finished or candidates
         first = {rows.name: rows.dataset[0]["input_ids"] for rows in shown if len(rows)}
-        mixed, sizes = self._mixed(train, selection)
+        mixed, sizes = self._mixed(finished, selection)
         repeats = [size / max(each.rows, 1) for size, each in zip(sizes, censuses, strict=True)]
         counts = np.dot(repeats, [each.counts for each in censuses]) if train else None
-        evaluated, by_source = concatenated([(rows.name, rows.dataset) for rows in validation])
-        corpus = Corpus(mixed, evaluated, by_source, counts, longest, first, tally)
-        return corpus._replace(left_out=left_out, trained=trained)
+        return Corpus(mixed, counts, censuses, first, tally, trained, scored)
 
-    def _new_to_the_model(
-        self, held_out: list[SourceRows], train: list[SourceRows], selection: RowSelection
-    ) -> tuple[list[SourceRows], int, Sketch]:
-        """The held-out rows to score, how many others there are, and a sketch of the training."""
-        weights = selection.weights or [1] * len(train)
-        train = [rows for rows, weight in zip(train, weights, strict=True) if weight]
-        key = [rows.key for rows in held_out], [rows.key for rows in train]
-        entry = self.cache.entry("overlap", key, partial(self._scan, held_out, train))
-        with np.load(entry / _OVERLAP) as saved:
-            is_new, unfound, lowest = saved.values()
+    def _candidates(
+        self, sources: list[SourceRows], limit: int | None, *, whole: bool
+    ) -> tuple[HeldOut, bool]:
+        """The held-out texts to test, and whether they are only a sample of them."""
+        sizes = list(map(len, sources))
+        tokens = sum(int(self._census(rows).counts.sum()) for rows in sources)
+        row_size = max(tokens / max(sum(sizes), 1), 1)
+        wanted = max(_SCORED_TOKENS / row_size, _SCORED_ROWS)
+        if limit is not None:  # twice as many, as some may be copies
+            to_a_row = self.layout.length / row_size if self.layout.kind == "packed" else 1
+            wanted = max(wanted, 2 * limit * to_a_row)
+        elif whole:
+            wanted = sum(sizes)
+        counts, run = allotted(math.ceil(wanted), sizes), math.ceil(_RUN_TOKENS / row_size)
+        texts = [rows.sample(count, run) for rows, count in zip(sources, counts, strict=True)]
+        held_out = HeldOut([rows.name for rows in sources], texts, self.layout, self.vocabulary)
+        return held_out, sum(len(own.rows) for own in texts) < sum(sizes)
 
-        is_scored = rows_to_score(is_new, unfound, selection)
-        by_source = Ragged.of_sizes(np.array([len(rows) for rows in held_out]), is_scored).rows()
-        kept = [
-            rows if own.all() else rows.at(np.flatnonzero(own), digest(own.tobytes()))
-            for rows, own in zip(held_out, by_source, strict=False)
-        ]
-        return kept, int(np.count_nonzero(~is_scored)), Sketch(lowest)
+    def _search(
+        self, held_out: HeldOut, key: object, train: list[SourceRows]
+    ) -> tuple[Verdict, Sketch]:
+        """What the training rows have of the held-out texts, and a sketch of those rows."""
+        length = window_length([self._census(rows).counts for rows in train], self.vocabulary)
+        hashed = partial(Windows.of, length=length, codes=self.layout.codes)
+        windows = hashed(held_out.ids())
 
-    def _scan(self, held_out: list[SourceRows], train: list[SourceRows], folder: Path) -> None:
-        parts = [table for rows in held_out for table in rows.tables()]
-        text_sizes = [rows.all_text_sizes() for rows in held_out]
-        windows = HeldOutWindows(parts, self.vocabulary, text_sizes)
-        sketch = Sketch()
-        for rows in train:
-            self._census(rows)  # which refuses an id outside the vocabulary
-            for ids in running_ids(rows.tables(), self.vocabulary):
-                windows.scan(ids, sketch)
-        np.savez(folder / _OVERLAP, ~windows.is_mostly_found(), windows.unfound(), sketch.lowest)
+        def scan(folder: Path) -> None:
+            search, sketch = Search(windows), Sketch(length)
+            for part in chain.from_iterable(rows.texts() for rows in train):
+                training = hashed(part.ids(self.vocabulary))
+                search.scan(training)
+                sketch.add(training)
+            np.savez(folder / _OVERLAP, search.counts, sketch.entries[sketch.entries != EMPTY])
+
+        key = key, [rows.key for rows in train], self.layout.identity()
+        with np.load(self.cache.entry("overlap", key, scan) / _OVERLAP) as saved:
+            counts, lowest = saved.values()
+        return Verdict.of(windows, counts), Sketch(length, entries_of(lowest))
 
     def _mixed(self, sources: list[SourceRows], selection: RowSelection) -> tuple[Any, list[float]]:
         """The training rows, and how many each source gives."""
@@ -212,9 +248,7 @@ class Preparation:
             sides = []
             for side, sizes in zip(_SIDES, rows_by_side, strict=True):
                 path = entry / side
-                sides.append(
-                    SourceRows(source.name, _load(path), (key, side), sizes, _sizes_file(path))
-                )
+                sides.append(SourceRows(source.name, _load(path), (key, side), sizes, path))
         counted.unknown[source.name] = unknown
         if selection.by_file:
             return sides
@@ -253,7 +287,8 @@ class Preparation:
         work = partial(_tokenize_window, self.layout)
         with bar, ExitStack() as files:
             writers = [files.enter_context(pa.ipc.new_stream(folder / n, schema)) for n in _SIDES]
-            sizes = [files.enter_context(_sizes_file(folder / n).open("wb")) for n in _SIDES]
+            ends = [files.enter_context(_ends_file(folder / n).open("wb")) for n in _SIDES]
+            written = [0, 0]  # tokens
             windows = _windows(source, self.layout, split)
             for side, origins, size, own, done in in_parallel(work, windows, self.workers):
                 np.add.at(totals[side], origins[done.origins], 1)
@@ -261,23 +296,21 @@ class Preparation:
                 np.add.at(totals[3], origins, done.tokens)
                 tally = Tally.total([tally, own])
                 writers[side].write_table(done.rows)
-                sizes[side].write(done.text_sizes.astype(np.int64).data)
+                ends[side].write((written[side] + done.text_sizes.cumsum(dtype=np.int64)).data)
+                written[side] += int(done.text_sizes.sum())
                 bar.update(size)  # past the total of a compressed file, it only counts
             bar.total = bar.n
         (folder / _FILES).write_text(json.dumps([totals.tolist(), tally]))
 
-    def _finished(
-        self, sources: list[SourceRows], limit: int | None, evenly: bool = False
-    ) -> list[SourceRows]:
-        """Packed, and cut to `limit`: the first rows of a single file, unless `evenly` is set."""
+    def _finished(self, sources: list[SourceRows], limit: int | None) -> list[SourceRows]:
+        """Packed, and cut to `limit`: the first rows of a single file, as in run_mlm.py."""
         if self.layout.kind == "packed":
             sources = [self._packed(rows) if len(rows) else rows for rows in sources]
         if limit is None:
             return sources
         limited = []
         for rows, count in zip(sources, fair_shares(limit, list(map(len, sources))), strict=True):
-            is_spread = evenly or len(rows.sizes) > 1
-            indices = spread(len(rows), count) if is_spread else np.arange(count)
+            indices = spread(len(rows), count) if len(rows.sizes) > 1 else np.arange(count)
             limited.append(rows.at(indices, count))
         return limited
 
@@ -288,11 +321,13 @@ class Preparation:
             _write(folder, self._bar(f"Packing {rows.name}", tables, total=total, unit=" windows"))
 
         key = rows.key, self.layout.identity(), self.layout.length, self.vocabulary.pad_id
-        return replace(rows, dataset=_load(self.cache.entry("packed", key, pack) / _ROWS), key=key)
+        packed = _load(self.cache.entry("packed", key, pack) / _ROWS)
+        return replace(rows, dataset=packed, key=key, file=None)
 
     def _census(self, rows: SourceRows) -> Census:
         def count(folder: Path) -> None:
-            np.savez(folder / _CENSUS, *Census.of(rows.tables(), self.vocabulary))
+            tables = (part.rows for part in rows.texts())
+            np.savez(folder / _CENSUS, *Census.of(tables, self.vocabulary))
 
         entry = self.cache.entry("census", (rows.key, self.vocabulary.size), count)
         with np.load(entry / _CENSUS) as saved:
@@ -345,8 +380,8 @@ def _write(folder: Path, tables: Iterable[pa.Table]) -> None:
             writer.write_table(table)
 
 
-def _sizes_file(rows_file: Path) -> Path:
-    return rows_file.with_suffix(".text_sizes")
+def _ends_file(rows_file: Path) -> Path:
+    return rows_file.with_suffix(".text_ends")
 
 
 def _load(path: Path) -> datasets.Dataset:

@@ -10,13 +10,9 @@ import datasets
 import numpy as np
 
 from ..ragged import Array
-from ..stats import FEWEST_EXAMPLES
-from .census import Tally
-from .overlap import Sketch
+from .census import Census, Tally
+from .sketch import Sketch
 from .split import NO_SPLIT, Split, shares
-
-# A sketch tests too few windows to tell which rows a starting model has seen, so it is all or none.
-_MOST_TRAINED_BEFORE = 0.05
 
 
 @dataclass(frozen=True)
@@ -26,24 +22,53 @@ class RowSelection:
     max_train: int | None = None
     max_validation: int | None = None
     checks_overlap: bool = True  # whether to leave out the scored rows that stand in training
-    trained_before: Sketch | None = None  # of a starting model of ours
+    trained_before: Sequence[Sketch] = ()  # what earlier runs trained the model on
+    held_out: str | None = None  # a digest of the held-out text, as a sketch has one
     # For runs that began in an earlier format:
     first_rows: float = 0.0  # the percentage of each file's rows to hold out, in place of `split`
     by_file: bool = True  # if not, a source's rows are chosen as if it were one file
     is_legacy: bool = False  # it mixes by whole epochs, and takes any share of unknown tokens
 
 
+class LeftOut(NamedTuple):
+    """The held-out texts that are not scored, by the reason."""
+
+    repeated: int = 0  # the run trains on their copies
+    earlier: int = 0  # the model was trained on them before
+    untested: int = 0  # it may have been
+
+
+class Scored(NamedTuple):
+    rows: datasets.Dataset | None = None
+    by_source: Mapping[str, range] = {}
+    longest: int = 0
+    left_out: LeftOut = LeftOut()
+    is_sample: bool = False  # of the held-out rows
+
+
 class Corpus(NamedTuple):
     train: Any  # a `datasets.Dataset`, a `RowStream` or None
-    validation: datasets.Dataset | None
-    by_source: Mapping[str, range]  # each source's rows in `validation`
     counts: Array | None  # (vocabulary,) how often each id occurs in training, or in its sample
-    longest: int  # the tokens in the longest row
+    censuses: Sequence[Census]  # of each training source
     first_rows: Mapping[str, list[int]]  # each source's, to show
     tally: Tally
-    is_sampled: bool = False  # the tally is only of each source's first texts
-    left_out: int = 0  # the held-out rows that are not scored, as the model trains on their text
-    trained: Sketch | None = None
+    trained: Sequence[Sketch]  # the last is of these rows, and a stream fills it as it is read
+    scored: Scored = Scored()
+    is_sampled: bool = False  # the tally is only of a sample
+
+    @property
+    def validation(self) -> datasets.Dataset | None:
+        return self.scored.rows
+
+    @property
+    def longest(self) -> int:
+        """The tokens in the longest row."""
+        return max([self.scored.longest, *(each.longest for each in self.censuses)])
+
+
+def allotted(total: int, sizes: Sequence[int]) -> list[int]:
+    """As `shares`, but even a small source gets enough to be judged by."""
+    return np.maximum(shares(total, sizes), max(total // max(len(sizes), 50), 1)).tolist()
 
 
 def fair_shares(total: int, sizes: Sequence[int]) -> list[int]:
@@ -84,11 +109,3 @@ def concatenated(
     ends = np.cumsum([len(rows) for _, rows in filled]).tolist()
     spans = {n: range(end - len(rows), end) for (n, rows), end in zip(filled, ends, strict=True)}
     return datasets.concatenate_datasets([rows for _, rows in filled]), spans
-
-
-def rows_to_score(is_new: Array, unfound: Array, selection: RowSelection) -> Array:
-    """Whether to score each held-out row. `unfound` has the windows that training lacks."""
-    before = selection.trained_before
-    was_trained_on = before is not None and before.share_of(unfound) > _MOST_TRAINED_BEFORE
-    are_too_few = not is_new.all() and is_new.sum() < FEWEST_EXAMPLES
-    return np.zeros_like(is_new) if was_trained_on or are_too_few else is_new

@@ -23,6 +23,7 @@ from .readers.sequences import notation
 from .readers.text_column import TextColumns
 
 _VALIDATION_SPLITS = ("validation", "valid", "dev")
+CHARACTERS_PER_TOKEN = 4
 _SHARD_SIZE = 2**28  # what a Hub stream's shard is taken to hold, since it does not say
 
 
@@ -108,6 +109,36 @@ class Sifted:
 
     def __iter__(self) -> Iterator[str]:
         return (text for text in self.part if copy_key(text) not in self.unwanted)
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The start of a part: its first records, which have about `size` characters."""
+
+    part: Part
+    size: int
+
+    @property
+    def name(self) -> str:
+        return self.part.name
+
+    def split(self, size: int) -> list[Opening]:
+        return [self]
+
+    def __iter__(self) -> Iterator[Any]:
+        left = self.size
+        for record in self.part:
+            yield record
+            left -= characters(record)
+            if left <= 0:
+                return
+
+
+def characters(record: str | Record) -> int:
+    """Those of a text, or about those that a tokenized row stands for."""
+    if isinstance(record, str):
+        return len(record)
+    return CHARACTERS_PER_TOKEN * len(record["input_ids"])
 
 
 def _read(part: Table | Shard, batches: Iterable[dict[str, list[Any]]]) -> Iterator[Any]:
@@ -313,19 +344,20 @@ def joined(sources: Sequence[Source]) -> list[Source]:
     ]
 
 
-def sample(sources: Sequence[Source], weights: Sequence[float] | None, size: int) -> Iterator[str]:
-    """Texts of about `size` characters in all, from every source and from all over each."""
-    shares = weights or [source.size for source in sources]
+def thinned(sources: Sequence[Source], weights: Sequence[float] | None, size: int) -> list[Source]:
+    """The sources with about `size` characters in all, which come from all over each."""
+    shares, thin = weights or [source.size for source in sources], []
     for source, share in zip(sources, shares, strict=True):
         # However small a source is, its script must be in the sample.
         allowance = size * max(share / sum(shares), 0.1 / len(sources))
         pieces = source.pieces()
         pieces = pieces[:: math.ceil(source.size / allowance / 64) or 1]  # opening one has a cost
         fraction = allowance / max(sum(piece.size for piece in pieces), 1)
-        for piece in pieces:
-            left = piece.size * fraction
-            for text in piece:
-                yield text
-                left -= len(text)
-                if left <= 0:
-                    break
+        parts = tuple(Opening(piece, math.ceil(piece.size * fraction)) for piece in pieces)
+        thin.append(replace(source, parts=parts, description=f"{source.description} {allowance}"))
+    return thin
+
+
+def sample(sources: Sequence[Source], weights: Sequence[float] | None, size: int) -> Iterator[str]:
+    """The texts of the `thinned` sources."""
+    return chain.from_iterable(thinned(sources, weights, size))

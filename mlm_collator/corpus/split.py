@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
@@ -80,6 +80,13 @@ Split = HashSplit | KeySplit
 NO_SPLIT = HashSplit(0)
 
 
+class Kept(NamedTuple):
+    """The split of a run whose model is trained further."""
+
+    split: KeySplit
+    percentage: float
+
+
 def by_validation(sources: Sources, passages: Passages, cache: Cache) -> KeySplit:
     def keys(_: Path) -> Array:
         return np.fromiter(map(_key, _items(sources.validation, passages)), np.uint64)
@@ -108,20 +115,40 @@ def by_hash(sources: Sequence[Source], passages: Passages, percentage: float) ->
 
 
 def by_stretches(
-    sources: Sequence[Source], passages: Passages, percentage: float, cache: Cache
+    sources: Sequence[Source],
+    passages: Passages,
+    percentage: float,
+    cache: Cache,
+    earlier: Kept | None = None,
 ) -> KeySplit:
-    """Holds out `percentage` of the distinct texts, in evenly spaced stretches of each source."""
+    """Holds out `percentage` of the distinct texts, in evenly spaced stretches of each source.
+
+    What an `earlier` run held out stays so, and only a source that is new to it gets stretches.
+    """
 
     def keys(folder: Path) -> Array:
         distinct = _distinct_keys(sources, passages, percentage, folder)
-        sizes = np.array(list(map(len, distinct)))
-        if sizes.sum() < _FEWEST:
-            return np.empty(0, np.uint64)
+        sizes = np.array(list(map(len, distinct)), np.int64)
         counts = shares(_held_out_count(sizes.sum(), percentage), sizes)
-        pairs = zip(distinct, counts, strict=True)
-        return np.concatenate([own[_stretches(len(own), count)] for own, count in pairs])
+        held_out = [np.empty(0, np.uint64) if earlier is None else earlier.split.keys]
+        for own, count in zip(distinct, counts, strict=True):
+            known = own[:0] if earlier is None else _among(own, earlier.split.keys)
+            if earlier is not None and len(known) == len(own) and earlier.percentage < 50:
+                held_out[0] = np.setdiff1d(held_out[0], known)  # or none would be left to train on
+            elif earlier is not None and len(known) >= len(own) * earlier.percentage / 200:
+                continue
+            if sizes.sum() >= _FEWEST:
+                held_out.append(own[stretches(len(own), count)])
+        return np.concatenate(held_out)
 
-    return _cached(cache, (list(map(cache.identity, sources)), passages, percentage), keys)
+    before = earlier and (earlier.split.identity, earlier.percentage)
+    return _cached(cache, (list(map(cache.identity, sources)), passages, percentage, before), keys)
+
+
+def _among(keys: Array, others: Array) -> Array:
+    """Those of the keys, which may be mapped from a file, that are among the others."""
+    chunks = np.array_split(keys, len(keys) // (16 * _CHUNK) + 1)
+    return np.concatenate([chunk[np.isin(chunk, others)] for chunk in chunks])
 
 
 def _distinct_keys(
@@ -163,9 +190,9 @@ def _distinct_keys(
     return list(map(compacted, np.split(keys, ends[:-1])))
 
 
-def _stretches(size: int, count: int) -> Array:
-    """`count` positions below `size`, as runs in the middle of equal parts of that range."""
-    length = np.clip(count // _STRETCHES, *_STRETCH_LENGTHS)
+def stretches(size: int, count: int, length: int | None = None) -> Array:
+    """`count` positions below `size`, as runs of `length` amid equal parts of that range."""
+    length = length or int(np.clip(count // _STRETCHES, *_STRETCH_LENGTHS))
     runs = Ragged.of_sizes(shares(count, np.ones(max(count // length, 1))))
     skipped = (np.arange(len(runs)) + 0.5) / len(runs) * (size - count)
     return runs.ranges(runs.starts + skipped.astype(np.int64))

@@ -12,26 +12,29 @@ import sys
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, replace
-from itertools import count, islice
+from itertools import count, filterfalse, islice
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
+import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ..vocabulary import Vocabulary
 from .chunking import RowFormat
-from .overlap import HeldOutWindows, text_ids
+from .overlap import Guard
 from .selection import RowSelection
-from .sources import Part, Source
+from .sketch import Sketch
+from .sources import Part, Source, characters
 from .split import NO_SPLIT, Split, shares
+from .texts import Texts
+from .windows import Windows
 
 Row = dict[str, Any]
 
 _WINDOW = 2**22  # characters
-CHARACTERS_PER_TOKEN = 4
 _IMBALANCE = 1.25  # the most that a reader may have to read, over the mean
 _DRAWS = 1024  # sources that are chosen together
+_COUNTERS = 256  # so that the readers of a rank have one each
 
 
 @dataclass
@@ -49,16 +52,26 @@ class ReadPosition:
         vars(self).update(to, row=0)
 
 
-@dataclass(frozen=True)
-class ScoredText:
-    """A stream cannot be searched ahead. So the rows to score stay new by being kept out of it."""
+class Sieve:
+    """Keeps the copies of scored texts out of a stream, and notes the texts that pass.
 
-    windows: HeldOutWindows
-    vocabulary: Vocabulary
+    The notes are in shared memory, so the run has those of the loader's workers.
+    """
 
-    def without_repeats(self, rows: pa.Table) -> pa.Table:
-        ids, _ = text_ids([rows], self.vocabulary)
-        return rows.filter(~self.windows.is_repeated_in(ids))
+    def __init__(self, guard: Guard | None, length: int, vocabulary: Vocabulary) -> None:
+        self._guard, self._vocabulary, self._length = guard, vocabulary, length
+        self.entries = torch.tensor(Sketch(length).entries).share_memory_()
+        self.tally = torch.zeros(_COUNTERS, 2, dtype=torch.int64).share_memory_()  # skipped, read
+
+    def sift(self, texts: Texts, layout: RowFormat, reader: int, *, is_first_round: bool) -> Texts:
+        windows = Windows.of(texts.ids(self._vocabulary), self._length, layout.codes)
+        if self._guard is not None:
+            is_copy = self._guard.is_copy(windows)
+            self.tally.numpy()[reader % _COUNTERS] += is_copy.sum(), len(is_copy)
+            texts, windows = layout.without(texts, is_copy), windows.without(is_copy)
+        if is_first_round:
+            Sketch(self._length, self.entries.numpy()).add(windows)
+        return texts
 
 
 @dataclass(frozen=True)
@@ -69,11 +82,10 @@ class Pool:
     pieces: Sequence[Part]
     layout: RowFormat
     split: Split = NO_SPLIT
-    held_out: bool = False  # which side of the split it keeps
     seed: int = 0
     window: int = _WINDOW
     limit: int | None = None  # the rows of a round, which are then the same in each
-    scored: ScoredText | None = None  # a row that repeats any of it is skipped
+    sieve: Sieve | None = None
 
     def rows(self, place: ReadPosition, reader: int, readers: int) -> Iterator[Row]:
         """A reader's rows from `place` to the end of that round. `place` moves along with them."""
@@ -88,21 +100,8 @@ class Pool:
                 place.move(piece=piece, record=record, earlier=place.earlier + place.row)
                 window, size = [], 0
             window += items
-            size += sum(map(_size, items))
+            size += sum(map(characters, items))
         yield from self._shuffled(window, place, reader, quota)
-
-    def first_items(self, characters: int) -> list[Any]:
-        """Texts or tokenized rows of about so many characters, from pieces all over the pool."""
-        items: list[Any] = []
-        for _, _, own in self._records(ReadPosition(), 0, 1):
-            items += own
-            characters -= sum(map(_size, own))
-            if characters <= 0:
-                break
-        return items
-
-    def finished(self, rows: pa.Table) -> pa.Table:
-        return self.layout.pack(rows) if self.layout.kind == "packed" else rows
 
     def _records(
         self, start: ReadPosition, reader: int, readers: int
@@ -117,31 +116,21 @@ class Pool:
             for at, record in islice(enumerate(own[number]), first, None):
                 if hands is not None or (number + at) % readers == reader:
                     items = self.layout.pieces(record) if isinstance(record, str) else [record]
-                    yield number, at, list(filter(self._keeps, items))
-
-    def _keeps(self, item: str | Row) -> bool:
-        return self.split.holds_out(item) == self.held_out
+                    yield number, at, list(filterfalse(self.split.holds_out, items))
 
     def _shuffled(
         self, window: list[Any], place: ReadPosition, reader: int, quota: int
     ) -> Iterator[Row]:
         if not window:
             return
-        is_text = isinstance(window[0], str)
-        table = self.layout.tokenize(window).rows if is_text else pa.Table.from_pylist(window)
-        if self.scored is not None:
-            table = self.scored.without_repeats(table)
-        if not len(table):
-            return
-        rows = self.finished(table).to_pylist()
+        texts = self.layout.texts(window)
+        if self.sieve is not None:
+            texts = self.sieve.sift(texts, self.layout, reader, is_first_round=not place.round)
+        rows = self.layout.finished(texts.rows).to_pylist()
         rng = np.random.default_rng([self.seed, reader, place.round, place.piece, place.record])
         for at in rng.permutation(min(len(rows), quota - place.earlier))[place.row :]:
             place.row += 1
             yield rows[at]
-
-
-def _size(item: str | Row) -> int:
-    return len(item) if isinstance(item, str) else CHARACTERS_PER_TOKEN * len(item["input_ids"])
 
 
 def _shard_pieces(pieces: list[Part], readers: int) -> list[list[Part]] | None:
@@ -174,6 +163,10 @@ class RowStream(IterableDataset[Row]):
         self._rank, self._ranks, self._epoch = 0, 1, 0
         self._start: dict[str, Any] | None = None
         self._given, self._places = 0, [ReadPosition() for _ in pools]
+
+    @property
+    def sieve(self) -> Sieve | None:
+        return self._pools[0].sieve
 
     def shard(self, num_shards: int, index: int, contiguous: bool = False) -> RowStream:
         share = copy(self)
@@ -236,12 +229,12 @@ def training_stream(
     layout: RowFormat,
     selection: RowSelection,
     seed: int,
-    scored: ScoredText | None = None,
+    sieve: Sieve | None = None,
     window: int = _WINDOW,
 ) -> RowStream:
     weights, limit, split = selection.weights, selection.max_train, selection.split
     pools = [
-        Pool(source.name, source.pieces(), layout, split, False, seed, window, limit, scored)
+        Pool(source.name, source.pieces(), layout, split, seed, window, limit, sieve)
         for source in sources
     ]
     if weights is None:

@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from itertools import filterfalse, islice
-from typing import NamedTuple
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
 
-import datasets
 import numpy as np
-import pyarrow as pa
 
-from ..ragged import Array, Ragged
 from ..vocabulary import Vocabulary
 from .census import Census, Tally, check_unknown
 from .chunking import RowFormat
-from .overlap import HeldOutWindows, row_sizes, running_ids
-from .selection import Corpus, RowSelection, concatenated, rows_to_score
-from .sources import Source, Sources
-from .split import NO_SPLIT, Split, shares
-from .stream import CHARACTERS_PER_TOKEN, Pool, ReadPosition, ScoredText
+from .overlap import Guard, Search, Verdict
+from .sampling import Reservoir
+from .scored import HeldOut
+from .selection import Corpus, RowSelection, allotted
+from .sketch import Sketch
+from .sources import CHARACTERS_PER_TOKEN, Source, Sources, characters, thinned
+from .split import NO_SPLIT, Split
+from .texts import Texts, ids_of
+from .windows import Windows, window_length
 
-SAMPLE_ROWS = 2000  # to evaluate on, and to count tokens in
-_OPENING = 2**18  # the characters of a source in which the tokens that are cut off are counted
+SCORED_ROWS = 2000
+_TRAINING_SAMPLE = 2**22  # characters, in which tokens are counted and boilerplate is found
+_READ = 2**26  # characters from all over the sources, or more, from which the samples are drawn
 
 
 class Sample(NamedTuple):
-    name: str
-    rows: pa.Table
+    texts: Texts
+    tally: Tally
+    is_whole: bool
 
 
 def survey(
@@ -36,115 +40,95 @@ def survey(
     selection: RowSelection,
     *,
     evaluates: bool,
-) -> tuple[Corpus, ScoredText | None]:
-    """The corpus less its training rows, and the text that those must not repeat."""
-    training_pools = _pools(sources.train, layout, SAMPLE_ROWS, selection.split)
-    train = [_random_rows(pool, count) for pool, count in training_pools]
-
-    wanted = selection.max_validation or SAMPLE_ROWS
-    held_out_pools = []
+) -> tuple[Corpus, Guard | None]:
+    """The corpus less its training rows, and what keeps the scored texts out of those."""
+    limit = selection.max_validation or SCORED_ROWS
+    train, held_out = _samples(sources.train, layout, selection.split, limit)
     if sources.validation:
-        held_out_pools = _pools(sources.validation, layout, wanted, NO_SPLIT)
-    elif selection.split != NO_SPLIT:
-        held_out_pools = _pools(sources.train, layout, wanted, selection.split, held_out=True)
-    scored, left_out = None, 0
-    if selection.checks_overlap and train:  # even with no evaluation, as a resume may add one
-        validation, left_out, scored = _new_rows(held_out_pools, train, vocabulary, selection)
-    else:
-        validation = [_random_rows(pool, count) for pool, count in held_out_pools if evaluates]
-    if not evaluates:
-        validation, left_out = [], 0
+        _, held_out = _samples(sources.validation, layout, None, limit)
+    names = [source.name for source in sources.validation or sources.train]
+    candidates = HeldOut(names, [each.texts for each in held_out], layout, vocabulary)
 
-    censuses = [(name, Census.of([rows], vocabulary)) for name, rows in (*train, *validation)]
-    unknown = {name: {name: each.unknown(vocabulary)} for name, each in reversed(censuses)}
+    shown = list(zip(sources.train or sources.validation, train or held_out, strict=True))
+    censuses = [Census.of([layout.finished(each.texts.rows)], vocabulary) for each in train]
+    unknown = {}
+    for source, sample in [*zip(sources.validation, held_out, strict=False), *shown]:
+        sample.tally.check(source.name)
+        counted = Census.of([sample.texts.rows], vocabulary).unknown(vocabulary)
+        unknown[source.name] = {source.name: counted}
     check_unknown(unknown, strict=not selection.is_legacy)
-    weights = selection.weights or [source.size for source in sources.train]
-    means = [each.counts / max(each.rows, 1) for _, each in censuses[: len(train)]]
-    sampled = sum(len(rows) for _, rows in train)
-    counts = np.dot(weights, means) / sum(weights) * sampled if train else None
 
-    rows, by_source = concatenated([(n, datasets.Dataset(t)) for n, t in validation if len(t)])
-    longest = max(each.longest for _, each in censuses)
+    found, counts, guard, sketches = None, None, None, []
+    if train:
+        weights = selection.weights or [source.size for source in sources.train]
+        means = [each.counts / max(each.rows, 1) for each in censuses]
+        counts = np.dot(weights, means) / sum(weights) * sum(each.rows for each in censuses)
+        length = window_length([each.counts for each in censuses], vocabulary)
+        sketches = [Sketch(length)]
+        trained = [each.texts for each, weight in zip(train, weights, strict=True) if weight]
+        hashed = partial(Windows.of, length=length, codes=layout.codes)
+        training = hashed(ids_of(trained, vocabulary))
+        search = Search(hashed(candidates.ids()))
+        search.scan(training)
+        found = Verdict.of(search.held_out, search.counts)
+    new, left_out = candidates.new(found, selection)
+    if train and selection.checks_overlap:  # even with no evaluation, as a resume may add one
+        guard = Guard(hashed(new.limited(limit).ids()), training)
+
+    scored = new.scored(limit, left_out, is_sample=not all(each.is_whole for each in held_out))
     split = selection.split if train else NO_SPLIT
-    openings = {s.name: _opening(s, layout, split) for s in sources.train or sources.validation}
-    first_rows = {name: row for name, (row, _) in openings.items() if row}
-    tally = Tally.total(own for _, own in openings.values())
-    corpus = Corpus(None, rows, by_source, counts, longest, first_rows, tally, is_sampled=True)
-    return corpus._replace(left_out=left_out), scored
+    first_rows = {s.name: row for s, _ in shown if (row := _first_row(s, layout, split))}
+    tally = Tally.total(sample.tally for _, sample in shown)
+    is_sampled = not all(sample.is_whole for _, sample in shown)
+    corpus = Corpus(None, counts, censuses, first_rows, tally, sketches, is_sampled=is_sampled)
+    return corpus._replace(scored=scored) if evaluates else corpus, guard
 
 
-def _pools(
-    sources: list[Source], layout: RowFormat, total: int, split: Split, *, held_out: bool = False
-) -> list[tuple[Pool, int]]:
-    """Each source's pool, and its share of `total` rows."""
-    fewest = max(min(total // 50, 20), 1)
-    counts = np.maximum(shares(total, [source.size for source in sources]), fewest).tolist()
-    pools = [Pool(source.name, source.pieces(), layout, split, held_out) for source in sources]
-    return list(zip(pools, counts, strict=True))
+def _samples(
+    sources: list[Source], layout: RowFormat, split: Split | None, rows: int
+) -> tuple[list[Sample], list[Sample]]:
+    """Of each source's training text, and of its held-out text, which with no split is all of it.
 
-
-def _random_rows(pool: Pool, count: int) -> Sample:
-    window = min(pool.window, count * pool.layout.length * CHARACTERS_PER_TOKEN)
-    rows = islice(replace(pool, window=window).rows(ReadPosition(), 0, 1), count)
-    return Sample(pool.name, pa.Table.from_pylist(list(rows)))
-
-
-def _new_rows(
-    pools: list[tuple[Pool, int]],
-    train: list[Sample],
-    vocabulary: Vocabulary,
-    selection: RowSelection,
-) -> tuple[list[Sample], int, ScoredText | None]:
-    """The rows to score, how many are left out, and their text.
-
-    What stands in the sample of the training rows is too common to keep out of the stream.
+    There is held-out text for twice so many rows, as some of it may be copies.
     """
-    tables, text_sizes = [], []
-    for pool, count in pools:
-        table, sizes = _first_rows(pool, count)
-        tables.append(table)
-        text_sizes.append(sizes)
-    windows = HeldOutWindows(tables, vocabulary, text_sizes)
-    for ids in running_ids([rows for _, rows in train], vocabulary):
-        windows.scan(ids)
-    is_scored = rows_to_score(~windows.is_mostly_found(), windows.unfound(), selection)
-
-    samples = []
-    by_source = Ragged.of_sizes(np.array([len(table) for table in tables]), is_scored).rows()
-    for (pool, count), table, own in zip(pools, tables, by_source, strict=False):
-        if own.any():
-            samples.append(Sample(pool.name, pool.finished(table.filter(own))[:count]))
-    scored = ScoredText(windows, vocabulary) if samples else None
-    return samples, int(np.count_nonzero(~is_scored)), scored
-
-
-def _first_rows(pool: Pool, count: int) -> tuple[pa.Table, Array]:
-    """Rows that are not yet packed, enough for `count`, and the sizes of their texts."""
-    items = pool.first_items(2 * count * pool.layout.length * CHARACTERS_PER_TOKEN)
-    if items and isinstance(items[0], str):
-        tokenized = pool.layout.tokenize(items)
-        table, text_sizes = tokenized.rows, tokenized.text_sizes
-    else:
-        table = pa.Table.from_pylist(items)
-        text_sizes = row_sizes([table])
-    if pool.layout.kind != "packed":
-        table = table[:count]
-    ends = np.minimum(np.cumsum(text_sizes), row_sizes([table]).sum())
-    return table, np.diff(ends, prepend=0)
+    row_size = layout.length * CHARACTERS_PER_TOKEN
+    sizes = [source.size for source in sources]
+    parts = thinned(sources, None, max(_READ, 20 * rows * row_size))
+    rooms = zip(allotted(_TRAINING_SAMPLE, sizes), allotted(2 * rows, sizes), strict=True)
+    train, held_out = [], []
+    for source, part, (room, own_rows) in zip(sources, parts, rooms, strict=True):
+        kept, held = Reservoir[Any](room), Reservoir[Any](own_rows * row_size)
+        for item, unread in _items(part, layout):
+            if split is not None and not split.holds_out(item):
+                kept.add((item, unread), characters(item))
+            else:
+                is_row = layout.kind == "lines" or (source.is_tokenized and layout.kind != "packed")
+                held.add((item, unread), row_size if is_row else characters(item))
+        is_read = part.size >= source.size
+        train.append(_tokenized(kept, layout, is_read=is_read))
+        held_out.append(_tokenized(held, layout, is_read=is_read))
+    return train, held_out
 
 
-def _opening(source: Source, layout: RowFormat, split: Split) -> tuple[list[int], Tally]:
-    """A source's first row, and a tally of its first texts."""
-    if source.is_tokenized:
-        return next((row["input_ids"] for row in source if not split.holds_out(row)), []), Tally()
-    pieces: list[str] = []
-    size = unread = 0
-    for text in source:
-        pieces += filterfalse(split.holds_out, layout.pieces(text)[:16])
-        size, unread = size + len(text), unread + layout.unread(text)
-        if size > _OPENING:
-            break
-    done = layout.tokenize(pieces)
-    tally = Tally.of(pieces, done, unread)
-    tally.check(source.name)
-    return (done.rows["input_ids"][0].as_py() if len(done.rows) else []), tally
+def _items(source: Source, layout: RowFormat) -> Iterator[tuple[Any, int]]:
+    """Each piece of text or tokenized row, and the characters that were dropped from its end."""
+    for record in source:
+        if source.is_tokenized:
+            yield record, 0
+        else:
+            yield from ((piece, layout.unread(record)) for piece in layout.pieces(record))
+
+
+def _tokenized(sample: Reservoir[Any], layout: RowFormat, *, is_read: bool) -> Sample:
+    pairs = sample.items
+    items, is_whole = [item for item, _ in pairs], is_read and len(pairs) == sample.seen
+    if not (items and isinstance(items[0], str)):
+        return Sample(layout.texts(items), Tally(), is_whole)
+    done = layout.tokenize(items)
+    return Sample(done.texts, Tally.of(items, done, sum(unread for _, unread in pairs)), is_whole)
+
+
+def _first_row(source: Source, layout: RowFormat, split: Split) -> list[int]:
+    items = (item for item, _ in _items(source, layout) if not split.holds_out(item))
+    rows = layout.texts(list(islice(items, 16))).rows
+    return rows["input_ids"][0].as_py() if len(rows) else []

@@ -13,11 +13,13 @@ from typing import Any
 import numpy as np
 
 from ..corpus.split import HashSplit
+from ..corpus.stream import RowStream
 from ..training.trainer import MLMTrainer
 from . import callbacks, distributed
 from .arguments import Job, parse
 from .checkpoints import resume
 from .checkpoints.files import ADAPTER, CARD, PLOT
+from .checkpoints.held_out import StreamNotes
 from .checkpoints.manager import CheckpointManager, results_text, save_scores
 from .report import console, phases, scores, task
 from .report.model_card import Results, model_card
@@ -121,8 +123,13 @@ def _train(data: Data, manager: CheckpointManager) -> None:
     trainer.add_callback(callbacks.AtTrainBegin(partial(_begin, job, setup, trainer)))
     if patience := job.adaptation.early_stopping_patience:
         trainer.add_callback(callbacks.EarlyStopping(patience))
+    rows = setup.corpus.train
+    if notes := isinstance(rows, RowStream) and rows.sieve and StreamNotes(rows.sieve, history):
+        trainer.add_callback(notes)
     with console.progress(trainer):
         metrics = trainer.train(checkpoint and str(checkpoint)).metrics
+        if notes and evaluates:
+            _say(job, notes.skipped())
         result = _closing_scores(job, setup, trainer) if evaluates else None
     # Trainer's figure leaves out the steps before a resume, and takes in those that were skipped.
     if checkpoint or not math.isfinite(metrics["train_loss"]):

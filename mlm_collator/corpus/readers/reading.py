@@ -11,7 +11,7 @@ from .records import folded
 
 MAX_LINE_LENGTH = 2**27  # characters
 SAMPLE = 20  # lines or records from which to tell a file's layout
-VERSION = 4  # of checkpoints. A run reads its corpus as the format that it began in did.
+VERSION = 4  # the checkpoint format that began to read a corpus in today's way
 
 
 @dataclass(frozen=True)

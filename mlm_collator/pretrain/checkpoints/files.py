@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ...hub.transfer import TOKENIZER_FILES
 from ..arguments import Job
+from . import version_4
 from .record import HELD_OUT, RECORD, STATE, TRAINED, Record, step_of
 
 ADAPTER, CARD, PLOT, ARGUMENTS = "adapter", "README.md", "loss.png", "training_args.bin"
@@ -35,7 +36,8 @@ MODEL_FILES = (
     *SENTENCE_FILES,
     *(f"[0-9]_{module}/*" for module in ("Pooling", "Dense", "LayerNorm", "Normalize")),
 )
-RUN_FILES = (*MODEL_FILES, *RESULTS, PLOT, ARGUMENTS, STATE, RECORD, HELD_OUT, TRAINED)
+HISTORY = (HELD_OUT, TRAINED, version_4.TRAINED)
+RUN_FILES = (*MODEL_FILES, *RESULTS, PLOT, ARGUMENTS, STATE, RECORD, *HISTORY)
 
 # Flags that may name a local file or folder. The corpus's are resolved elsewhere.
 PATH_FLAGS = (

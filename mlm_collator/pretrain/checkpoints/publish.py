@@ -18,12 +18,12 @@ from typing import Any
 from ...hub.repository import Repository, files_in
 from ..arguments import Job
 from . import files
-from .files import ADAPTER, ARGUMENTS, CARD
-from .record import BEFORE, HELD_OUT, RECORD, STATE, TRAINED, Record
+from .files import ADAPTER, ARGUMENTS, CARD, HISTORY
+from .record import BEFORE, RECORD, STATE, Record
 
 _LAST = "last-checkpoint"
 # Trainer's arguments are a pickle with paths in it, and the arrays are made from the user's text.
-_PRIVATE = {ARGUMENTS, BEFORE, HELD_OUT, TRAINED, RECORD}
+_PRIVATE = {ARGUMENTS, BEFORE, RECORD, *HISTORY}
 _WITH_PATHS = ("config.json", "tokenizer_config.json", "adapter_config.json", STATE, *files.RESULTS)
 _PATH_KEY = re.compile(r".*(name_or_path|_file|best_model_checkpoint)")
 

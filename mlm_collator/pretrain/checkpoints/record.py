@@ -12,16 +12,20 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ...corpus.cache import digest
 from ...corpus.readers.reading import VERSION
+from ...corpus.split import Split
 from . import version_1, version_2
 
-FORMAT_VERSION = VERSION
+FORMAT_VERSION = 5
+
+CORPUS, VALIDATION = "the corpus", "the validation data"  # among a record's `contents`
 
 RECORD = "mlm_run.json"
 STATE = "trainer_state.json"
 BEFORE = "before.npz"  # a pretrained model's scores before training, example by example
 HELD_OUT = "held_out.npy"  # the keys of the texts that the run holds out
-TRAINED = "trained.npy"  # a sketch of the text that the model was trained on
+TRAINED = "trained.npz"  # sketches of the text that the model was trained on
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Record:
     """The fields are the file's keys. Renaming one needs a new format and a migration in `read`."""
 
     format_version: int = FORMAT_VERSION
-    data_version: int = FORMAT_VERSION  # the format that the run began in decides rows and split
+    data_version: int = VERSION  # the rules by which the run reads and splits its corpus
     run: str | None = None  # the same through all of a run's resumes
     serial: int = 0  # counts the saves into a folder, whichever run made them
     flags: dict[str, Any] = field(default_factory=dict)  # of the latest command
@@ -104,6 +108,11 @@ class Checkpoint:
         if self.record.files is None:
             return run is None and version_1.is_checkpoint(self.path)
         return self.record.run == run and self.record.names.issuperset(_file_names(self.path))
+
+
+def split_name(split: Split, sample_by: str) -> str:
+    """The digest by which a sketch knows the texts that its run held out of the corpus."""
+    return digest(split.identity, False, sample_by)
 
 
 def step_of(path: Path) -> int | None:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from ..arguments import Job
 from ..flags import MODEL_FLAGS, MUON
-from ..setup.data import CORPUS, Data
+from ..setup.data import Data
 from . import files, version_2
-from .record import STATE, Checkpoint, Record, checkpoints, step_of
+from .record import CORPUS, STATE, Checkpoint, Record, checkpoints, step_of
 
 PROCESSES = "the number of processes"
 

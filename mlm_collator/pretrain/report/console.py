@@ -35,6 +35,11 @@ _NOISE = (
     "The best checkpoint",
     "Warning: The following arguments do not match",
 )
+_WHY_LEFT_OUT = (
+    "training has copies",
+    "the model was trained on them before",
+    "the model may have been trained on them",
+)
 _SHOWN_SOURCES, _SHOWN_CHARACTERS, _SHOWN_TOKENS = 4, 200, 16
 
 
@@ -74,9 +79,11 @@ def describe_data(corpus: Corpus) -> str:
     elif corpus.train is not None:
         parts.append("a stream of rows, whose tokens are not counted ahead")
     if corpus.validation is not None:
-        parts.append(f"{len(corpus.validation):,} rows to evaluate on")
-    if corpus.left_out:
-        parts.append(f"{corpus.left_out:,} held-out row(s) left out, as they are not new")
+        sample = ", drawn from all over the held-out text" if corpus.scored.is_sample else ""
+        parts.append(f"{len(corpus.validation):,} rows to evaluate on{sample}")
+    for count, reason in zip(corpus.scored.left_out, _WHY_LEFT_OUT, strict=True):
+        if count:
+            parts.append(f"{count:,} held-out text(s) left out, as {reason}")
     return "; ".join(parts)
 
 
@@ -97,7 +104,7 @@ def opening(model: PreTrainedModel, corpus: Corpus, trainer: Trainer) -> str:
 
 def _describe_rows(corpus: Corpus) -> str:
     """How long they are, and what was cut off to make them."""
-    tally, is_stream = corpus.tally, corpus.is_sampled
+    tally, is_sample = corpus.tally, corpus.is_sampled
     length = f"up to {corpus.longest:,} tokens a row"
     if has_length(corpus.train) and corpus.counts is not None:
         length = f"{corpus.counts.sum() / len(corpus.train):,.1f} tokens a row on average"
@@ -106,9 +113,9 @@ def _describe_rows(corpus: Corpus) -> str:
     if not tokens:
         return length
     if not cut_off:
-        return f"{length}; none cut off at the start" if is_stream else f"{length}; none cut off"
+        return f"{length}; none cut off in a sample" if is_sample else f"{length}; none cut off"
     part = f"about {cut_off:,}" if unread else f"{cut_off:,}"
-    whole = f"the first {tokens:,}" if is_stream else f"{tokens:,}"
+    whole = f"a sample of {tokens:,}" if is_sample else f"{tokens:,}"
     share = f"{part} of {whole} tokens ({cut_off / tokens:.0%})"
     return f"{length}; {share} cut off, which --packing would keep"
 

@@ -109,7 +109,7 @@ def margins(**intervals: Interval) -> dict[str, float]:
 
 
 def score(trainer: MLMTrainer, setup: Setup) -> RunScores:
-    rows, spans = setup.corpus.validation, setup.corpus.by_source
+    rows, spans = setup.corpus.validation, setup.corpus.scored.by_source
     assert rows is not None
     by_source: dict[str, Metrics] = {
         name: evaluate(trainer, rows.select(span, keep_in_memory=True), f"source_{number}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 from dataclasses import fields
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,12 +14,13 @@ import numpy as np
 import pyarrow as pa
 from transformers import set_seed
 
-from ...batches.arrow import list_array
 from ...corpus.cache import digest
 from ...corpus.copies import copy_key
-from ...corpus.overlap import HeldOutWindows
+from ...corpus.overlap import Search, Verdict
 from ...corpus.sources import sample
+from ...corpus.texts import Texts
 from ...corpus.tokenize import Encoder
+from ...corpus.windows import Windows, codes_of, window_length
 from ...evaluation.tasks.evaluate import Tuning, explaining_flags, judge
 from ...evaluation.tasks.report import TaskReport
 from ...evaluation.tasks.task import Task
@@ -37,7 +39,6 @@ _READING_OPTIONS = list(inspect.signature(Task.read).parameters)[2:]
 _TUNING_OPTIONS = [option.name for option in fields(Tuning)]
 _LISTS = ("text_column", "learning_rates")
 _SEARCHED = 2**28  # characters of the corpus, in which the test texts are sought
-_SHORTEST_SOUGHT = 8  # tokens. A shorter text stands within others by chance.
 
 
 class JobTask(NamedTuple):
@@ -105,26 +106,31 @@ def _start(job: Job, trained: Any, tokenizer: Any) -> tuple[Any, Any]:
 
 def _without_pretrained_texts(task: Task, data: Data, tokenizer: Any) -> Task:
     """A test text may stand within a longer one, or the run may have begun without the task."""
-    encode = Encoder(tokenizer)
-    ids, sizes = encode([" " + " ".join(example.whole_texts) for example in task.test])
-    rows = pa.table({"input_ids": list_array(ids, Ragged.of_sizes(sizes).bounds)})
-    windows = HeldOutWindows([rows], Vocabulary.from_tokenizer(tokenizer), [sizes])
+    encode, vocabulary = Encoder(tokenizer), Vocabulary.from_tokenizer(tokenizer)
 
+    def ids_of(items: list[Any]) -> Ragged:
+        if not isinstance(items[0], str):
+            return Texts.of_rows(pa.Table.from_pylist(items)).ids(vocabulary)
+        ids, sizes = encode([" " + text for text in items])
+        return Ragged.of_sizes(sizes, ids)
+
+    tested = ids_of([" ".join(example.whole_texts) for example in task.test])
+    length = window_length([np.bincount(tested.values, minlength=vocabulary.size)], vocabulary)
+    hashed = partial(Windows.of, length=length, codes=codes_of(tokenizer.get_vocab()))
+    search = Search(hashed(tested))
     test_keys = {key for example in task.test for key in example.key}
     trained_keys: set[int] = set()
-    items: Any = data.passages.of(sample(data.sources.train, None, _SEARCHED))
+    items = data.passages.of(sample(data.sources.train, None, _SEARCHED))
     while batch := list(islice(items, 1024)):
-        if data.is_tokenized:
-            windows.scan(np.concatenate([row["input_ids"] for row in batch]))
-        else:
-            windows.scan(encode([" " + text for text in batch])[0])
+        search.scan(hashed(ids_of(batch)))
+        if not data.is_tokenized:
             trained_keys |= test_keys.intersection(map(copy_key, batch))
 
-    is_within = windows.is_mostly_found() & (data.is_tokenized | (sizes >= _SHORTEST_SOUGHT))
+    copies = Verdict.of(search.held_out, search.counts).is_copy
     fresh = [
         example
-        for example, stands_within in zip(task.test, is_within, strict=True)
-        if not stands_within and trained_keys.isdisjoint(example.key)
+        for example, is_copy in zip(task.test, copies, strict=True)
+        if not is_copy and trained_keys.isdisjoint(example.key)
     ]
     return task.tested_on(fresh, "stand in the corpus that the model was pretrained on")
 

@@ -27,6 +27,7 @@ from ...objectives.span_corruption import SpanCorruptionCollator
 from ...vocabulary import same_vocabulary
 from ..arguments import Job
 from ..checkpoints.carried import Carried
+from ..checkpoints.record import RECORD
 from . import adapt, recipe
 from .data import Data
 from .model import Loaded, check_it_runs, checkpoint_model, new_config, new_model, pretrained_model
@@ -124,7 +125,8 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
     if weighted_terms or job.adaptation.rare_token_power:
         _set_weights(job, collator, weighted_terms, corpus, resumed=checkpoint is not None)
     if corpus.validation is not None and MASK_WEIGHTS in corpus.validation.column_names:
-        corpus = corpus._replace(validation=corpus.validation.remove_columns(MASK_WEIGHTS))
+        unweighted = corpus.validation.remove_columns(MASK_WEIGHTS)
+        corpus = corpus._replace(scored=corpus.scored._replace(rows=unweighted))
 
     # The weights that start from the text.
     guess = None if corpus.counts is None else log_frequencies(corpus.counts, collator)
@@ -200,20 +202,33 @@ def _check_evaluation(corpus: Corpus, job: Job) -> None:
     args = job.training
     is_needed = not job.do_train or args.eval_on_start or args.eval_strategy != "no"
     if job.do_eval and is_needed and corpus.validation is None:
-        raise ValueError(
-            f"There is nothing to evaluate on. {why_nothing_is_scored(corpus, None)} Add text, or "
-            "a --validation_file with other text."
-        )
+        raise ValueError(f"There is nothing to evaluate on. {why_nothing_is_scored(corpus, None)}")
 
 
 def why_nothing_is_scored(corpus: Corpus, checkpoint: Path | None) -> str:
-    if corpus.left_out:
-        return (
-            "Too few held-out rows are new to the model: it trains, or was trained, on their text."
-        )
-    if checkpoint:
+    """The cause, and its remedy."""
+    repeated, earlier, untested = left_out = corpus.scored.left_out
+    if not any(left_out) and checkpoint:
         return "The corpus has none of the run's held-out texts."
-    return "The corpus has too few distinct texts to hold some out."
+    if not any(left_out):
+        return (
+            "The corpus has too few distinct texts to hold some out. Add text, or a "
+            "--validation_file with other text."
+        )
+    if repeated >= max(earlier, untested):
+        return (
+            "Too few held-out rows are new to the model, as it trains on copies of their text. "
+            "Remove the near-duplicates from the corpus, or give a --validation_file of other text."
+        )
+    if earlier >= untested:
+        return (
+            "Too few held-out rows are new to the model, as it was trained on their text before. "
+            "Give a --validation_file of other text."
+        )
+    return (
+        "The starting model's record tells too little of its training text to test the held-out "
+        f"text against. If you know that text to be new, start from a copy without {RECORD}."
+    )
 
 
 def _saved_collator(job: Job, checkpoint: Path | None) -> Collator | None:

@@ -7,38 +7,40 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from ...corpus import sources, stream
 from ...corpus.cache import Cache, digest, glimpse
 from ...corpus.chunking import Passages, RowFormat
-from ...corpus.overlap import Sketch
 from ...corpus.prepare import Preparation
 from ...corpus.readers.files import Ignore, ending_of
+from ...corpus.readers.reading import VERSION
 from ...corpus.selection import Corpus, RowSelection
+from ...corpus.sketch import Sketch
 from ...corpus.sources import Source, Sources
 from ...corpus.split import (
     NO_SPLIT,
     HashSplit,
+    Kept,
+    KeySplit,
     Split,
     by_hash,
     by_stretches,
     by_validation,
 )
 from ...corpus.survey import survey
+from ...models.loading import own_tokenizer
 from ...vocabulary import Vocabulary
 from ...workers import cores
 from .. import distributed
 from ..arguments import Job
 from ..checkpoints import files
 from ..checkpoints.held_out import History
-from ..checkpoints.record import FORMAT_VERSION
-
-CORPUS, VALIDATION = "the corpus", "the validation data"
+from ..checkpoints.record import CORPUS, VALIDATION, split_name
 
 _READ_AHEAD = 2**30  # bytes. A larger stream is known only by its files' sizes and openings.
-_SPLIT_SAMPLE = 2**22  # characters, in which an earlier run's split is tried on this corpus
-_LEAST_HELD_OUT = 0.1  # of the percentage. With less, the corpus gets a split of its own.
+_SPLIT_SAMPLE = 2**26  # characters of a stream, in which an earlier run's split is tried
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Data:
     left_out: str | None = None  # a digest of the texts that `without` took out of the sources
 
     @classmethod
-    def load(cls, job: Job, version: int = FORMAT_VERSION) -> Data:
+    def load(cls, job: Job, version: int = VERSION) -> Data:
         is_first = job.training.local_process_index == 0
         cache = Cache.at(job.model.cache_dir, refresh=job.data.overwrite_cache and is_first)
 
@@ -94,14 +96,17 @@ class Data:
     def identity(self) -> str:
         return digest(self.identities)
 
+    @property
+    def _validation_identity(self) -> str:
+        return digest(list(map(self.cache.identity, self.sources.validation)))
+
     @cached_property
     def contents(self) -> dict[str, str]:
         """A digest of the corpus, the validation data and each local file that a flag names."""
 
         def read() -> dict[str, str]:
-            validation = digest(list(map(self.cache.identity, self.sources.validation)))
             named = {flag: self.cache.content(p) for flag, p in files.inputs(self.job).items()}
-            return {CORPUS: self.identity, VALIDATION: validation} | named
+            return {CORPUS: self.identity, VALIDATION: self._validation_identity} | named
 
         return distributed.run_on(self.job.training.process_index == 0, read)[0]
 
@@ -133,7 +138,13 @@ class Data:
         if not percentage:
             return NO_SPLIT
         earlier = self.history.split
-        if earlier is not None and (self.checkpoint or self._holds_out_some(earlier)):
+        if earlier is not None and self.checkpoint:
+            return earlier
+        if isinstance(earlier, KeySplit):
+            read = sources.thinned(train, None, _SPLIT_SAMPLE) if flags.streaming else train
+            kept = Kept(earlier, self.history.percentage)
+            return by_stretches(read, self.passages, percentage, self.cache, kept)
+        if earlier is not None and by_hash(train, self.passages, earlier.percentage) == earlier:
             return earlier
         if flags.streaming:
             return by_hash(train, self.passages, percentage)
@@ -145,12 +156,18 @@ class Data:
         start = self.checkpoint or self.job.model.model_name_or_path
         return History.read(Path(start)) if start else History()
 
-    def _holds_out_some(self, split: Split) -> bool:
-        """Whether an earlier run's split fits this corpus, which may be quite other text."""
-        items = self.passages.of(sources.sample(self.sources.train, None, _SPLIT_SAMPLE))
-        held_out = [split.holds_out(item) for item in items]
-        least = _LEAST_HELD_OUT * self._percentage / 100
-        return least <= held_out.count(True) / len(held_out) < 1
+    def _sketches(self, tokenizer: PreTrainedTokenizerBase) -> list[Sketch]:
+        """What the model was trained on so far. This run may give it another tokenizer."""
+        start, sketches = self.job.model.model_name_or_path, list(self.history.trained)
+        if self.checkpoint or not (start and sketches):
+            return sketches
+        old = own_tokenizer(start, **self.job.model.hub_arguments(start))
+        if old is None or old.get_vocab() == tokenizer.get_vocab():
+            return sketches
+        if not old.is_fast:
+            return [Sketch.of_nothing_known(each.held_out) for each in sketches]
+        saved = old.backend_tokenizer.to_str()
+        return [replace(each, tokenizer=each.tokenizer or saved) for each in sketches]
 
     @property
     def _percentage(self) -> float:
@@ -166,11 +183,8 @@ class Data:
 
     def history_after(self, corpus: Corpus) -> History:
         """What the run's saves store."""
-        trained = Sketch()
-        for sketch in filter(None, [self.history.trained, corpus.trained]):
-            trained.add(sketch.lowest)
         has_own_split = not self.sources.validation and self.split != NO_SPLIT
-        return History(self.split if has_own_split else None, trained)
+        return History(self.split if has_own_split else None, corpus.trained)
 
     @property
     def is_tokenized(self) -> bool:
@@ -183,7 +197,7 @@ class Data:
         length: int,
         respelled: dict[int, list[int]] | None = None,
     ) -> Corpus:
-        flags, args, evaluates = self.job.data, self.job.training, self.job.do_eval
+        flags, evaluates = self.job.data, self.job.do_eval
         if self.version == 1 and flags.file_weights:
             raise ValueError("A run begun by version 0.1 cannot take --file_weights. Drop them.")
         asks_for_none = self.job.given.get("validation_split_percentage") == 0
@@ -196,26 +210,48 @@ class Data:
                 "the same ids. Name a cased one, or train a new one with --no_lowercase.",
                 stacklevel=2,
             )
+        # This run's own search covers what an earlier one with the same rows has trained on.
+        scored_rows = flags.max_eval_samples if flags.streaming else None
+        rows = self.training_text_key, layout.identity(), flags.max_train_samples
+        name = digest(rows, flags.streaming, scored_rows, self.split_identity)
+        held_out = split_name(self.split, flags.sample_by)
+        held_out = self._validation_identity if self.sources.validation else held_out
+        sketches = self._sketches(tokenizer)
+        earlier = [each for each in sketches if each.corpus != name]
         selection = RowSelection(
             self.split,
             flags.file_weights,
             flags.max_train_samples,
             flags.max_eval_samples,
             checks_overlap=self.version >= 4 and not flags.evaluates_on_training_text,
-            trained_before=self.history.trained if self.job.do_train else None,
+            trained_before=earlier,
+            held_out=held_out,
             first_rows=self._percentage if self.version < 3 else 0,
             by_file=self.version > 1,
             is_legacy=self.version < 3,
         )
+        corpus = self._corpus(layout, vocabulary, selection)
+        if not corpus.trained:
+            return corpus
+        (own,) = corpus.trained
+        own.corpus, own.held_out = name, "" if self.split == NO_SPLIT else held_out
+        for each in sketches:
+            if each.corpus == name:
+                np.minimum(own.entries, each.entries, out=own.entries)
+        return corpus._replace(trained=[*earlier, own])
+
+    def _corpus(self, layout: RowFormat, vocabulary: Vocabulary, selection: RowSelection) -> Corpus:
+        flags, args, evaluates = self.job.data, self.job.training, self.job.do_eval
         seed = args.seed if args.data_seed is None else args.data_seed
         if flags.streaming:
-            ((corpus, scored),) = distributed.run_on(
+            ((corpus, guard),) = distributed.run_on(
                 args.process_index == 0,
                 lambda: survey(self.sources, layout, vocabulary, selection, evaluates=evaluates),
             )
             if not self.sources.train:
                 return corpus
-            train = stream.training_stream(self.sources.train, layout, selection, seed, scored)
+            sieve = stream.Sieve(guard, corpus.trained[0].length, vocabulary)
+            train = stream.training_stream(self.sources.train, layout, selection, seed, sieve)
             return corpus._replace(train=train)
 
         workers = flags.preprocessing_num_workers or cores()

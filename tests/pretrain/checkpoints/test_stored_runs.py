@@ -65,7 +65,7 @@ def test_a_checkpoint_keeps_its_split_in_the_next_format_and_takes_no_validation
         assert saved("all_results")["baseline_loss"] == pytest.approx(
             run["scores"]["baseline_loss"]
         )
-    assert saved("mlm_run")["format_version"] == 4
+    assert saved("mlm_run")["format_version"] == 5
 
 
 def test_a_checkpoint_resumes_on_a_moved_corpus_and_says_what_it_cannot_check():

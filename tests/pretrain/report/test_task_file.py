@@ -50,7 +50,9 @@ def test_the_test_texts_are_kept_out_of_pretraining(batches):
 
 
 def test_a_test_text_that_was_pretrained_on_all_the_same_is_not_tested(capsys):
-    tested = [line.partition(",")[0] for line in Path("test.csv").read_text().splitlines()[1:]]
+    rows = [line.split(",") for line in Path("test.csv").read_text().splitlines()[1:]]
+    tested = [f"{text} {text}" for text, _ in rows]  # so that each fills a window
+    write_lines(Path("test.csv"), ["text,label", *(f"{t} {t},{label}" for t, label in rows)])
     write_lines(Path("text.txt"), [*toy_text(), " ".join(tested[:5])])
     with pytest.warns(UserWarning, match="5 of the 20 test texts stand in the corpus"):
         train(f"{TEXT} --task_file task.csv test.csv {BRIEFLY}")

@@ -54,8 +54,9 @@ def share_trained_on(corpus):
 
 
 @pytest.mark.parametrize("layout", ["", "--line_by_line", "--packing", "--streaming"])
-@pytest.mark.parametrize("length", [14, 60])
-@pytest.mark.parametrize("rewrite", [str.upper, lambda text: text.replace(" ", "  ")])
+@pytest.mark.parametrize(
+    ("length", "rewrite"), [(14, str.upper), (60, lambda text: text.replace(" ", "  "))]
+)
 def test_a_paragraph_inside_a_training_document_is_not_scored(layout, length, rewrite):
     texts, fresh = paragraphs(160, length), paragraphs(40, length, seed=1)
     articles = ["\n".join(texts[at : at + 4]) for at in range(0, 160, 4)]
@@ -63,12 +64,13 @@ def test_a_paragraph_inside_a_training_document_is_not_scored(layout, length, re
     write_lines(Path("valid.txt"), [*map(rewrite, texts[::-4]), *fresh])
     rows = "--max_seq_length=256" if "line" in layout else ""
     corpus = corpus_of(f"{JOB} --train_file a.jsonl --validation_file valid.txt {layout} {rows}")
-    assert share_trained_on(corpus) < 0.05  # a block where the two kinds meet
-    assert corpus.left_out > 5
+    assert share_trained_on(corpus) == 0
+    assert corpus.scored.left_out.repeated == 40
     assert len(ten_grams(corpus.validation)) > 30 * (length - 10)
 
 
-def test_a_stream_skips_what_repeats_the_scored_rows_beyond_its_sample():
+def test_a_stream_skips_what_repeats_the_scored_rows_beyond_its_sample(monkeypatch):
+    monkeypatch.setattr("mlm_collator.corpus.survey._TRAINING_SAMPLE", 2**18)
     texts = paragraphs(6000)
     write_lines(Path("text.txt"), texts)
     write_lines(Path("valid.txt"), [text.upper() for text in texts[::100]])
@@ -85,7 +87,7 @@ def test_token_ids_are_compared_with_token_ids_in_any_layout():
     tokenized = {k: datasets.Dataset.from_dict(dict(TOKENIZER(v))) for k, v in sides.items()}
     datasets.DatasetDict(tokenized).save_to_disk("saved")
     corpus = corpus_of(f"{JOB} --train_file saved --max_seq_length=128")
-    assert (corpus.left_out, len(corpus.validation)) == (10, 10)
+    assert (corpus.scored.left_out.repeated, len(corpus.validation)) == (10, 10)
 
 
 def test_with_too_few_new_rows_the_run_has_no_score_and_cannot_stop_early(capsys):

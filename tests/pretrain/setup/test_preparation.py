@@ -53,9 +53,10 @@ def test_preparing_ahead_leaves_a_run_nothing_to_prepare(work, capsys):
     work.clear()
     train(f"{TEXT} --packing")
     train(f"{TEXT} --packing --learning_rate=1e-3 --model_type=roberta --seed=1", "second")
+    assert work.pop("pack") == 2  # the few rows to score, in each run
     assert not work
     train(f"{TEXT} --packing --model_name_or_path=out", "adapted")
-    assert work == {"_content": 1}  # of the model
+    assert work == {"_content": 1, "pack": 1}  # the content of the model
     train(f"{TEXT} --packing --overwrite_cache", "again")
     assert work.keys() == {"train", "tokenize", "pack", "_content"}
 
