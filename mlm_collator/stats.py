@@ -1,9 +1,9 @@
-"""Confidence intervals, and tables to print them in."""
+"""Confidence intervals, tables to print them in, and what a report says of its examples."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -107,6 +107,26 @@ def mean_over_seeds(values: Array, lowest: float, highest: float) -> Interval:
 def _student(count: int) -> float:
     """Student's 95% interval for so many values, over the normal one, to within 2%."""
     return float(np.polyval([1.53, 1.3, 1.44, 1.21, 1], 1 / (count - 1)))
+
+
+def describe_cut(examples: Any, rows: list[Any], tokenizer: Any, limit: int | None = None) -> str:
+    """Says how many examples lose tokens: as texts that became these rows, or at a `limit`."""
+    sizes = [len(row["input_ids"] if isinstance(row, Mapping) else row) for row in rows]
+    longest = getattr(tokenizer, "model_max_length", None)
+    for at, example in enumerate(examples if isinstance(examples, list) else ()):
+        if isinstance(example, str) and sizes[at] == longest:
+            sizes[at] = len(tokenizer(example, verbose=False)["input_ids"])
+            limit = min(limit or longest, longest)
+    count = sum(size > limit for size in sizes) if limit else 0
+    cut = f"{count:,} cut at {limit:,} tokens" if count else "none cut"
+    return f"{len(rows):,} examples, {cut}"
+
+
+def listed(examples: Any) -> Any:
+    """Examples that can be read twice. A dict of columns stays as it is."""
+    if isinstance(examples, Mapping):
+        return examples
+    return [examples] if isinstance(examples, str) else list(examples)
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -9,22 +9,18 @@ import csv
 import json
 import math
 import sys
-from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ..checks import integer
-from ..corpus.readers import files
 from ..corpus.readers.formats import Reading
 from . import tables
 from .flags import check_new, check_writable
 
 
 def run_audit(
-    texts: list[str],
+    texts: tables.Read,
     *,
     tokenizer: str,
     max_length: int,
@@ -46,11 +42,12 @@ def run_audit(
     ours = MLMCollator(loaded, seed=seed, **options)
     shared = ("mlm_probability", "mask_replace_prob", "random_replace_prob")
     stock = DataCollatorForLanguageModeling(loaded, **{key: getattr(ours, key) for key in shared})
-    rows = loaded(texts, truncation=True, max_length=integer("--max_length", max_length, 3))
+    loaded.model_max_length = integer("--max_length", max_length, 3)
 
-    explanation = explain(ours, rows["input_ids"][0])
-    report = audit({"MLMCollator": ours, "stock collator": stock}, rows)
-    print(explanation, report, sep="\n\n")
+    print(texts.summary, flush=True)
+    report = audit({"MLMCollator": ours, "stock collator": stock}, texts.filled)
+    explanation = explain(ours, loaded(texts.filled[0], truncation=True)["input_ids"])
+    print(report, explanation, sep="\n\n")
     if html:
         html.write_text(explanation.html(), encoding="utf-8")
     if plot:
@@ -58,23 +55,24 @@ def run_audit(
 
 
 def run_score(
-    texts: list[str], *, model: str, tokenizer: str | None, as_json: bool, **options: Any
+    texts: tables.Read, *, model: str, tokenizer: str | None, as_json: bool, **options: Any
 ) -> None:
-    """Print each text's pseudo-log-likelihood, and then the pseudo-perplexity."""
+    """Print each row's pseudo-log-likelihood, and then the pseudo-perplexity."""
     from ..evaluation.score import score
     from ..models.loading import load_masked_lm, tokenizer_of
 
+    print(texts.summary, file=sys.stderr)
     loaded = tokenizer_of(tokenizer or model)
-    scores = score(load_masked_lm(model), loaded, texts, **options)
+    scores = score(load_masked_lm(model), loaded, texts.rows, **options)
     for text, tokens, values in zip(
-        texts, scores.tokens, scores.token_log_likelihoods, strict=True
+        texts.rows, scores.tokens, scores.token_log_likelihoods, strict=True
     ):
         if not as_json:
-            print(f"{values.sum():.3f}\t{' '.join(text.split())}")
+            print(f"{values.sum():.3f}\t{' '.join(text.split())}" if text else "\t")
             continue
         fields = {
             "text": text,
-            "log_likelihood": _null_for_nan(values.sum()),
+            "log_likelihood": _null_for_nan(values.sum()) if text else None,
             "tokens": tokens,
             "token_log_likelihoods": [_null_for_nan(value) for value in values],
         }
@@ -123,7 +121,7 @@ def run_mutations(
 
 
 def run_compare(
-    texts: list[str],
+    texts: tables.Read,
     *,
     models: list[str],
     tokenizer: str | None,
@@ -144,10 +142,11 @@ def run_compare(
     from ..models.loading import tokenizer_of
 
     loaded = tokenizer_of(tokenizer or models[0])
-    rows = loaded(texts, truncation=True, max_length=length)
+    loaded.model_max_length = length
+    print(texts.summary, flush=True)
     collator = MLMCollator(loaded, **options)
     report = compare(
-        {name: name for name in models}, collator, rows, seeds=seeds, batch_size=batch_size
+        {name: name for name in models}, collator, texts.filled, seeds=seeds, batch_size=batch_size
     )
     print(report)
     if plot:
@@ -198,35 +197,3 @@ def run_unmask(
     given = [(text, "") if pair else text for text in texts]
     for result in unmask(load_masked_lm(model), loaded, given, **options):
         print(" ".join((result[1] if pair else result).splitlines()))
-
-
-def with_texts(
-    file: Path, lines: int | None, context_column: str | None = None, **flags: Any
-) -> dict[str, Any]:
-    """The flags, with the texts in place of those that say how to read them."""
-    reading = replace(
-        Reading.of_table(flags.pop("encoding"), flags.pop("separator"), flags.pop("quotes")),
-        column=flags.pop("text_column"),
-        sample_by=flags.pop("sample_by"),
-        format=flags.pop("format"),
-    )
-    limit = None if lines is None else integer("--lines", lines, 1)
-    if context_column:
-        records = list(islice(files.File(file, reading).records(), limit))
-        flags["contexts"] = tables.column(file, records, context_column)
-        texts = tables.column(file, records, (*reading.columns, "text")[0])
-    else:
-        texts = list(islice(_texts(file, reading), limit))
-    if not texts:
-        raise ValueError(f"{file} holds no text. Name a file that does.")
-    return flags | {"texts": texts}
-
-
-def _texts(path: Path, reading: Reading) -> Iterator[str]:
-    for found in files.find(path, reading):
-        if found.is_dir():
-            from ..corpus.sources import saved_texts
-
-            yield from saved_texts(found, reading)
-        else:
-            yield from files.File(found, reading)

@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with one_line_errors():
         run = flags.pop("run")
         if "file" in flags:
-            flags = commands.with_texts(**flags)
+            flags = tables.with_texts(**flags)
         run(**flags)
 
 
@@ -43,7 +43,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 
     audit = add("audit", commands.run_audit)
     audit.add_argument("tokenizer", help="A tokenizer's folder, or its name on the Hub.")
-    _add_text_flags(audit, lines=10_000)
+    _add_text_flags(audit)
     audit.add_argument("--max_length", type=int, default=512, help="Tokens to keep of each.")
     audit.add_argument("--seed", type=int, default=0, help="The seed of the masks.")
     audit.add_argument("--html", type=Path, help="Also write the explanation as a page.")
@@ -52,7 +52,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 
     score = add("score", commands.run_score)
     score.add_argument("model", help=_MODEL)
-    _add_text_flags(score, lines=None)
+    _add_text_flags(score)
     context = score.add_mutually_exclusive_group()
     context.add_argument("--context", dest="contexts", help="What comes before every text.")
     context.add_argument("--context_column", help="The column with what comes before each text.")
@@ -90,7 +90,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 
     compare = add("compare", commands.run_compare)
     compare.add_argument("models", nargs="+", help=f"Two or more. {_MODEL}")
-    _add_text_flags(compare, lines=1000)
+    _add_text_flags(compare)
     compare.add_argument("--tokenizer", help="Default: the first model's.")
     compare.add_argument("--max_length", type=int, default=128, help="Tokens to keep of each text.")
     compare.add_argument("--seeds", type=int, default=3, help="The masks that each text gets.")
@@ -110,6 +110,11 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         "--text_column", nargs="+", help="That of the texts or tokens, or two for a pair."
     )
     task.add_argument("--label_column", help="That of the labels or tags, by name or number.")
+    task.add_argument(
+        "--metric",
+        choices=["accuracy", "spearman", "entity_f1"],
+        help="Declares the kind of task: classes or tags, numbers, or entities.",
+    )
     task.add_argument("--json", type=Path, dest="json_file", help="A new file for the results.")
     _add_table_flags(task)
 
@@ -130,11 +135,9 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     return parser, subparsers.choices
 
 
-def _add_text_flags(parser: argparse.ArgumentParser, lines: int | None) -> None:
+def _add_text_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="A text a line, or any file that train.py reads.")
-    parser.add_argument(
-        "--lines", type=int, default=lines, help=f"Texts to read. Default: {lines or 'all'}."
-    )
+    parser.add_argument("--lines", type=int, help="Take so many texts at random. Default: all.")
     parser.add_argument("--format", choices=FORMATS, help="If the file's ending does not say it.")
     parser.add_argument("--text_column", help="The column that holds the text, in a table.")
     _add_table_flags(parser)

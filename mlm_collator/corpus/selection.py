@@ -55,6 +55,7 @@ class Corpus(NamedTuple):
     trained: Sequence[Sketch]  # the last is of these rows, and a stream fills it as it is read
     scored: Scored = Scored()
     is_sampled: bool = False  # the tally is only of a sample
+    columns: Sequence[str] = ()  # that were read, of sources that have any
 
     @property
     def validation(self) -> datasets.Dataset | None:

@@ -141,6 +141,15 @@ def characters(record: str | Record) -> int:
     return CHARACTERS_PER_TOKEN * len(record["input_ids"])
 
 
+def column_name(part: Part) -> str | None:
+    if isinstance(part, Sifted):
+        return column_name(part.part)
+    if isinstance(part, files.File):
+        return part.column_name
+    column = getattr(part, "column", None)
+    return "input_ids" if column is None else column.name
+
+
 def _read(part: Table | Shard, batches: Iterable[dict[str, list[Any]]]) -> Iterator[Any]:
     rows = chain.from_iterable(map(by_row, batches))
     return rows if part.column is None else part.column.read(part.name, rows, part.reading)
@@ -200,6 +209,12 @@ class Source:
         if any(named) or self.is_tokenized:
             return named
         return {notation([text[:1000] for text in islice(self, 100)])}
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of those that are read, as far as its first files tell."""
+        found = filter(None, map(column_name, self.parts[:SAMPLE]))
+        return list(dict.fromkeys(found))
 
     def without(self, unwanted: frozenset[int], identity: str) -> Source:
         if self.is_tokenized:

@@ -22,7 +22,7 @@ from ..fast.batch_layout import position_limit
 from ..fast.install import unwrapped
 from ..models.loading import load_masked_lm, own_tokenizer
 from ..models.predict import check_ids_fit, predicting
-from ..stats import Interval, mean_per_token, table
+from ..stats import Interval, describe_cut, listed, mean_per_token, table
 from ..vocabulary import spelled
 from .metrics import Ledger, Measurement, Sums
 from .report import Report
@@ -79,7 +79,9 @@ def compare(
         raise TypeError("compare needs an MLMCollator that masks, or a DiffusionCollator.")
     seeds, batch_size = integer("seeds", seeds, 1), integer("batch_size", batch_size, 1)
     _check_tokenizers(models, collator)
+    examples = listed(examples)
     rows = as_rows(examples, collator.tokenizer)
+    read = describe_cut(examples, rows, collator.tokenizer, collator.max_length)
 
     measurements = {}
     for name, given in models.items():
@@ -94,7 +96,7 @@ def compare(
             delay=1,
         )
         measurements[str(name)] = _measure(model, batches)
-    return ModelComparison(measurements, seeds, partial(spelled, collator.tokenizer))
+    return ModelComparison(measurements, read, seeds, partial(spelled, collator.tokenizer))
 
 
 def _batches(
@@ -255,6 +257,7 @@ class Difference:
 class ModelComparison(Report[Measurement, Difference]):
     """Each model's `loss` and `accuracy` by its name. It prints as tables."""
 
+    read: str  # how many examples there were, and how many were cut
     seeds: int
     spell: Callable[[int], str] = str
 
@@ -270,9 +273,8 @@ class ModelComparison(Report[Measurement, Difference]):
         rows += [[name, f"{m.loss:.3f}", f"{m.accuracy:.1%}"] for name, m in self.items()]
         pairs = {f"{name} - {first}": pair for name, pair in self.differences.items()}
         rows += [[name, f"{d.loss:+.3f}", f"{d.accuracy:+.1%}"] for name, d in pairs.items()]
-        sums = self[first].examples
-        targets = f"{sums.targets.sum():,.0f} targets"
-        method = f"{len(sums.keys):,} examples, {self.seeds} mask seed(s), {targets}"
+        targets = f"{self[first].examples.targets.sum():,.0f} targets"
+        method = f"{self.read}, {self.seeds} mask seed(s), {targets}"
         tokens = [f"{name}\n{text}" for name, d in pairs.items() if (text := d.token_table())]
         return "\n\n".join([f"{method}\n{table(rows)}", *tokens, self.verdict])
 

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 import torch
+from tqdm.auto import tqdm
 
 from ..batches.reading import as_rows, to_numpy
 from ..checks import integer
 from ..columns import IGNORE_INDEX, Batch
 from ..masking import GONE, Masked
 from ..ragged import Array, Ragged
-from ..stats import Share
+from ..stats import Share, describe_cut, listed
 from ..vocabulary import Vocabulary
 from .audit_report import Audit, Comparison, Delivered
 
@@ -57,14 +58,18 @@ def audit(collator: Any, examples: Any, **arguments: Any) -> Audit | Comparison:
     if arguments.get("tokenizer") is None:
         tokenizers = (getattr(each, "tokenizer", None) for each in collators)
         arguments["tokenizer"] = next((each for each in tokenizers if each is not None), None)
+    examples = listed(examples)
     rows = as_rows(examples, arguments["tokenizer"])
     if isinstance(collator, Mapping):
-        return Comparison({name: _audit(c, rows, **arguments) for name, c in collator.items()})
-    return _audit(collator, rows, **arguments)
+        return Comparison(
+            {name: _audit(c, examples, rows, **arguments) for name, c in collator.items()}
+        )
+    return _audit(collator, examples, rows, **arguments)
 
 
 def _audit(
     collator: Any,
+    given: Any,
     rows: list[Any],
     *,
     tokenizer: Any,
@@ -113,6 +118,7 @@ def _audit(
     treated = np.stack([per_row(masked), per_row(random), per_row(target & ~changed)], axis=1)
     return Audit(
         name=getattr(collator, "__name__", type(collator).__name__),
+        read=describe_cut(given, rows, tokenizer, getattr(collator, "max_length", None)),
         expected_rate=expected_rate,
         eligible=eligible,
         treated=treated,
@@ -194,12 +200,14 @@ def _by_row(masked: Masked) -> list[Array]:
 
 def _collate(collator: Any, batches: list[list[Any]]) -> _Outputs:
     pairs, seconds, decisions = [], [], []
-    for batch in batches:
+    # labml's layout is (length, batch), on which exact counts depend.
+    is_batch_first = getattr(collator, "batch_first", True)
+    for batch in tqdm(batches, "Auditing", unit=" batches", delay=2, leave=False):
         given: Any = copy.deepcopy(batch)  # some collators write into their examples
         start = time.perf_counter()
         if hasattr(collator, "padding_token"):  # labml's class, which takes a padded tensor
             ids = [torch.tensor(r["input_ids"] if isinstance(r, Mapping) else r) for r in given]
-            given = torch.nn.utils.rnn.pad_sequence(ids, True, collator.padding_token)
+            given = torch.nn.utils.rnn.pad_sequence(ids, is_batch_first, collator.padding_token)
         output = collator(given)
         seconds.append(time.perf_counter() - start)
         if not getattr(collator, "keeps_positions", True):
@@ -208,6 +216,7 @@ def _collate(collator: Any, batches: list[list[Any]]) -> _Outputs:
         elif isinstance(output, Mapping):
             output = [output[name] for name in ("input_ids", "labels") if name in output]
         pair = [to_numpy(part) for part in output] if isinstance(output, list | tuple) else []
+        pair = pair if is_batch_first else [part.T for part in pair]
         shapes = [part.shape for part in pair]
         if len(pair) != 2 or shapes[0] != shapes[1] or shapes[0][:-1] != (len(batch),):
             raise ValueError(

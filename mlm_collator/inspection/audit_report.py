@@ -34,6 +34,7 @@ class Audit:
     """The delivered rates of one collator. It prints as a table."""
 
     name: str
+    read: str  # how many examples there were, and how many were cut
     expected_rate: float
     eligible: Array  # (sequences,) tokens that could be targets
     treated: Array  # (sequences, treatment) targets, by what the model is shown
@@ -110,7 +111,7 @@ class Comparison(dict[str, Audit]):
             parts = [getattr(audit, name) for audit in self.values()]
             for key in dict.fromkeys(key for part in parts for key in part):
                 rows.append([f"{title} {key}", *(str(part.get(key, "-")) for part in parts)])
-        lines = [table(rows)]
+        lines = [*dict.fromkeys(audit.read for audit in self.values()), table(rows)]
         lines += [f"! {name} {found}." for name, audit in self.items() for found in audit.findings]
         return "\n".join(lines)
 

@@ -69,7 +69,8 @@ def _prepare_only(job: Job) -> None:
     data, job_task = Data.load(job), task.read(job)
     if job_task is not None:
         data = data.without(job_task.test_keys, job_task.identity)
-    _say(job, f"Prepared {console.describe_data(set_up(job, None, data).corpus)}.")
+    corpus = set_up(job, None, data).corpus
+    _say(job, f"Prepared {console.describe_data(corpus)}. Read {console.describe_reading(corpus)}.")
 
 
 def _find_start(job: Job, job_task: JobTask | None, manager: CheckpointManager) -> Data:

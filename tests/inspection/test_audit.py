@@ -93,7 +93,7 @@ def test_compares_ours_with_the_stock_collator(tmp_path):
         assert (ours.without_target, ours.eligible.sum(), stock.eligible.sum()) == (0, 1200, 1200)
         assert stock.without_target == pytest.approx(200 * (0.85**4 + 0.85**2), abs=30)
         assert contents(examples) == before
-    assert str(report).splitlines()[0].split() == ["ours", "$\\oops$", "stock"]
+    assert str(report).splitlines()[1].split() == ["ours", "$\\oops$", "stock"]
     figure = report.plot()
     figure.savefig(tmp_path / "audit.png")
     assert len(figure.axes) == 3
@@ -117,3 +117,11 @@ def test_a_rate_of_zero_still_prints_and_plots():
 def test_bad_input_is_refused(collator, examples, message):
     with pytest.raises(ValueError, match=message):
         audit(collator, examples)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_exact_counts_of_mlm_hold_in_each_sequence_in_either_layout(batch_first):
+    ids = {"padding_token": 0, "mask_token": 1, "no_mask_tokens": [], "n_tokens": 200}
+    mlm = MLM(**ids, strategy="exact", batch_first=batch_first)
+    report = audit(mlm, [list(range(100, 200)), list(range(10, 50))] * 40)
+    assert set(report.sequence_rates.tolist()) == {0.15}

@@ -7,15 +7,16 @@ proposal passes over any prose.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 from .reading import Reading
-from .records import Keys, Record, folded, items_in, leaves, values_at
+from .records import Keys, Record, folded, is_number, items_in, leaves, values_at
 from .text_column import TextColumns, is_bracketed, parsed_ids
 
 Cells = dict[Keys, list[Any]]  # what the first records hold at each path
+Name = TypeVar("Name")
 
 _PROMPTS = ("system", "instruction", "context", "input", "prompt", "question")
 _REPLIES = ("output", "response", "completion", "answer", "chosen", "rejected")
@@ -98,7 +99,7 @@ def _unclear(source: str, finding: str, paths: Iterable[Keys]) -> ValueError:
 
 
 def _by_layout(cells: Cells, reading: Reading) -> list[Keys]:
-    """Token ids, a chat, a nested `text`, or the only column of strings."""
+    """Token ids, a chat, a nested `text`, or the column that holds most of the characters."""
     ids = [keys for keys in cells if folded(keys[-1]) == "input_ids"]
     if len(ids) == 1:
         return ids
@@ -111,7 +112,21 @@ def _by_layout(cells: Cells, reading: Reading) -> list[Keys]:
         return texts
     if reading.version < 4:
         strings = [keys for keys in strings if not _was_metadata(keys)]
-    return strings if len(strings) == 1 and not _LABEL.fullmatch(folded(strings[0][-1])) else []
+    unlabelled = [keys for keys in strings if not _LABEL.fullmatch(folded(keys[-1]))]
+    if len(strings) == 1:
+        return unlabelled
+    most = with_most_characters({keys: cells[keys] for keys in unlabelled})
+    return [most] if most else []
+
+
+def with_most_characters(columns: Mapping[Name, list[Any]]) -> Name | None:
+    """The column that holds more than half of the characters, numbers aside."""
+
+    def size_of(cells: list[Any]) -> int:
+        return sum(len(x) for x in items_in(cells) if isinstance(x, str) and not is_number(x))
+
+    sizes = {name: size_of(own) for name, own in columns.items()}
+    return next((name for name, size in sizes.items() if 2 * size > sum(sizes.values())), None)
 
 
 def _turns(strings: list[Keys]) -> list[Keys]:

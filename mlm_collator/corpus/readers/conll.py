@@ -15,10 +15,10 @@ from statistics import mode
 
 from .reading import SAMPLE, Input
 from .records import Record
+from .tags import is_plain_tag
 
 Block = list[tuple[int, str]]  # the lines between two blank ones, each with its number
 
-ENTITY_TAG = re.compile(r"O|[BIESLU]-\S+")
 _NUMBER = re.compile(r"\d+([-.]\d+)?")  # 3-4 spans the words of a contraction; 3.1 is an elision
 _NO_TOKEN = re.compile("#|-DOCSTART-", re.I)  # or a hashtag, which a sample can spare
 _CONLL_U = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -64,7 +64,7 @@ class Layout:
             return True
         if self.version < 4 or not opens_sentence or cells[0] != "#":
             return False
-        return not (cells[-1] in self.last_cells or ENTITY_TAG.fullmatch(cells[-1]))
+        return not (cells[-1] in self.last_cells or is_plain_tag(cells[-1]))
 
 
 def records(file: Input) -> Iterator[Record]:
@@ -112,7 +112,7 @@ def _declared_names(lines: list[str]) -> tuple[str, ...]:
 
 
 def _are_entity_tags(cells: list[str]) -> bool:
-    return all(map(ENTITY_TAG.fullmatch, cells)) and len(set(cells)) > 1
+    return all(map(is_plain_tag, cells)) and len(set(cells)) > 1
 
 
 def _is_numbered(cells: list[str], at: int) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
+from .header import find_start
 from .reading import MAX_LINE_LENGTH, SAMPLE, Input, Reading
 from .records import Record
 
@@ -22,27 +23,32 @@ def records(file: Input, separators: str) -> Iterator[Record]:
     """The rows below the header. The usual one of the `separators` comes first."""
     name, reading, lines = file.name, file.reading, file.lines()
     start = list(islice(lines, SAMPLE))
-    above, separator = _header_line(name, start, reading.separator or separators, reading)
+    above, separator, has_header = find_start(name, start, separators, reading)
     rows = _rows(file, chain(start[above:], lines), separator, first_number=above + 1)
     if (first := next(rows, None)) is None:
         return
-    if reading.has_header:
-        header, needed = first.cells, _cells_needed(name, first.cells, start[above + 1 :], reading)
-    else:
-        header, needed = [str(at + 1) for at in range(len(first.cells))], 0
+    is_numbered = reading.numbers_columns and not has_header
+    if is_numbered:
+        header, needed = [str(at + 1) for at in range(len(first.cells))], len(first.cells)
         rows = chain([first], rows)
+    else:
+        header = first.cells
+        needed = _cells_needed(name, header, start[above + 1 :], reading, has_header=has_header)
     spaced = [cell.startswith(" ") for cell in header]  # as in `id, text`
     full_separator = f"{separator} " if any(spaced) else separator
     names = _distinct(header) if reading.version >= 4 else header
 
     may_join_rows = reading.trusts_quotes or reading.is_legacy
     for number, cells, own_lines in rows:
+        if not cells and len(header) > 1:  # an empty line, which is a row only of one column
+            continue
         is_suspect = len(own_lines) > 1 and not may_join_rows
         if is_suspect and _are_rows(own_lines, full_separator, header):
             _tell_of_joined_rows(name, number, len(own_lines), len(header))
             may_join_rows = True
         is_short = len(cells) < needed and any(map(str.isalpha, "".join(cells)))
-        if is_short or any(map(str.strip, cells[len(header) :])):
+        may_be_long = is_numbered and separator == "\t"  # as where some rows of STS-B have a note
+        if is_short or (not may_be_long and any(map(str.strip, cells[len(header) :]))):
             raise ValueError(
                 f"Line {number} of {name} has {len(cells)} cells and the header {len(header)}. "
                 f"Quote cells that hold {separator!r} or a line break, or pass --separator."
@@ -60,7 +66,7 @@ class _Row(NamedTuple):
 
 
 def _rows(file: Input, lines: Iterator[str], separator: str, first_number: int) -> Iterator[_Row]:
-    """Those that are not blank."""
+    """Those that are not blank, unless they are asked for too."""
     csv.field_size_limit(MAX_LINE_LENGTH)
     taken: list[str] = []  # the lines of the row that is being read
 
@@ -73,7 +79,7 @@ def _rows(file: Input, lines: Iterator[str], separator: str, first_number: int) 
     number = first_number
     try:
         for cells in csv.reader(noted(), delimiter=separator, quoting=quoting, strict=True):
-            if any(map(str.strip, cells)):
+            if file.reading.keeps_blanks or any(map(str.strip, cells)):
                 yield _Row(number, cells, taken)
             number += len(taken)
             taken = []
@@ -93,46 +99,20 @@ def _distinct(header: list[str]) -> list[str]:
     return names
 
 
-def cells_of(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line[:10_000]], delimiter=separator))
-
-
-def _header_line(name: str, start: list[str], separators: str, reading: Reading) -> tuple[int, str]:
-    """How many lines lie above the header, such as a title, and the header's separator."""
-    filled = [(at, line) for at, line in enumerate(start) if line.strip(separators + ' "\n')]
-    if filled and (hint := re.fullmatch(r'"?sep=(.)"?[,;\s]*', filled[0][1], re.I)):  # Excel's
-        filled, separators = filled[1:], reading.separator or hint[1]
-    for index, (at, line) in enumerate(filled if reading.has_header else ()):
-        for separator in separators:
-            if reading.has_column(header := cells_of(line, separator)):
-                table = [cells_of(line, separator) for _, line in filled]
-                repeats = any(reading.has_column(row) for row in table[index + 1 :])
-                if not any(_may_be_header(row, header, repeats) for row in table[:index]):
-                    return at, separator
-    at, line = filled[0] if filled else (len(start), "")
-    found = [separator for separator in separators if separator in line] or [separators[0]]
-    if len(found) > 1 and found[0] != separators[0]:
-        raise ValueError(
-            f"The separator of {name} is unclear in its header, {line.strip()!r:.80}. Pass "
-            "--separator and --text_column."
-        )
-    return at, found[0]
-
-
-def _may_be_header(row: list[str], later: list[str], repeats: bool) -> bool:
-    """Whether `later` may be a mere row below `row`, with a cell that happens to say "text"."""
-    names = [cell for cell in row if cell.strip()]
-    is_as_wide = len(names) >= max(sum(bool(cell.strip()) for cell in later), 2)
-    return is_as_wide and (repeats or all(map(str.isidentifier, names)))
-
-
-def _cells_needed(name: str, header: list[str], below: list[str], reading: Reading) -> int:
+def _cells_needed(
+    name: str, header: list[str], below: list[str], reading: Reading, *, has_header: bool
+) -> int:
     """Check the header, and say how many cells a row must have if no column was asked for."""
     places = [at for at, cell in enumerate(header) if reading.has_column([cell])]
     if len({header[at] for at in places}) < len(places):
         raise ValueError(f"{name} has several columns named {header[places[0]]!r}. Rename one.")
-    if reading.column or reading.is_legacy:
+    if reading.column or reading.header_names or reading.is_legacy:
         return 0
+    if len(header) > 1 and not has_header:
+        raise ValueError(
+            f"{name} has no column named 'text', and {header!r:.200} seems to be its first row. If "
+            "so, add a header above it. If not, pass --text_column NAME [NAME ...]."
+        )
     title = header[0].strip()
     stands_out = title.isidentifier() and title.islower() and " " in "".join(below)
     if len(header) == 1 and not (stands_out or _USUAL_NAME.fullmatch(title.lower())):

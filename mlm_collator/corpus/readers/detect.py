@@ -7,8 +7,9 @@ import re
 from itertools import islice
 
 from . import sequences
-from .delimited import cells_of
+from .header import cells_of
 from .reading import SAMPLE, Input
+from .tags import is_plain_tag
 
 _FEWEST = 3  # lines that must agree before they are taken for a table
 _BINARY_FORMATS = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
@@ -21,7 +22,6 @@ _OPENINGS = {
     "genbank": _LOCUS + r"|ID {3}.*\d+ (BP|AA)\.\n",
     "conll": r"-DOCSTART-|(#.*\n)*1(-\d+)?(\t.*){9}\n|# (sent_id|newdoc|global.col)|#begin doc",
 }
-_TAGGED = re.compile(r"\S+(\s+\S+){0,3}\s+(O|[BIESLU]-\S+)")
 _UNREAD = {
     r"<\?xml|<mediawiki": "XML",
     r"<!doctype html|<html": "HTML",
@@ -81,7 +81,7 @@ def _table(file: Input, lines: list[str]) -> str | None:
             return name
     if len(lines) < _FEWEST:
         return None
-    if all(map(_TAGGED.fullmatch, lines)):
+    if all(2 <= len(words) <= 5 and is_plain_tag(words[-1]) for words in map(str.split, lines)):
         return "conll"
     if sequences.notation([line.split()[0] for line in lines[1:]]) == "smiles":
         return "smiles"

@@ -182,6 +182,11 @@ class File:
         sample = list(islice(File(self.path, self.reading).records(), SAMPLE))
         return choose(str(self.path), sample, self.reading) if sample else None
 
+    @property
+    def column_name(self) -> str | None:
+        """None in a format that has no columns."""
+        return self.column.name if FORMATS[self.format].has_columns and self.column else None
+
     def __iter__(self) -> Iterator[Any]:
         if self.format == "text":
             return tidy(plain_texts(self.lines(), self.reading), self.reading)

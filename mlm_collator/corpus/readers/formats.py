@@ -14,6 +14,7 @@ from typing import NamedTuple
 from xml.sax.saxutils import unescape
 
 from . import columnar, conll, delimited, json_records, sequences, smiles
+from .header import SEPARATORS
 from .reading import Input, Reading
 from .records import Record
 
@@ -66,8 +67,8 @@ class Format(NamedTuple):
 
 FORMATS = {
     "text": Format(_plain, ".txt .text"),
-    "csv": Format(partial(delimited.records, separators=",;\t|"), ".csv", True),
-    "tsv": Format(partial(delimited.records, separators="\t,;|"), ".tsv .tab", True),
+    "csv": Format(partial(delimited.records, separators=SEPARATORS["csv"]), ".csv", True),
+    "tsv": Format(partial(delimited.records, separators=SEPARATORS["tsv"]), ".tsv .tab", True),
     "json": Format(json_records.records, ".jsonl .ndjson .json", True),
     "jsonl": Format(json_records.records, "", True),
     "parquet": Format(columnar.parquet, ".parquet .pq", True),

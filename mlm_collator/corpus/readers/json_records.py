@@ -33,8 +33,10 @@ _JSON = json.JSONDecoder(parse_float=_Float, parse_constant=lambda _: None)  # N
 
 
 def records(file: Input) -> Iterator[Record]:
-    """The objects that hold anything."""
+    """The objects that hold anything, or with `keeps_blanks` all that have a key."""
     found = _lines(file) if is_json_lines(file) else Document(file).records()
+    if file.reading.keeps_blanks:
+        return filter(None, found)
     return (row for row in found if any(map(_is_filled, row.values())))
 
 

@@ -25,7 +25,9 @@ class Reading:
     overrides_endings: bool = True  # if not, `format` is only for endings that say nothing
     trusts_quotes: bool = False  # a quoted cell may hold lines that look like rows
     ids: bool = False  # rows of token ids are wanted, and not texts
-    has_header: bool = True  # if not, a table's columns are called "1", "2" and so on
+    header_names: Sequence[str] = ()  # others than `column` that would show a table's header
+    numbers_columns: bool = False  # a table may lack a header. Its columns are then "1", "2", ...
+    keeps_blanks: bool = False  # a row with no text gives "", so that results line up with rows
     version: int = VERSION
 
     def __post_init__(self) -> None:
@@ -50,9 +52,9 @@ class Reading:
         return (self.column,) if isinstance(self.column, str) else tuple(self.column or ())
 
     def has_column(self, names: Iterable[str]) -> bool:
-        """Whether these names hold the first that was asked for, or else "text"."""
-        wanted = self.columns[0] if self.columns else "text"
-        return folded(wanted) in map(folded, names)
+        """Whether these names hold the first that was asked for, or else a usual one."""
+        wanted = self.columns[:1] or self.header_names or ["text"]
+        return not {*map(folded, wanted)}.isdisjoint(map(folded, names))
 
     @property
     def is_legacy(self) -> bool:
@@ -100,3 +102,5 @@ def tidy(cells: Iterable[str | None], reading: Reading) -> Iterator[str]:
             if start and keeps_indentation:
                 start = text.rfind("\n", 0, start) + 1
             yield text[start:].replace("\r\n", "\n")
+        elif reading.keeps_blanks:
+            yield ""

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 
-from .delimited import cells_of
+from .header import cells_of
 from .reading import SAMPLE, Input
 from .records import Record
 

@@ -54,7 +54,9 @@ class TextColumns:
         is_flat = all(len(keys) == 1 for keys in self.paths)
         for number, record in enumerate(records, 1):
             texts = self._texts_of(source, record, reading)
-            if texts is None:
+            if reading.keeps_blanks and not texts:
+                yield ""
+            elif texts is None:
                 lacking += 1
             if self.is_guessed:
                 sizes.add(record, texts or [])

@@ -5,11 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ...corpus.readers.conll import ENTITY_TAG
-from ...corpus.readers.records import Record, find_column, folded, prose_length
+from ...corpus.readers.column_choice import with_most_characters
+from ...corpus.readers.records import Record, find_column, folded, is_number, items_in, prose_length
+from ...corpus.readers.tags import mark_entities
+from .advice import NeedsOptions
 
+# Two columns of prose may be a pair, or a text and the reason for its label. These names tell.
 _PAIRS = (
     ("text", "text_pair"),
     ("sentence1", "sentence2"),
@@ -17,11 +20,9 @@ _PAIRS = (
     ("question1", "question2"),
     ("question", "sentence"),
 )
-_TEXTS = ("text", "sentence")
-_WORDS = ("tokens", "words", *_TEXTS)
-_LABELS = re.compile(r"\w*(labels?|tags?)|intent|category|class|upos")
-USUAL_NAMES = ("label", *(name for pair in _PAIRS for name in pair))
-NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
+LABELS = ("label", "labels")
+_ID = re.compile(r"id|idx|index|unnamed: 0|")  # pandas writes the last two
+_OTHER_ID = re.compile(r".*[_ ](id|idx|index)")
 
 
 class Named(NamedTuple):
@@ -43,16 +44,20 @@ class Named(NamedTuple):
 
 
 class Columns:
+    """The label is the column that is named, or is called so, or is the only one beside the texts.
+
+    An id is passed over. For words, it is the only other list, or the only one with entity tags.
+    """
+
     def __init__(self, path: Path, rows: list[Record], named: Named) -> None:
         self._path, self._rows = path, rows
         self._names = list(dict.fromkeys(name for row in rows for name in row))
-        self.label = self._label() if named.label is None else self._named(named.label)
+        called = next(filter(None, (find_column(self._names, name) for name in LABELS)), None)
+        label = called if named.label is None else self._named(named.label)
+        others = [name for name in self._names if name != label]
+        self.texts = list(map(self._named, named.texts)) or self._texts(others, label)
+        self.label = label or self._label([name for name in others if name not in self.texts])
         self.has_tags = self._holds_lists(self.label)
-        others = [name for name in self._names if name != self.label]
-        if named.texts:
-            self.texts = [self._named(name) for name in named.texts]
-        else:
-            self.texts = [self._words(others)] if self.has_tags else self._texts(others)
         if self.label in self.texts:
             raise ValueError(f"The column {self.label!r} of {path} cannot be text and label both.")
 
@@ -63,82 +68,86 @@ class Columns:
             raise ValueError(f"{self._path} has no one column {name!r} among {self._names!r:.300}.")
         return found
 
-    def _label(self) -> str:
-        exact = find_column(self._names, "label")
-        if exact is not None and not self._holds_lists(exact):
-            return exact
-        candidates = [
-            name
-            for name in self._names
-            if _LABELS.fullmatch(folded(name)) or self._holds_entity_tags(name)
-        ]
-        if not candidates and "tokens" in self._names:  # CoNLL, whose columns have no names
-            candidates = [
-                name
-                for name in self._names
-                if name != "tokens" and self._holds_lists(name) and not self._holds_numbers(name)
-            ]
-        if len(candidates) != 1:
-            raise self._unclear("labels", candidates, "--label_column")
-        return candidates[0]
+    def _texts(self, others: list[str], label: str | None) -> list[str]:
+        lists = list(filter(self._holds_lists, others))
+        if self._holds_lists(label) if label else len(lists) > 1:
+            words = find_column(lists, "tokens") or self._most_varied(lists)
+            if words is None:
+                raise ValueError(
+                    f"{self._path} has lists of labels in {label!r}, and no list of tokens among "
+                    f"{others!r:.300}. A text takes one label."
+                )
+            return [words]
 
-    def _words(self, others: list[str]) -> str:
-        found = (find_column(others, usual) for usual in _WORDS)
-        lists = [name for name in found if name is not None and self._holds_lists(name)]
-        if not lists:
-            raise ValueError(
-                f"{self._path} has lists of labels in {self.label!r}, and no list of tokens among "
-                f"{others!r:.300}. A text takes one label. If there are tokens, name their column "
-                "with --text_column."
-            )
-        return lists[0]
-
-    def _texts(self, others: list[str]) -> list[str]:
-        chosen = self._by_usual_names(others)
+        pairs = ([find_column(others, name) for name in names] for names in (*_PAIRS, ["text"]))
+        chosen = next(([*filter(None, found)] for found in pairs if all(found)), [])
+        prose = list(filter(self._holds_prose, others))
         if not chosen:
-            chosen = [name for name in others if self._holds_strings(name)]
-            if len(chosen) != 1:
-                raise self._unclear("texts, or a pair", chosen, "--text_column")
-        if prose := [name for name in others if name not in chosen and self._holds_prose(name)]:
-            raise self._unclear("texts, or a pair", [*chosen, *prose], "--text_column")
+            cells = {name: self._cells(name) for name in prose or others if not self._is_id(name)}
+            chosen = [*filter(None, [with_most_characters(cells)])] or prose[:1]
+        if not chosen:
+            raise ValueError(
+                f"No column of {self._path} plainly holds the texts, among {self._names!r:.300}. "
+                "Name it with --text_column."
+            )
+        if passed_over := [name for name in prose if name not in chosen]:
+            found = sorted([*chosen, *passed_over], key=self._names.index)
+            if len(chosen) == 1 and find_column(chosen, "text") is None:
+                chosen = sorted(found, key=lambda name: len(str(self._cells(name))))[-2:]
+            raise NeedsOptions(
+                f"{self._path} has prose in {found!r:.300}, and a task reads one text or a pair.",
+                text_column=sorted(chosen, key=self._names.index),
+            )
         return chosen
 
-    def _by_usual_names(self, others: list[str]) -> list[str]:
-        for usual in (*_PAIRS, *((name,) for name in _TEXTS)):
-            found = [name for each in usual if (name := find_column(others, each)) is not None]
-            if len(found) == len(usual):
-                return found
-        return []
-
-    def _unclear(self, what: str, candidates: list[str], flag: str) -> ValueError:
-        return ValueError(
-            f"Expected one column of {what} in {self._path}, which has "
-            f"{candidates or self._names!r:.300}. Choose with {flag}, by name or by number. With "
-            "numbers, a table needs no header."
+    def _label(self, others: list[str]) -> str:
+        candidates = [name for name in others if self._values(name) and not self._is_id(name)]
+        lists = list(filter(self._holds_lists, candidates))
+        entities = [name for name in lists if mark_entities(self._values(name))]
+        if self._holds_lists(self.texts[0]) and lists:
+            candidates = entities or lists
+        if len(candidates) == 1:
+            return candidates[0]
+        if not candidates:
+            raise ValueError(
+                f"{self._path} has no column of labels among {self._names!r:.300}. Add one, or "
+                "name it with --label_column."
+            )
+        raise NeedsOptions(
+            f"The labels of {self._path} could be in any of {candidates!r:.300}.",
+            label_column=max(reversed(candidates), key=self._likeness_to_labels),
         )
+
+    def _likeness_to_labels(self, name: str) -> tuple[bool, ...]:
+        """Only for the advice, which the user can see and change."""
+        values = self._values(name)
+        varies = len(values) > 1 and not _OTHER_ID.fullmatch(folded(name))
+        are_scores = all(map(is_number, values)) and not all(map(str.isdigit, values))
+        return varies, folded(name) == "upos", are_scores, len(values) <= 100
 
     # What a column holds
 
-    def _holds_lists(self, name: str) -> bool:
-        return any(isinstance(row.get(name), list) for row in self._rows)
+    def _is_id(self, name: str) -> bool:
+        if self._holds_lists(name):  # CoNLL numbers a sentence's words
+            numbers = [list(map(str, cell or ())) for cell in self._cells(name)]
+            return all(own == [str(n + 1) for n in range(len(own))] for own in numbers)
+        is_distinct = len(self._values(name)) == len(self._rows)
+        return bool(_ID.fullmatch(folded(name)) or (is_distinct and _OTHER_ID.match(folded(name))))
 
-    def _holds_strings(self, name: str) -> bool:
-        has_strings = any(isinstance(row.get(name), str) for row in self._rows)
-        return has_strings and not self._holds_numbers(name)
+    def _most_varied(self, names: list[str]) -> str | None:
+        return max(names, key=lambda name: len(self._values(name)), default=None)
+
+    def _holds_lists(self, name: str) -> bool:
+        return any(isinstance(cell, list) for cell in self._cells(name))
 
     def _holds_prose(self, name: str) -> bool:
-        return sum(prose_length(row.get(name)) > 0 for row in self._rows) > len(self._rows) / 10
+        """A date is none, and nor is a class that takes a few words to name."""
+        cells = [str(cell) for cell in self._cells(name) if prose_length(cell)]
+        prose = {cell for cell in cells if 5 * sum(map(str.isdigit, cell)) < len(cell)}
+        return len(prose) > len(self._rows) / 10
 
-    def _holds_numbers(self, name: str) -> bool:
-        return all(NUMBER.fullmatch(value) for value in self._values(name))
-
-    def _holds_entity_tags(self, name: str) -> bool:
-        if not self._holds_lists(name):
-            return False
-        values = self._values(name) - {"_", "*"}  # which CoNLL-U Plus has for "none"
-        return bool(values - {"O"}) and all(map(ENTITY_TAG.fullmatch, values))
+    def _cells(self, name: str) -> list[Any]:
+        return [row.get(name) for row in self._rows]
 
     def _values(self, name: str) -> set[str]:
-        cells = (row.get(name) for row in self._rows)
-        lists = (cell if isinstance(cell, list) else [cell] for cell in cells)
-        return {str(item) for items in lists for item in items if item not in (None, "")}
+        return {str(item) for item in items_in(self._cells(name)) if item not in (None, "")}

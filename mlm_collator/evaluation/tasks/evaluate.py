@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,14 +16,17 @@ from ...checks import integer
 from ...fast.batch_layout import position_limit
 from ...models.loading import encoder_of, load_encoder, tokenizer_of
 from ...ragged import Array
+from .advice import advising, as_arguments
 from .examples import Example, labels_in, without
 from .fine_tune import BATCH_SIZE, fine_tune, predict, trainable_copy
+from .labels import Kind
 from .metrics import METRICS, Scorer, targets_of
 from .report import TaskReport, TaskScore
-from .rows import LONGEST, encode
-from .task import Kind, PathLike, Task
+from .rows import LONGEST, count_cut, encode
+from .task import PathLike, Task
 
 _FEWEST_STEPS, _EPOCHS = 300, 3
+_COUNTED = "train", "test"
 _RATE = 1.5e-3  # at a width of 128. It falls with the square of the width, to 4e-5 at BERT-base's.
 
 
@@ -39,6 +41,7 @@ def evaluate_task(
     learning_rates: Sequence[float] | None = None,
     text_column: str | int | Sequence[str | int] | None = None,
     label_column: str | int | None = None,
+    metric: str | None = None,
     encoding: str = "utf-8",
     separator: str | None = None,
     quotes: bool | None = None,
@@ -60,9 +63,12 @@ def evaluate_task(
         steps: Of 32 examples. By default three epochs, or 300 if that is more.
         learning_rates: Each model takes the one that does best on a part of the training file. By
             default there are three, which follow its width.
-        text_column: Where the texts or tokens are, if the name is not a usual one. Two make a pair.
-            A column may be named by its number, from 1, and then a table needs no header.
-        label_column: The same for the labels or tags.
+        text_column: Where the texts or tokens are, if that is not plain. Two make a pair. A column
+            may be named by its number, from 1.
+        label_column: The same for the labels or tags. By default it is the column called `label`
+            or `labels`, or the only one beside the texts and an id.
+        metric: "accuracy", "spearman" or "entity_f1". It declares the kind of task: classes or
+            tags, numbers, or entities. By default the labels tell, or the task is refused.
         encoding: That of the files.
         separator: The character between a table's cells, if it is unclear.
         quotes: False if quotation marks in a table are part of the text. True if they quote cells
@@ -80,29 +86,19 @@ def evaluate_task(
     'On the task, there is no clear difference between before and after.'
     """
     tuning = Tuning(seeds, steps, learning_rates, progress)
-    with explaining_flags("In Python each flag is an argument, as in quotes=False."):
+    with advising(as_arguments):
         task = Task.read(
             train_file,
             test_file,
             examples_per_label=examples_per_label,
             text_column=text_column,
             label_column=label_column,
+            metric=metric,
             encoding=encoding,
             separator=separator,
             quotes=quotes,
         )
     return judge(task, models, tuning)
-
-
-@contextmanager
-def explaining_flags(how_to_pass_one: str) -> Iterator[None]:
-    """The readers name their remedies as the flags of `mlm-collator task`."""
-    try:
-        yield
-    except ValueError as error:
-        if " --" not in str(error):
-            raise
-        raise ValueError(f"{error} {how_to_pass_one}") from None
 
 
 @dataclass(frozen=True)
@@ -140,12 +136,13 @@ def judge(task: Task, models: Mapping[str, Any], tuning: Tuning) -> TaskReport:
     for tokenizer in tokenizers.values():
         task = _without_copies_by_ids(task, tokenizer)
 
-    scores = {}
+    scores, notes = {}, list(task.notes)
     for name, given in models.items():
         contestant = _Contestant(str(name), _encoder(name, given), tokenizers[name], task, tuning)
         scores[str(name)] = contestant.score()
+        notes += contestant.notes
     sizes = len(task.train), len(task.test), tuning.steps_for(task)
-    return TaskReport(scores, task.description, _baseline(task), *sizes)
+    return TaskReport(scores, task.description, notes, _baseline(task), *sizes)
 
 
 class _Contestant:
@@ -161,6 +158,11 @@ class _Contestant:
             self._examples["validation"] = task.validation
         self._rows = {part: encode(own, tokenizer, limit) for part, own in self._examples.items()}
         self._encoder = trainable_copy(encoder, (row for own in self._rows.values() for row in own))
+        cut = [count_cut(self._examples[p], self._rows[p], tokenizer, limit) for p in _COUNTED]
+        note = (
+            f"For {name}, {cut[0]:,} training and {cut[1]:,} test texts are cut at {limit} tokens."
+        )
+        self.notes = [note] if any(cut) else []
 
     def score(self) -> TaskScore:
         task, seeds, rates = self._task, self._tuning.seeds, self._rates
@@ -229,11 +231,13 @@ def _without_copies_by_ids(task: Task, tokenizer: Any) -> Task:
     """Two texts may differ only where a model does not read them, or in what it does not know."""
     limit = min(tokenizer.model_max_length, LONGEST)
 
-    def as_read(examples: list[Example]) -> list[int]:
-        untagged = [Example(each.whole_texts, each.labels) for each in examples]
+    def as_read(examples: list[Example], step: int = 1) -> list[int]:
+        untagged = [Example(each.whole_texts[::step], each.labels) for each in examples]
         return [hash(row.ids.tobytes()) for row in encode(untagged, tokenizer, limit)]
 
     trained = set(as_read(task.train))
+    if len(task.train[0].whole_texts) == 2:
+        trained.update(as_read(task.train, step=-1))
     pairs = zip(task.test, as_read(task.test), strict=True)
     fresh = [example for example, ids in pairs if ids not in trained]
     return task.tested_on(fresh, "have the token ids of a training text")

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...corpus.copies import copy_key
 from ...corpus.readers.reading import Reading
-from ...corpus.readers.records import Record
-from .columns import NUMBER, Columns, Named
-from .table import is_filled, read_rows
+from ...corpus.readers.records import Record, is_number
+from .columns import Columns, Named
+from .table import is_filled, read_table
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,22 @@ class Example:
 
     @cached_property
     def key(self) -> tuple[int, ...]:
-        """Equal for copies of a text or a pair."""
-        return tuple(map(copy_key, self.whole_texts))
+        """Equal for copies of a text, or of a pair in either order."""
+        return tuple(sorted(map(copy_key, self.whole_texts)))
 
 
-def read_examples(path: Path, reading: Reading, named: Named) -> list[Example]:
-    rows = read_rows(path, reading, named)
-    columns = Columns(path, rows, named)
+class TaskFile(NamedTuple):
+    examples: list[Example]
+    summary: str  # what was read, and what was left out
+    has_semicolons: bool
+
+
+def read_examples(path: Path, reading: Reading, named: Named) -> TaskFile:
+    table = read_table(path, reading, named)
+    columns = Columns(path, table.rows, named)
     make = _tagged_sentence if columns.has_tags else _labelled_text
     examples = []
-    for number, row in enumerate(rows, 1):
+    for number, row in enumerate(table.rows, 1):
         place = f"Example {number} of {path}"
         example = make(place, row, columns)
         if any(example.texts):
@@ -47,7 +53,16 @@ def read_examples(path: Path, reading: Reading, named: Named) -> list[Example]:
             examples.append(example)
     if not examples:
         raise ValueError(f"{path} has no text in {columns.texts}.")
-    return examples
+
+    texts = " and ".join(map(repr, columns.texts))
+    parts = [f"{len(examples):,} examples, with texts in {texts} and labels in {columns.label!r}"]
+    left_out = {"with no text": len(table.rows) - len(examples), "of totals": table.totals}
+    parts += [f"{count:,} row(s) {why} left out" for why, count in left_out.items() if count]
+    return TaskFile(examples, f"Read {path.name}: {'; '.join(parts)}.", table.has_semicolons)
+
+
+def respelled(examples: list[Example], spelling: dict[str, str]) -> list[Example]:
+    return [replace(each, labels=tuple(spelling[x] for x in each.labels)) for each in examples]
 
 
 def _labelled_text(place: str, row: Record, columns: Columns) -> Example:
@@ -81,7 +96,7 @@ def _text_of(cell: Any) -> str:
 def label_of(cell: Any) -> str:
     """One spelling for each meaning: `1.0` is `1`, and `TRUE` is `true`. Empty if there is none."""
     label = str(cell).strip() if is_filled(cell) else ""
-    if NUMBER.fullmatch(label):
+    if is_number(label):
         if label.lstrip("+-").isdigit():
             return str(int(label))
         return str(int(float(label))) if float(label).is_integer() else repr(float(label))

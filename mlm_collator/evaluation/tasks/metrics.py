@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from ...corpus.readers.tags import Tag, parse
 from ...ragged import Array, Ragged
 from ...stats import FEWEST_EXAMPLES
 from .examples import Example
-from .task import Kind
+from .labels import Kind
 
 # By kind. The first chooses the learning rate and gives the verdict.
 METRICS = {
@@ -87,18 +88,18 @@ def targets_of(kind: Kind, examples: list[Example], classes: list[str]) -> Array
 
 
 def entities(tags: Sequence[str]) -> set[Entity]:
-    """As `conlleval` counts them, in IOB1, IOB2, BIOES or BILOU. A stray I- begins an entity."""
+    """As `conlleval` counts them, in any scheme of tags. A stray I- begins an entity."""
     found: set[Entity] = set()
     current: tuple[str, int] | None = None  # the type and the first word of an open entity
     for at, tag in enumerate([*tags, "O"]):
-        prefix, _, kind = tag.partition("-")
-        continues = current is not None and prefix in ("I", "E", "L") and kind == current[0]
+        prefix, kind = parse(tag) or Tag("O")
+        continues = current is not None and prefix in "IE" and kind == current[0]
         if current is not None and not continues:
             found.add((*current, at))
             current = None
-        if current is None and prefix in ("B", "I", "E", "S", "L", "U"):
+        if current is None and prefix != "O":
             current = kind, at
-        if current is not None and prefix in ("E", "S", "L", "U"):
+        if current is not None and prefix in "ES":
             found.add((*current, at + 1))
             current = None
     return found

@@ -103,6 +103,7 @@ class TaskReport(Report[TaskScore, TaskDifference]):
     """Each model's scores by its name. It prints as a table."""
 
     description: str
+    notes: list[str]  # what was read, and what was cut or left out
     baseline: dict[str, float]  # the scores of always guessing the commonest training label
     train_examples: int
     test_examples: int
@@ -132,6 +133,7 @@ class TaskReport(Report[TaskScore, TaskDifference]):
         """Each seed's scores and their intervals, the chosen rates, the sizes and the baseline."""
         facts = {
             "task": self.description,
+            "read": self.notes,
             "metric": self.metric,
             "train_examples": self.train_examples,
             "test_examples": self.test_examples,
@@ -160,6 +162,7 @@ class TaskReport(Report[TaskScore, TaskDifference]):
             rows.append([f"{name} - {first}", *cells, ""])
         lines = [
             f"The task: {self.description}, judged by {_TITLES[self.metric]}.",
+            *self.notes,
             f"{self.train_examples:,} training and {self.test_examples:,} test examples, "
             f"{self.steps:,} steps, {self.seeds} seed(s)",
             table(rows),

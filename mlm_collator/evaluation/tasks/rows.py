@@ -42,6 +42,14 @@ def encode(examples: list[Example], tokenizer: Any, limit: int) -> list[Row]:
     return rows
 
 
+def count_cut(examples: list[Example], rows: list[Row], tokenizer: Any, limit: int) -> int:
+    """How many of the examples have lost tokens in these, their rows."""
+    if examples[0].has_tags:
+        return 0
+    full = [each for each, row in zip(examples, rows, strict=True) if len(row.ids) == limit]
+    return sum(len(row.ids) > limit for row in encode(full, tokenizer, limit + 1))
+
+
 def _rows_of_words(examples: list[Example], tokenizer: Any, limit: int) -> Iterator[Row]:
     frame = Frame.of(tokenizer)
     room = frame.room(limit)

@@ -9,28 +9,51 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 
 from ...corpus.copies import LONGEST_READ
 from ...corpus.readers import columnar, files
 from ...corpus.readers.formats import FORMATS
+from ...corpus.readers.header import SEPARATORS, find_start
 from ...corpus.readers.reading import SAMPLE, Reading
-from ...corpus.readers.records import Record, folded
-from .columns import USUAL_NAMES, Named
+from ...corpus.readers.records import Record
+from .advice import NeedsOptions
+from .columns import LABELS, Named
 
-_DELIMITED = ("csv", "tsv")
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.I)
 
 
-def read_rows(path: Path, reading: Reading, named: Named) -> list[Record]:
-    rows: list[Record] = []
-    for found in files.find(path, reading):
-        rows += _saved_rows(found) if found.is_dir() else _file_rows(found, reading, named)
-    rows = [row for row in rows if any(map(is_filled, row.values()))]
+class Table(NamedTuple):
+    rows: list[Record]
+    totals: int = 0  # the rows that sum up a spreadsheet, and are left out
+    has_semicolons: bool = False
+
+
+def read_table(path: Path, reading: Reading, named: Named) -> Table:
+    names = [name for name in named.all if not name.isdigit()]
+    reading = replace(reading, header_names=names or ["text", *LABELS], numbers_columns=not names)
+    try:
+        found = files.find(path, reading)
+        parts = [Table([*_saved_rows(p)]) if p.is_dir() else _of_file(p, reading) for p in found]
+    except ValueError as error:
+        raise _with_advice(error, path, reading) from None
+    rows = [row for part in parts for row in part.rows if any(map(is_filled, row.values()))]
     if not rows:
         raise ValueError(f"{path} holds no examples.")
-    return rows
+    return Table(rows, sum(p.totals for p in parts), all(p.has_semicolons for p in parts))
+
+
+def _with_advice(error: ValueError, path: Path, reading: Reading) -> ValueError:
+    if "--no_quotes" in str(error):
+        return NeedsOptions(str(error), quotes=False)
+    if "--encoding" in str(error) and reading.encoding == "utf-8" and path.is_file():
+        is_wide = b"\0" in files.File(path, reading).head()
+        return NeedsOptions(
+            f"{path} is not UTF-8 text.", encoding="utf-16" if is_wide else "cp1252"
+        )
+    return error
 
 
 def is_filled(cell: Any) -> bool:
@@ -43,14 +66,17 @@ def _saved_rows(folder: Path) -> Iterator[Record]:
     return (_flattened(row, dataset.features) for row in dataset)
 
 
-def _file_rows(path: Path, reading: Reading, named: Named) -> list[Record]:
+def _of_file(path: Path, reading: Reading) -> Table:
     reading = replace(reading, format=_format_of(path, reading))
     file, features = files.File(path, reading), {}
-    if file.format in _DELIMITED:
-        return _delimited_rows(file, named)
     if file.format in ("parquet", "arrow"):
         features = datasets.Features.from_arrow_schema(columnar.schema(file, file.format))
-    return [_flattened(record, features) for record in file.records()]
+    rows = [_flattened(record, features) for record in file.records()]
+    if not (rows and file.format in SEPARATORS):
+        return Table(rows)
+    start = find_start(file.name, [*islice(file.lines(), SAMPLE)], SEPARATORS[file.format], reading)
+    has_total = bool(_TOTAL.fullmatch(next(filter(None, rows[-1].values()), "")))
+    return Table(rows[: len(rows) - has_total], has_total, start.separator == ";")
 
 
 def _format_of(path: Path, reading: Reading) -> str:
@@ -60,37 +86,6 @@ def _format_of(path: Path, reading: Reading) -> str:
         if FORMATS[name].has_columns or name == "conll":
             return name
     return "tsv"
-
-
-def _delimited_rows(file: files.File, named: Named) -> list[Record]:
-    """The header is the line with a known name. With columns named by number, there may be none."""
-    opening = "\n".join(islice(file.lines(), SAMPLE))
-    between_cells = re.escape('\n\t,;|"' + (file.reading.separator or ""))
-    cells = {folded(cell) for cell in re.split(f"[{between_cells}]", opening)}
-    names = [name for name in named.all if not name.isdigit()] or USUAL_NAMES
-    known = next((name for name in names if folded(name) in cells), None)
-    is_by_number = bool(named.all) and all(name.isdigit() for name in named.all)
-    if not is_by_number:
-        return _rows_of(file, column=known or names[0])
-
-    if known is None:
-        rows = _rows_of(file, has_header=False)
-        if rows and not _has_header(rows, named):
-            return rows
-    return _rows_of(file, column=known or "text")
-
-
-def _rows_of(file: files.File, **reading: Any) -> list[Record]:
-    records = files.File(file.path, replace(file.reading, **reading)).records()
-    return [_flattened(record, {}) for record in records]
-
-
-def _has_header(rows: list[Record], named: Named) -> bool:
-    """Whether the first row's label is a word that no other row has."""
-    if named.label is None:
-        return False
-    first, *others = (row.get(named.label, "") for row in rows)
-    return first not in others and not re.fullmatch(r"[-+.\deE\s]*", first)
 
 
 def _flattened(record: Record, features: Any, prefix: str = "") -> Record:

@@ -3,57 +3,34 @@
 from __future__ import annotations
 
 import os
-import re
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from enum import Enum
-from functools import cached_property
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from ...checks import integer
 from ...corpus.readers.reading import Reading
-from .columns import NUMBER, Named
+from .advice import with_all_advice
+from .columns import Named
 from .examples import (
     Example,
     first_of_each_label,
     labels_in,
     read_examples,
+    respelled,
     stratified_part,
     without,
 )
+from .labels import DECLARED, Kind, of_texts, of_words
 
 PathLike = str | os.PathLike[str]
 
 _HELD_OUT = 0.2  # of the training file, to test on if there is no other; and to choose rates on
 _MOST_TO_CHOOSE_ON = 2000  # examples
-_ENTITY_TAG = re.compile(r"[O_*]|[BIESLU](-.+)?")
-
-
-class Kind(Enum):
-    CLASSES = "classes"
-    NUMBERS = "numbers"
-    TAGS = "tags"
-    ENTITIES = "entities"
-
-    @classmethod
-    def of(cls, examples: list[Example]) -> Kind:
-        labels = labels_in(examples)
-        if examples[0].has_tags:
-            has_outside_or_type = "O" in labels or any("-" in label for label in labels)
-            are_entities = has_outside_or_type and all(map(_ENTITY_TAG.fullmatch, labels))
-            return cls.ENTITIES if are_entities else cls.TAGS
-        numbers = [label for label in labels if NUMBER.fullmatch(label)]
-        if all(float(number).is_integer() for number in numbers):
-            return cls.CLASSES
-        if len(numbers) == len(labels):
-            return cls.NUMBERS
-        if len(numbers) < len(labels) / 2:  # names, of which a few look like numbers
-            return cls.CLASSES
-        stranger = next(label for label in labels if label not in numbers)
-        raise ValueError(
-            f"Most labels are numbers, but {stranger!r:.40} is not. Correct or drop it."
-        )
+_SHOWN_LABELS = 5
 
 
 @dataclass(frozen=True)
@@ -62,6 +39,7 @@ class Task:
     train: list[Example]
     validation: list[Example]  # to choose a learning rate on. It may be a part of `train`.
     test: list[Example]
+    notes: tuple[str, ...] = field(default=(), compare=False)  # what was read and left out
 
     @classmethod
     def read(
@@ -72,25 +50,26 @@ class Task:
         examples_per_label: int | None = None,
         text_column: str | int | Sequence[str | int] | None = None,
         label_column: str | int | None = None,
+        metric: str | None = None,
         encoding: str = "utf-8",
         separator: str | None = None,
         quotes: bool | None = None,
     ) -> Task:
         """The arguments are `evaluate_task`'s."""
-        reading = Reading.of_table(encoding, separator, quotes)
-        named = Named.of(text_column, label_column)
-        pool = read_examples(Path(train_file), reading, named)
+        if metric not in (None, *DECLARED):
+            raise ValueError(f"metric must be one of {DECLARED}, got {metric!r}.")
+        options = {"text_column": text_column, "label_column": label_column, "metric": metric}
+        options |= {"encoding": encoding, "separator": separator, "quotes": quotes}
+        whole = with_all_advice(partial(_read_files, train_file, test_file), options)
+        kind, pool = whole.kind, whole.train
         if len(labels := labels_in(pool)) < 2:
             raise ValueError(f"A task needs two labels or more, and {train_file} has {labels}.")
         if test_file is None:
-            kind = Kind.of(pool)
             test = stratified_part(pool, _HELD_OUT, are_numbers=kind is Kind.NUMBERS)
             pool = without(pool, test)
         else:
-            test = read_examples(Path(test_file), reading, named)
-            _check_alike(test[0], pool[0], test_file)
-            kind = Kind.of(pool + test)
-            test = _kept(test, without(test, pool), f"of {test_file} are in the training file too")
+            whole = whole.tested_on(without(whole.test, pool), "are in the training file too")
+            test = whole.test
             if kind is not Kind.NUMBERS:
                 _check_labels(test, pool, test_file)
 
@@ -109,7 +88,7 @@ class Task:
             raise ValueError(
                 f"{train_file} has too few examples of each label to hold some out. Add more."
             )
-        return cls(kind, train, validation, test)
+        return cls(kind, train, validation, test, whole.notes)
 
     @cached_property
     def classes(self) -> list[str]:
@@ -128,19 +107,52 @@ class Task:
         }[self.kind]
 
     def tested_on(self, fresh: list[Example], why_not_the_others: str) -> Task:
-        return replace(self, test=_kept(self.test, fresh, why_not_the_others))
-
-
-def _kept(test: list[Example], fresh: list[Example], why_not_the_others: str) -> list[Example]:
-    if not fresh:
-        raise ValueError(f"All test texts {why_not_the_others}. Give a test file with other texts.")
-    if len(fresh) < len(test):
-        warnings.warn(
-            f"{len(test) - len(fresh):,} of the {len(test):,} test texts {why_not_the_others}, so "
-            "they are left out of the test.",
-            stacklevel=2,
+        if not fresh:
+            raise ValueError(
+                f"All test texts {why_not_the_others}. Give a test file with other texts."
+            )
+        if len(fresh) == len(self.test):
+            return self
+        note = (
+            f"{len(self.test) - len(fresh):,} of the {len(self.test):,} test texts "
+            f"{why_not_the_others}, so they are left out of the test."
         )
-    return fresh
+        warnings.warn(note, stacklevel=2)
+        return replace(self, test=fresh, notes=(*self.notes, note))
+
+
+def _read_files(train_file: PathLike, test_file: PathLike | None, **options: Any) -> Task:
+    """The files as they are, with nothing held out yet."""
+    reading = Reading.of_table(options["encoding"], options["separator"], options["quotes"])
+    named = Named.of(options["text_column"], options["label_column"])
+    paths = [train_file] if test_file is None else [train_file, test_file]
+    files = [read_examples(Path(path), reading, named) for path in paths]
+    first = files[0].examples[0]
+    _check_alike(files[-1].examples[0], first, paths[-1])
+
+    counts = _label_counts(each for file in files for each in file.examples)
+    if first.has_tags:
+        kind, spelling = of_words(counts, options["metric"])
+    else:
+        has_semicolons = any(file.has_semicolons for file in files)
+        kind, spelling = of_texts(counts, options["metric"], has_semicolons=has_semicolons)
+    train, *test = (respelled(file.examples, spelling) for file in files)
+    notes = (*(file.summary for file in files), _describe_labels(kind, train))
+    return Task(kind, train, [], test[0] if test else [], notes)
+
+
+def _label_counts(examples: Iterable[Example]) -> Counter[str]:
+    return Counter(label for example in examples for label in example.labels)
+
+
+def _describe_labels(kind: Kind, examples: list[Example]) -> str:
+    counts = _label_counts(examples)
+    if kind is Kind.NUMBERS:
+        lowest, highest = min(map(float, counts)), max(map(float, counts))
+        return f"The training file's labels run from {lowest:g} to {highest:g}."
+    shown = [f"{label!r:.40} {count:,}" for label, count in counts.most_common(_SHOWN_LABELS)]
+    more = f", and {len(counts) - len(shown):,} more" if len(counts) > len(shown) else ""
+    return f"The training file's commonest labels: {', '.join(shown)}{more}."
 
 
 def _check_alike(test: Example, train: Example, file: PathLike) -> None:

@@ -87,10 +87,18 @@ def describe_data(corpus: Corpus) -> str:
     return "; ".join(parts)
 
 
+def describe_reading(corpus: Corpus) -> str:
+    """A long text counts once for each of its passages."""
+    read = f"{corpus.tally.texts:,} texts" if corpus.tally.texts else "token ids"
+    columns = f", from the column(s) {', '.join(map(repr, corpus.columns))}"
+    return "a sample of " * corpus.is_sampled + read + columns * bool(corpus.columns)
+
+
 def opening(model: PreTrainedModel, corpus: Corpus, trainer: Trainer) -> str:
     """The opening lines. The number of steps is known only once training has begun."""
     args, state = trainer.args, trainer.state
-    lines = {"model": describe_model(model), "data": describe_data(corpus)}
+    lines = {"model": describe_model(model), "read": describe_reading(corpus)}
+    lines["data"] = describe_data(corpus)
     if state.max_steps:
         rows = trainer.get_total_train_batch_size(args)
         resumed = f", resuming after step {state.global_step:,}" if state.global_step else ""

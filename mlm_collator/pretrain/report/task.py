@@ -21,7 +21,8 @@ from ...corpus.sources import sample
 from ...corpus.texts import Texts
 from ...corpus.tokenize import Encoder
 from ...corpus.windows import Windows, codes_of, window_length
-from ...evaluation.tasks.evaluate import Tuning, explaining_flags, judge
+from ...evaluation.tasks.advice import advising, as_task_options
+from ...evaluation.tasks.evaluate import Tuning, judge
 from ...evaluation.tasks.report import TaskReport
 from ...evaluation.tasks.task import Task
 from ...hub.card import code_block
@@ -66,7 +67,7 @@ def read(job: Job) -> JobTask | None:
         options |= {name: job.given[name] for name in ("separator", "quotes") if name in job.given}
     options |= dict(map(_parsed_option, job.adaptation.task_options or ()))
     tuning = Tuning(**{name: options.pop(name) for name in _TUNING_OPTIONS if name in options})
-    with explaining_flags("For --task_file, write such a flag as --task_options quotes=false."):
+    with advising(as_task_options):
         return JobTask(Task.read(*paths, **options), tuning)
 
 

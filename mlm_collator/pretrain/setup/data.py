@@ -230,7 +230,8 @@ class Data:
             by_file=self.version > 1,
             is_legacy=self.version < 3,
         )
-        corpus = self._corpus(layout, vocabulary, selection)
+        columns = dict.fromkeys(n for part in self.sources for each in part for n in each.columns)
+        corpus = self._corpus(layout, vocabulary, selection)._replace(columns=list(columns))
         if not corpus.trained:
             return corpus
         (own,) = corpus.trained

@@ -65,6 +65,35 @@ def test_a_column_called_text_is_meant_and_labels_are_no_prose(tmp_path, record)
     assert read(path) == [ASKED]
 
 
+@pytest.mark.parametrize("title", [[], ["Exported on Monday"], ["Shop, 2024;", ""]])
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("review|sentiment", f"{ASKED}|positive"),
+        ("sentence|label", f"{ASKED}|1"),
+        ("id|user|tweet", f"1467810369|scott|{ASKED}"),
+        ("smiles|logP", "CCO|-0.0014000000000000123"),
+        ("id|sequence", "sp_P0CG48_UBC_HUMAN|MQIFVKTLTGK"),
+    ],
+)
+def test_with_no_usual_name_the_text_is_the_column_with_most_characters(
+    tmp_path, header, row, separator, title
+):
+    lines = [line.replace("|", separator) for line in (header, *[row] * 5)]
+    title = [line.replace(",", "") if separator == "," else line for line in title]
+    (path := tmp_path / "a.csv").write_text("\n".join([*title, *lines]))
+    (text,) = {ASKED, "CCO", "MQIFVKTLTGK"} & {*row.split("|")}
+    assert read(path) == [text] * 5
+
+
+@pytest.mark.parametrize("rows", [[f"{ASKED},pos", f"{TOLD},neg"], ["CCO,0.5", "CCN,0.7"]])
+def test_a_first_row_is_not_taken_for_a_header(tmp_path, rows):
+    (path := tmp_path / "a.csv").write_text("\n".join(rows))
+    with pytest.raises(ValueError, match="add a header"):
+        read(path)
+
+
 def test_a_column_of_bytes_is_read_as_text(tmp_path):
     pq.write_table(pa.table({"text": [ASKED]}), tmp_path / "a.parquet")
     pq.write_table(pa.table({"text": ["café".encode()]}), tmp_path / "b.parquet")

@@ -152,9 +152,31 @@ def test_texts_that_differ_only_where_the_model_stops_reading_are_copies():
         quickly({"model": pair()}, jsonl(train), jsonl(test, "test.jsonl"), steps=1)
 
 
+def test_a_report_opens_with_what_it_read_and_what_was_cut_or_left_out():
+    lines = [f"{row['text']},{row['label']}" for row in ROWS[:50]]
+    long = ["the red fox " * 99 + ",fox", "the old owl " * 42 + ",none"]  # the second just fits
+    path = write_lines(Path("a.csv"), ["review,animal", *lines, *long, ",fox", "Total,53"])
+    test = jsonl([ROWS[0], *ROWS[50:60]], "test.jsonl")
+    tokenizer = toy_tokenizer()
+    model = tiny_model(max_position_embeddings=len(tokenizer.encode("the old owl " * 42)))
+    with pytest.warns(UserWarning, match="in the training file too"):
+        report = quickly({"model": (model, tokenizer)}, path, test, steps=1)
+    foxes = sum(row["label"] == "fox" for row in ROWS[:50]) + 1
+    assert str(report).splitlines()[:6] == [
+        "The task: one of 2 classes for each text, judged by accuracy.",
+        "Read a.csv: 52 examples, with texts in 'review' and labels in 'animal'; 1 row(s) with no "
+        "text left out; 1 row(s) of totals left out.",
+        "Read test.jsonl: 11 examples, with texts in 'text' and labels in 'label'.",
+        f"The training file's commonest labels: 'none' {52 - foxes}, 'fox' {foxes}.",
+        "1 of the 11 test texts are in the training file too, so they are left out of the test.",
+        "For model, 1 training and 0 test texts are cut at 128 tokens.",
+    ]
+    assert json.loads(report.to_json())["read"] == str(report).splitlines()[1:6]
+
+
 def test_an_error_says_how_to_pass_its_remedy_in_python():
-    path = write_lines(Path("a.tsv"), ["label\ttext", 'a\t"So" it is'])
-    with pytest.raises(ValueError, match=r"--no_quotes.*quotes=False"):
+    path = write_lines(Path("a.tsv"), ["label\ttext", 'a\t"So" it is', "b\tSo it is not"])
+    with pytest.raises(ValueError, match=r"add: quotes=False$"):
         quickly({"model": pair()}, path)
 
 

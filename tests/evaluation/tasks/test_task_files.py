@@ -9,7 +9,8 @@ import datasets
 import pytest
 from support import corpus_file, toy_text, write_lines
 
-from mlm_collator.evaluation.tasks.task import Kind, Task
+from mlm_collator.evaluation.tasks.labels import Kind
+from mlm_collator.evaluation.tasks.task import Task
 
 TEXTS = list(dict.fromkeys(toy_text(600)))
 ROWS = [{"text": text, "label": "fox" if "fox" in text else "none"} for text in TEXTS]
@@ -38,7 +39,7 @@ def test_each_format_gives_the_same_task():
     renamed = jsonl([{"text": row["text"], "animal": row["label"]} for row in ROWS], "b.jsonl")
     expected = read(jsonl(ROWS))
     assert read("a.CSV") == read("a.parquet") == read("saved") == expected
-    assert read(renamed, label_column="animal") == read(renamed, label_column=2) == expected
+    assert read(renamed) == read(renamed, label_column=2) == expected
     lines = ["".join(map("{} {}\n".format, *row.values())) for row in TAGGED]
     assert read(write_lines(Path("a.conll"), lines)) == read(jsonl(TAGGED))
 
@@ -118,11 +119,19 @@ def test_several_columns_of_tags_are_refused_and_one_can_be_chosen_by_its_number
     [
         ([row | {"label": "a"} for row in ROWS], None, r"two labels or more.*\['a'\]"),
         ([{"text": text, "id": 1} for text in TEXTS], None, r"\['text', 'id'\].*--label_column"),
-        ([row | {"title": "a b c"} for row in ROWS], None, r"\['text', 'title'\].*--text_column"),
-        ([{"input": "a b c", "output": "fox", "label": 1}], None, r"\['input', 'output'\]"),
+        (
+            [row | {"title": row["text"]} for row in ROWS],
+            None,
+            r"\['text', 'title'\].*--text_column",
+        ),
+        ([{"input": "a b c", "output": "a red fox", "label": 1}], None, r"\['input', 'output'\]"),
         ([{"text": "a b", "labels": [1, 2]}], None, "lists of labels in 'labels'"),
         ([{"text": "a b", "label": "[1, 2]"}], None, "list of labels in 'label'"),
-        ([{"text": t, "label": n / 7 or "NA"} for n, t in enumerate(TEXTS)], None, "'NA' is not"),
+        (
+            [{"text": t, "label": n / 7 or "NA"} for n, t in enumerate(TEXTS)],
+            None,
+            "'NA', .* is no number",
+        ),
         ([*ROWS[:5], {"text": "a fox", "label": None}], None, "Example 6 .* lacks a label"),
         ([{"tokens": ["a", "b"], "tags": ["A"]}], None, "as many tags"),
         ([{"text": "a", "label": 0}, {"text": "b", "label": 1}], None, "too few examples"),

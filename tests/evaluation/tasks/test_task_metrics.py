@@ -9,9 +9,9 @@ from seqeval.metrics import f1_score
 
 from mlm_collator import stats
 from mlm_collator.evaluation.tasks.examples import Example, labels_in
+from mlm_collator.evaluation.tasks.labels import Kind
 from mlm_collator.evaluation.tasks.metrics import Scorer
 from mlm_collator.evaluation.tasks.report import TaskDifference, TaskScore
-from mlm_collator.evaluation.tasks.task import Kind
 
 TAGS = ["O", *(f"{prefix}-{kind}" for prefix in "BIES" for kind in ("PER", "LOC"))]
 

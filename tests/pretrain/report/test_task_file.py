@@ -62,10 +62,11 @@ def test_a_test_text_that_was_pretrained_on_all_the_same_is_not_tested(capsys):
 def test_the_options_reach_the_reader():
     lines = Path("task.csv").read_text().splitlines()[1:]
     write_lines(Path("a.tsv"), ['"So" ' + line.replace(",", "\t") for line in lines])
-    job = f"{TEXT} --task_file a.tsv {BRIEFLY} text_column=1 label_column=2"
-    with pytest.raises(SystemExit, match=r"--no_quotes.*--task_options quotes=false"):
+    job = f"{TEXT} --task_file a.tsv"
+    with pytest.raises(SystemExit, match=r"add: --task_options quotes=false$"):
         train(job)
-    assert "task_after_accuracy" in train(f"{job} quotes=false learning_rates=1e-3,1e-2")
+    options = "quotes=false text_column=1 metric=accuracy learning_rates=1e-3,1e-2"
+    assert "task_after_accuracy" in train(f"{job} {BRIEFLY} {options}")
 
 
 def test_without_a_task_the_run_says_so_and_can_be_judged_later(capsys):
@@ -87,7 +88,7 @@ def test_two_ranks_give_one_verdict():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("text.txt", "one column of labels in text.txt"),
+        ("text.txt", "text.txt has no column of labels"),
         ("task.csv --task_options epochs=3", "name=value for one of"),
         ("task.csv test.csv test.csv", "at most a test file"),
         ("task.csv --do_eval --model_name_or_path=start", "mlm-collator task"),
