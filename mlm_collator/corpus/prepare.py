@@ -89,10 +89,11 @@ class SourceRows:
 
     def sample(self, count: int, run: int) -> Texts:
         """So many rows from all over, in runs of about `run`."""
-        chosen, parts, at = stretches(len(self), min(count, len(self)), run), [], 0
+        is_chosen, parts = np.zeros(len(self), bool), []
+        is_chosen[stretches(len(self), min(count, len(self)), run)] = True
         for part in self.texts():
-            parts.append(part.in_rows(np.isin(np.arange(at, at + len(part.rows)), chosen)))
-            at += len(part.rows)
+            own, is_chosen = np.split(is_chosen, [len(part.rows)])
+            parts.append(part.in_rows(own))
         return Texts.joined(parts)
 
 

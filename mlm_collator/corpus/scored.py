@@ -33,7 +33,7 @@ class HeldOut(NamedTuple):
         return ids_of(self.texts, self.vocabulary)
 
     def new(self, found: Verdict | None, selection: RowSelection) -> tuple[HeldOut, LeftOut]:
-        """Less what the search of this run's training text has `found`, and what earlier runs had.
+        """Less the copies that were `found` in this run's training text, or in an earlier one's.
 
         Where most texts of a source are copies, the rest probably are too, so none is kept.
         """
@@ -42,22 +42,19 @@ class HeldOut(NamedTuple):
             return self, LeftOut()
         sources = Ragged.of_sizes(np.array([len(own.sizes) for own in self.texts]))
 
-        def mostly(flags: Array, among: Array) -> Array:
-            return sources.spread(2 * _counts(sources, flags) > _counts(sources, among))
+        def with_the_rest(is_copy: Array, tested: Array) -> Array:
+            return is_copy | sources.spread(2 * _counts(sources, is_copy) > tested)
 
         repeated, earlier, untested = np.zeros((3, len(ids)), bool)
         if found is not None:
-            repeated = found.is_copy | mostly(found.is_copy, ~repeated)
+            repeated = with_the_rest(found.is_copy, sources.sizes)
         for sketch in selection.trained_before:
             is_copy, is_new, _ = sketch.verdict(ids, self.layout.tokenizer)
-            is_tested = is_copy | is_new
-            if sketch.held_out == selection.held_out:  # that run did not train on these
-                earlier |= is_copy | mostly(is_copy, np.ones_like(is_copy))
-                continue
-            earlier |= is_copy | mostly(is_copy, is_tested)
-            tested, copies = _counts(sources, is_tested), _counts(sources, is_copy)
-            seems_new = (tested >= _FEWEST_TESTED) & (copies <= _MOST_COPIES * tested)
-            untested |= ~is_tested & ~sources.spread(seems_new)
+            tested, copies = _counts(sources, is_copy | is_new), _counts(sources, is_copy)
+            earlier |= with_the_rest(is_copy, np.maximum(tested, _FEWEST_TESTED))
+            if sketch.held_out != selection.held_out:  # or that run did not train on these either
+                seems_new = (tested >= _FEWEST_TESTED) & (copies <= _MOST_COPIES * tested)
+                untested |= ~is_new & ~sources.spread(seems_new)
 
         causes = repeated, earlier & ~repeated, untested & ~earlier & ~repeated
         left_out = LeftOut(*(int(each.sum()) for each in causes))

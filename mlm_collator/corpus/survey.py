@@ -24,7 +24,7 @@ from .windows import Windows, window_length
 
 SCORED_ROWS = 2000
 _TRAINING_SAMPLE = 2**22  # characters, in which tokens are counted and boilerplate is found
-_READ = 2**26  # characters from all over the sources, or more, from which the samples are drawn
+READ_AHEAD = 2**26  # characters from all over the sources, from which the samples are drawn
 
 
 class Sample(NamedTuple):
@@ -43,9 +43,9 @@ def survey(
 ) -> tuple[Corpus, Guard | None]:
     """The corpus less its training rows, and what keeps the scored texts out of those."""
     limit = selection.max_validation or SCORED_ROWS
-    train, held_out = _samples(sources.train, layout, selection.split, limit)
+    train, held_out = _samples(sources.train, layout, selection.split, selection.max_validation)
     if sources.validation:
-        _, held_out = _samples(sources.validation, layout, None, limit)
+        _, held_out = _samples(sources.validation, layout, None, selection.max_validation)
     names = [source.name for source in sources.validation or sources.train]
     candidates = HeldOut(names, [each.texts for each in held_out], layout, vocabulary)
 
@@ -85,15 +85,16 @@ def survey(
 
 
 def _samples(
-    sources: list[Source], layout: RowFormat, split: Split | None, rows: int
+    sources: list[Source], layout: RowFormat, split: Split | None, limit: int | None
 ) -> tuple[list[Sample], list[Sample]]:
     """Of each source's training text, and of its held-out text, which with no split is all of it.
 
-    There is held-out text for twice so many rows, as some of it may be copies.
+    There is held-out text for twice the rows to score, as some of it may be copies.
     """
     row_size = layout.length * CHARACTERS_PER_TOKEN
     sizes = [source.size for source in sources]
-    parts = thinned(sources, None, max(_READ, 20 * rows * row_size))
+    parts = thinned(sources, None, max(READ_AHEAD, 20 * (limit or 0) * row_size))
+    rows = limit or SCORED_ROWS
     rooms = zip(allotted(_TRAINING_SAMPLE, sizes), allotted(2 * rows, sizes), strict=True)
     train, held_out = [], []
     for source, part, (room, own_rows) in zip(sources, parts, rooms, strict=True):

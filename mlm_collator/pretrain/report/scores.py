@@ -18,7 +18,7 @@ from ...collators.base import Collator
 from ...columns import IGNORE_INDEX
 from ...evaluation.compare import Difference, measure_per_byte, text_key
 from ...evaluation.metrics import Measurement, sums_for
-from ...stats import Interval, table
+from ...stats import Interval, mean_per_token, table
 from ...training.trainer import MLMTrainer
 from ...vocabulary import spelled
 from ..checkpoints.record import FORMAT_VERSION
@@ -111,10 +111,10 @@ def margins(**intervals: Interval) -> dict[str, float]:
 def score(trainer: MLMTrainer, setup: Setup) -> RunScores:
     rows, spans = setup.corpus.validation, setup.corpus.scored.by_source
     assert rows is not None
-    by_source: dict[str, Metrics] = {
-        name: evaluate(trainer, rows.select(span, keep_in_memory=True), f"source_{number}")
-        for number, (name, span) in enumerate(spans.items() if len(spans) > 1 else (), 1)
-    }
+    by_source: dict[str, Metrics] = {}
+    for number, (name, span) in enumerate(spans.items() if len(spans) > 1 else (), 1):
+        own = evaluate(trainer, rows.select(span, keep_in_memory=True), f"source_{number}")
+        by_source[name] = own | _change_in_part(trainer)
     scores = RunScores(evaluate(trainer), by_source=by_source)
     if setup.log_frequencies is not None and trainer.args.should_save:
         version = trainer.data.version if isinstance(trainer, RunTrainer) else FORMAT_VERSION
@@ -124,6 +124,20 @@ def score(trainer: MLMTrainer, setup: Setup) -> RunScores:
     if isinstance(trainer, RunTrainer):
         _add_before(scores, trainer)
     return scores
+
+
+def _change_in_part(trainer: MLMTrainer) -> dict[str, float]:
+    """The change in loss since training began, on the rows that were just evaluated."""
+    before = trainer.before if isinstance(trainer, RunTrainer) else None
+    if before is None or trainer.measurement is None:
+        return {}
+    first, last = before.examples, trainer.measurement.examples
+    at = first.keys.searchsorted(last.keys).clip(max=len(first.keys) - 1)
+    if not np.array_equal(first.keys[at], last.keys) or (first.targets[at] < last.targets).any():
+        return {}
+    earlier = first.losses[at] * last.targets / first.targets[at]  # another source may share a row
+    change = mean_per_token(last.losses - earlier, last.targets)
+    return {"loss_change": change.value} | margins(loss_change=change)
 
 
 def _add_before(scores: RunScores, trainer: RunTrainer) -> None:
@@ -162,6 +176,7 @@ _COLUMNS = {
     "accuracy": "accuracy",
     "masked_loss": "loss at masks",
     "masked_accuracy": "accuracy at masks",
+    "loss_change": "change in loss",
 }
 
 
@@ -188,7 +203,9 @@ def frequency_baseline(guess: torch.Tensor, rows: Dataset, collator: Collator) -
 
 def score_table(scores: Mapping[str, Metrics]) -> str:
     def cell(metrics: Metrics, key: str) -> str:
-        value = format(metrics.get(key, np.nan), ".3f" if "loss" in key else ".1%")
+        if key not in metrics:
+            return ""
+        value = format(metrics[key], ".3f" if "loss" in key else ".1%")
         return value + (f" ± {metrics[f'{key}_margin']:.3f}" if f"{key}_margin" in metrics else "")
 
     keys = [key for key in _COLUMNS if any(key in metrics for metrics in scores.values())]

@@ -29,7 +29,7 @@ from ...corpus.split import (
     by_stretches,
     by_validation,
 )
-from ...corpus.survey import survey
+from ...corpus.survey import READ_AHEAD, survey
 from ...models.loading import own_tokenizer
 from ...vocabulary import Vocabulary
 from ...workers import cores
@@ -39,8 +39,7 @@ from ..checkpoints import files
 from ..checkpoints.held_out import History
 from ..checkpoints.record import CORPUS, VALIDATION, split_name
 
-_READ_AHEAD = 2**30  # bytes. A larger stream is known only by its files' sizes and openings.
-_SPLIT_SAMPLE = 2**26  # characters of a stream, in which an earlier run's split is tried
+_MOST_DIGESTED = 2**30  # bytes. A larger stream is known only by its files' sizes and openings.
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class Data:
         cache = Cache.at(job.model.cache_dir, refresh=job.data.overwrite_cache and is_first)
 
         def identity(source: Source) -> str:
-            is_unread = job.data.streaming and (version < 3 or source.size > _READ_AHEAD)
+            is_unread = job.data.streaming and (version < 3 or source.size > _MOST_DIGESTED)
             return glimpse(source) if is_unread else cache.identity(source)
 
         def load() -> Data:
@@ -141,7 +140,7 @@ class Data:
         if earlier is not None and self.checkpoint:
             return earlier
         if isinstance(earlier, KeySplit):
-            read = sources.thinned(train, None, _SPLIT_SAMPLE) if flags.streaming else train
+            read = sources.thinned(train, None, READ_AHEAD) if flags.streaming else train
             kept = Kept(earlier, self.history.percentage)
             return by_stretches(read, self.passages, percentage, self.cache, kept)
         if earlier is not None and by_hash(train, self.passages, earlier.percentage) == earlier:

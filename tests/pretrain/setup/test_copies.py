@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import corpora
+import numpy as np
 import pytest
 from corpora import queries
 from jobs import TINY, arguments, finish, train, workplace  # noqa: F401
@@ -166,7 +167,12 @@ def test_a_source_that_is_new_to_a_model_gets_a_score_beside_the_old_one(how):
     train(f"--train_file {old} {NEW}")
     before = corpus_of(f"{FURTHER} --train_file {old}").validation
     results = train(f"{FURTHER} --train_file {old} {new} {how}", "further")
-    assert results["eval_new.txt_targets"] > 20
+    changes, targets = (
+        [results[f"eval_{name}.txt_{key}"] for name in ("old", "new")]
+        for key in ("loss_change", "targets")
+    )
+    assert changes[1] < 0
+    assert np.average(changes, weights=targets) == pytest.approx(results["change_loss"], abs=1e-5)
     corpus = corpus_of(f"{FURTHER} --train_file {old} {new} {how}")
     assert corpus.validation.select(corpus.scored.by_source["old.txt"])[:] == before[:]
     both = file("both.txt", [*corpora.wikipedia(400), *queries()[:800]])
