@@ -16,10 +16,10 @@ from ..batches.arrow import list_array
 from ..batches.packing import Frame, pack_dataset
 from ..ragged import Array, Ragged
 from .cache import digest
+from .copies.windows import codes_of
 from .readers.reading import VERSION
 from .texts import Texts
 from .tokenize import Encoder
-from .windows import codes_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -25,9 +25,11 @@ from ..workers import in_parallel
 from .cache import Cache
 from .census import Census, Tally, check_unknown
 from .chunking import RowFormat, Tokenized
-from .overlap import Search, Verdict
+from .copies.overlap import Search, Verdict
+from .copies.scored import HeldOut
+from .copies.sketch import EMPTY, Sketch, entries_of
+from .copies.windows import Windows, window_length
 from .readers.reading import Reading
-from .scored import HeldOut
 from .selection import (
     Corpus,
     RowSelection,
@@ -38,12 +40,10 @@ from .selection import (
     select,
     spread,
 )
-from .sketch import EMPTY, Sketch, entries_of
 from .sources import Source, Sources, Table
 from .split import NO_SPLIT, Split, first_rows, held_out_rows, stretches
 from .stream import Pool, RowStream
 from .texts import Texts
-from .windows import Windows, window_length
 
 _ROWS, _FILES, _CENSUS, _OVERLAP = "rows.arrow", "files.json", "census.npz", "overlap.npz"
 _SIDES = "train.arrow", "held_out.arrow"

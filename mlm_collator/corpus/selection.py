@@ -11,7 +11,7 @@ import numpy as np
 
 from ..ragged import Array
 from .census import Census, Tally
-from .sketch import Sketch
+from .copies.sketch import Sketch
 from .split import NO_SPLIT, Split, shares
 
 

@@ -13,7 +13,7 @@ import datasets
 
 from ..batches.reading import by_row
 from . import builtin
-from .copies import copy_key
+from .copies.keys import copy_key
 from .readers import files
 from .readers.column_choice import choose
 from .readers.formats import FORMATS

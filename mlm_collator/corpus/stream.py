@@ -21,13 +21,13 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ..vocabulary import Vocabulary
 from .chunking import RowFormat
-from .overlap import Guard
+from .copies.overlap import Guard
+from .copies.sketch import Sketch
+from .copies.windows import Windows
 from .selection import RowSelection
-from .sketch import Sketch
 from .sources import Part, Source, characters
 from .split import NO_SPLIT, Split, shares
 from .texts import Texts
-from .windows import Windows
 
 Row = dict[str, Any]
 

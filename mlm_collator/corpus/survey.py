@@ -12,15 +12,15 @@ import numpy as np
 from ..vocabulary import Vocabulary
 from .census import Census, Tally, check_unknown
 from .chunking import RowFormat
-from .overlap import Guard, Search, Verdict
+from .copies.overlap import Guard, Search, Verdict
+from .copies.scored import HeldOut
+from .copies.sketch import Sketch
+from .copies.windows import Windows, window_length
 from .sampling import Reservoir
-from .scored import HeldOut
 from .selection import Corpus, RowSelection, allotted
-from .sketch import Sketch
 from .sources import CHARACTERS_PER_TOKEN, Source, Sources, characters, thinned
 from .split import NO_SPLIT, Split
 from .texts import Texts, ids_of
-from .windows import Windows, window_length
 
 SCORED_ROWS = 2000
 _TRAINING_SAMPLE = 2**22  # characters, in which tokens are counted and boilerplate is found

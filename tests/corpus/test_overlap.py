@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import toy_collator
 
-from mlm_collator.corpus.overlap import Guard, Search, Verdict
+from mlm_collator.corpus.copies.overlap import Guard, Search, Verdict
+from mlm_collator.corpus.copies.sketch import Sketch
+from mlm_collator.corpus.copies.windows import Windows, window_length
 from mlm_collator.corpus.sampling import Reservoir
-from mlm_collator.corpus.sketch import Sketch
-from mlm_collator.corpus.windows import Windows, window_length
 from mlm_collator.ragged import Ragged
 
 LENGTH = 6

@@ -72,7 +72,7 @@ def test_run_mlms_flags_keep_their_meaning():
     limits = "--max_train_samples=7 --max_eval_samples=3 --preprocessing_num_workers=2"
     padded = "--line_by_line --pad_to_max_length --max_seq_length=50"
     setup = prepared(f"{TEXT} --validation_file text.txt {padded} {limits}")
-    assert list(map(len, setup.corpus[:2])) == [7, 3]
+    assert (len(setup.corpus.train), len(setup.corpus.validation)) == (7, 3)
     assert setup.collator(setup.corpus.train[:2])["input_ids"].shape == (2, 50)
 
 
@@ -243,9 +243,10 @@ def test_it_opens_with_what_it_will_do_and_labels_every_bar(capsys):
     corpus = prepared(TEXT).corpus
     tokens = sum(map(len, corpus.train["input_ids"]))
     parameters = AutoModelForMaskedLM.from_pretrained("out").num_parameters()
-    rows, held_out = map(len, corpus[:2])
-    assert capsys.readouterr().out.splitlines()[:4] == [
+    rows, held_out = len(corpus.train), len(corpus.validation)
+    assert capsys.readouterr().out.splitlines()[:5] == [
         f"model     bert, {parameters:,} parameters",
+        "read      300 texts",
         f"data      {rows} rows, {tokens:,} tokens; {held_out} rows to evaluate on",
         "training  3 steps of 8 rows, learning rate 0.002",
         "device    CPU, 1 thread(s), float32",

@@ -34,7 +34,8 @@ MOLECULES = ["c1ccccc1", "C1CCCCC1", "CCO", "ClCCBr"]
 def rows_of(flags):
     """The tokenizer, and the tokens of every row."""
     setup = set_up(parse(arguments(f"--line_by_line --max_seq_length=64 {flags}")), None)
-    rows = [row["input_ids"] for part in setup.corpus[:2] for row in part or ()]
+    parts = setup.corpus.train, setup.corpus.validation
+    rows = [row["input_ids"] for part in parts for row in part or ()]
     tokenizer = setup.collator.tokenizer
     return tokenizer, [tokenizer.convert_ids_to_tokens(row[1:-1]) for row in rows]
 
@@ -152,13 +153,23 @@ def test_the_opening_lines_show_the_first_row_and_what_is_cut_off(flags, capsys)
         f"{TEXT} {TINY} --tokenizer_name=tokenizer --line_by_line --max_seq_length=8 --do_train "
         f"--validation_split_percentage=0 {flags}"
     )
-    rows, first, tokens = capsys.readouterr().out.splitlines()[4:7]
+    rows, first, tokens = capsys.readouterr().out.splitlines()[5:8]
     words = toy_text()[0].split()[:6]
-    count = f"{sum(sizes) - 6 * 300:,} of {'the first ' * bool(flags)}{sum(sizes):,} tokens"
+    count = f"{sum(sizes) - 6 * 300:,} of {sum(sizes):,} tokens"
     assert rows.endswith(f"; {count} (33%) cut off, which --packing would keep")
     assert ("up to 8" if flags else "8.0") + " tokens a row" in rows
     assert first == f"first row [CLS] {' '.join(words)} [SEP]"
     assert tokens.strip() == " | ".join(["[CLS]", *words, "[SEP]"])
+
+
+@pytest.mark.parametrize(("flags", "read"), [("", "300 "), ("--streaming", "a sample of ")])
+def test_the_opening_lines_name_the_column(flags, read, capsys, monkeypatch):
+    monkeypatch.setattr("mlm_collator.corpus.survey._TRAINING_SAMPLE", 1000)
+    write_lines(Path("a.csv"), ["review,sentiment", *(f"{text},pos" for text in toy_text())])
+    train(f"--train_file a.csv {TINY} --do_train {flags}")
+    line = capsys.readouterr().out.splitlines()[1]
+    assert line.startswith(f"read      {read}")
+    assert line.endswith(" texts, from the column(s) 'review'")
 
 
 def test_the_end_of_a_long_text_counts_as_cut_off_and_control_characters_are_escaped(capsys):

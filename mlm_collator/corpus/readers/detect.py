@@ -7,8 +7,8 @@ import re
 from itertools import islice
 
 from . import sequences
-from .header import cells_of
 from .reading import SAMPLE, Input
+from .tables.header import cells_of
 from .tags import is_plain_tag
 
 _FEWEST = 3  # lines that must agree before they are taken for a table

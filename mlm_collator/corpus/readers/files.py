@@ -20,12 +20,13 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from . import columnar, detect
+from . import detect
 from .column_choice import choose
 from .formats import FORMATS, endings, plain_texts
 from .json_records import is_json_lines
 from .reading import MAX_LINE_LENGTH, SAMPLE, Reading, tidy
 from .records import Record
+from .tables import columnar
 from .text_column import TextColumns
 
 _DOCUMENTS = (

@@ -13,10 +13,11 @@ from itertools import groupby
 from typing import NamedTuple
 from xml.sax.saxutils import unescape
 
-from . import columnar, conll, delimited, json_records, sequences, smiles
-from .header import SEPARATORS
+from . import conll, json_records, sequences, smiles
 from .reading import Input, Reading
 from .records import Record
+from .tables import columnar, delimited
+from .tables.header import SEPARATORS
 
 
 def plain_texts(lines: Iterable[str], reading: Reading) -> Iterable[str]:

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 
-from .header import cells_of
 from .reading import SAMPLE, Input
 from .records import Record
+from .tables.header import cells_of
 
 # An atom or any other symbol: the units of Schwaller et al. 2019, "Molecular Transformer".
 SMILES_UNIT = r"\[[^\]\s]{1,30}\]|Br|Cl|%\d\d|[\s\S]"

@@ -10,7 +10,7 @@ from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
-from ...corpus.copies import copy_key
+from ...corpus.copies.keys import copy_key
 from ...corpus.readers.reading import Reading
 from ...corpus.readers.records import Record, is_number
 from .columns import Columns, Named

@@ -13,36 +13,37 @@ from typing import Any, NamedTuple
 
 import datasets
 
-from ...corpus.copies import LONGEST_READ
-from ...corpus.readers import columnar, files
+from ...corpus.copies.keys import LONGEST_READ
+from ...corpus.readers import files
 from ...corpus.readers.formats import FORMATS
-from ...corpus.readers.header import SEPARATORS, find_start
 from ...corpus.readers.reading import SAMPLE, Reading
 from ...corpus.readers.records import Record
+from ...corpus.readers.tables import columnar
+from ...corpus.readers.tables.header import SEPARATORS, find_start
 from .advice import NeedsOptions
 from .columns import LABELS, Named
 
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.I)
 
 
-class Table(NamedTuple):
+class TaskRows(NamedTuple):
     rows: list[Record]
     totals: int = 0  # the rows that sum up a spreadsheet, and are left out
     has_semicolons: bool = False
 
 
-def read_table(path: Path, reading: Reading, named: Named) -> Table:
+def read_table(path: Path, reading: Reading, named: Named) -> TaskRows:
     names = [name for name in named.all if not name.isdigit()]
     reading = replace(reading, header_names=names or ["text", *LABELS], numbers_columns=not names)
     try:
         found = files.find(path, reading)
-        parts = [Table([*_saved_rows(p)]) if p.is_dir() else _of_file(p, reading) for p in found]
+        parts = [TaskRows([*_saved_rows(p)]) if p.is_dir() else _of_file(p, reading) for p in found]
     except ValueError as error:
         raise _with_advice(error, path, reading) from None
     rows = [row for part in parts for row in part.rows if any(map(is_filled, row.values()))]
     if not rows:
         raise ValueError(f"{path} holds no examples.")
-    return Table(rows, sum(p.totals for p in parts), all(p.has_semicolons for p in parts))
+    return TaskRows(rows, sum(p.totals for p in parts), all(p.has_semicolons for p in parts))
 
 
 def _with_advice(error: ValueError, path: Path, reading: Reading) -> ValueError:
@@ -66,17 +67,17 @@ def _saved_rows(folder: Path) -> Iterator[Record]:
     return (_flattened(row, dataset.features) for row in dataset)
 
 
-def _of_file(path: Path, reading: Reading) -> Table:
+def _of_file(path: Path, reading: Reading) -> TaskRows:
     reading = replace(reading, format=_format_of(path, reading))
     file, features = files.File(path, reading), {}
     if file.format in ("parquet", "arrow"):
         features = datasets.Features.from_arrow_schema(columnar.schema(file, file.format))
     rows = [_flattened(record, features) for record in file.records()]
     if not (rows and file.format in SEPARATORS):
-        return Table(rows)
+        return TaskRows(rows)
     start = find_start(file.name, [*islice(file.lines(), SAMPLE)], SEPARATORS[file.format], reading)
     has_total = bool(_TOTAL.fullmatch(next(filter(None, rows[-1].values()), "")))
-    return Table(rows[: len(rows) - has_total], has_total, start.separator == ";")
+    return TaskRows(rows[: len(rows) - has_total], has_total, start.separator == ";")
 
 
 def _format_of(path: Path, reading: Reading) -> str:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from transformers import TrainerCallback, TrainerControl
 
-from ...corpus.sketch import EMPTY, Sketch, entries_of, slots_of
+from ...corpus.copies.sketch import EMPTY, Sketch, entries_of, slots_of
 from ...corpus.split import HashSplit, KeySplit, Split
 from ...corpus.stream import Sieve
 from .. import distributed

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ...corpus.cache import digest
-from ...corpus.sketch import EMPTY, Sketch, entries_of
+from ...corpus.copies.sketch import EMPTY, Sketch, entries_of
 from ...corpus.split import Split
 from .record import CORPUS, VALIDATION, Record, split_name
 

@@ -15,12 +15,12 @@ import pyarrow as pa
 from transformers import set_seed
 
 from ...corpus.cache import digest
-from ...corpus.copies import copy_key
-from ...corpus.overlap import Search, Verdict
+from ...corpus.copies.keys import copy_key
+from ...corpus.copies.overlap import Search, Verdict
+from ...corpus.copies.windows import Windows, codes_of, window_length
 from ...corpus.sources import sample
 from ...corpus.texts import Texts
 from ...corpus.tokenize import Encoder
-from ...corpus.windows import Windows, codes_of, window_length
 from ...evaluation.tasks.advice import advising, as_task_options
 from ...evaluation.tasks.evaluate import Tuning, judge
 from ...evaluation.tasks.report import TaskReport

@@ -13,11 +13,11 @@ from transformers import PreTrainedTokenizerBase
 from ...corpus import sources, stream
 from ...corpus.cache import Cache, digest, glimpse
 from ...corpus.chunking import Passages, RowFormat
+from ...corpus.copies.sketch import Sketch
 from ...corpus.prepare import Preparation
 from ...corpus.readers.files import Ignore, ending_of
 from ...corpus.readers.reading import VERSION
 from ...corpus.selection import Corpus, RowSelection
-from ...corpus.sketch import Sketch
 from ...corpus.sources import Source, Sources
 from ...corpus.split import (
     NO_SPLIT,

@@ -150,7 +150,7 @@ def test_its_past_is_known_through_another_corpus_and_another_tokenizer():
 
 
 def test_a_slice_of_a_corpus_that_outgrew_the_sketch_gets_no_score(monkeypatch):
-    monkeypatch.setattr("mlm_collator.corpus.sketch.SLOTS", 2**12)  # for 200,000 tokens
+    monkeypatch.setattr("mlm_collator.corpus.copies.sketch.SLOTS", 2**12)  # for 200,000 tokens
     lines = corpora.wikipedia(2000)
     file("valid.txt", queries()[:20])
     train(f"--train_file {file('a.txt', lines)} --validation_file valid.txt {NEW}")

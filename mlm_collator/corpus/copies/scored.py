@@ -9,13 +9,13 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from ..ragged import Array, Ragged
-from ..stats import FEWEST_EXAMPLES
-from ..vocabulary import Vocabulary
-from .chunking import RowFormat
+from ...ragged import Array, Ragged
+from ...stats import FEWEST_EXAMPLES
+from ...vocabulary import Vocabulary
+from ..chunking import RowFormat
+from ..selection import LeftOut, RowSelection, Scored, concatenated, fair_shares, spread
+from ..texts import Texts, ids_of
 from .overlap import Verdict
-from .selection import LeftOut, RowSelection, Scored, concatenated, fair_shares, spread
-from .texts import Texts, ids_of
 
 # Texts that a sketch cannot test are taken for new if it tests so many, and finds so few copies.
 _FEWEST_TESTED, _MOST_COPIES = 10, 0.1

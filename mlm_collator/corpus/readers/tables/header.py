@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .reading import Reading
-from .records import is_number
+from ..reading import Reading
+from ..records import is_number
 
 SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;|"}  # by format, with its usual one first
 
@@ -17,20 +17,20 @@ _NAME = re.compile(r"(?!.*[.!?]$)[^\s,;]*( [^\s,;]+){0,3}")  # a few words, and 
 _LONGEST_NAME = 48  # characters
 
 
-class Start(NamedTuple):
+class TableStart(NamedTuple):
     above: int  # the lines above the table, such as a title
     separator: str
     has_header: bool  # if not, its first row looks like the others
 
 
-def find_start(name: str, lines: list[str], separators: str, reading: Reading) -> Start:
+def find_start(name: str, lines: list[str], separators: str, reading: Reading) -> TableStart:
     """The header is the line that has a wanted column, or else the table's first full row."""
     separators = reading.separator or separators
     filled = [(at, line) for at, line in enumerate(lines) if line.strip(separators + ' "\n')]
     if filled and (hint := re.fullmatch(r'"?sep=(.)"?[,;\s]*', filled[0][1], re.I)):  # Excel's
         filled, separators = filled[1:], reading.separator or hint[1]
     if not filled:
-        return Start(len(lines), separators[0], True)
+        return TableStart(len(lines), separators[0], True)
     places, texts = zip(*filled, strict=True)
     tables = {each: [cells_of(line, each) for line in texts] for each in separators}
 
@@ -39,7 +39,7 @@ def find_start(name: str, lines: list[str], separators: str, reading: Reading) -
             if reading.has_column(header := table[index]):
                 repeats = any(reading.has_column(row) for row in table[index + 1 :])
                 if not any(_may_be_header(row, header, repeats) for row in table[:index]):
-                    return Start(at, separator, True)
+                    return TableStart(at, separator, True)
 
     shapes = {each: _shape(table, texts, each) for each, table in tables.items()}
     separator = max(shapes, key=lambda each: shapes[each].full_rows)
@@ -51,7 +51,7 @@ def find_start(name: str, lines: list[str], separators: str, reading: Reading) -
             "--separator and --text_column."
         )
     header, *below = tables[separator][first:]
-    return Start(places[first], separator, _is_header(header, below))
+    return TableStart(places[first], separator, _is_header(header, below))
 
 
 def cells_of(line: str, separator: str) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from ..ragged import Array, Ragged
+from ...ragged import Array, Ragged
 from .overlap import UNTESTED, Verdict
 from .windows import Windows, codes_of
 

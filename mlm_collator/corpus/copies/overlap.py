@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ragged import Array, Ragged
+from ...ragged import Array, Ragged
 from .windows import Windows
 
 BOILERPLATE = 10  # training texts. A window that stands in more is a footer or a template.

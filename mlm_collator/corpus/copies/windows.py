@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..ragged import Array, Ragged
-from ..vocabulary import Vocabulary
+from ...ragged import Array, Ragged
+from ...vocabulary import Vocabulary
 
 _BITS = 56  # in a window, at the tokens' frequencies: 6 tokens of prose, and 28 of DNA
 _LONGEST = 64  # tokens

@@ -13,8 +13,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .reading import Input
-from .records import Record
+from ..reading import Input
+from ..records import Record
 
 Needs = Callable[[Sequence[str]], list[str]]  # a table's columns -> those to read
 

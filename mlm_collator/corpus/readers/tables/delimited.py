@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
+from ..reading import MAX_LINE_LENGTH, SAMPLE, Input, Reading
+from ..records import Record
 from .header import find_start
-from .reading import MAX_LINE_LENGTH, SAMPLE, Input, Reading
-from .records import Record
 
 _USUAL_NAME = re.compile(
     r"sentence|content|body|review|comment|tweet|abstract|title|question|paragraph|document|"

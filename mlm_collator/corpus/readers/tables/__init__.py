@@ -1,0 +1,1 @@
+"""Readers of files with columns: CSV and TSV, Parquet and Arrow."""
