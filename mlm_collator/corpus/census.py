@@ -60,6 +60,11 @@ class Tally(NamedTuple):
     def total(cls, tallies: Iterable[Tally]) -> Tally:
         return cls(*map(sum, zip(*tallies, strict=True)))
 
+    @property
+    def width(self) -> float | None:
+        """The characters of a token, on average."""
+        return self.characters / self.tokens if self.tokens else None
+
     def check(self, name: str) -> None:
         if self.single > self.texts / 2:
             warnings.warn(

@@ -150,7 +150,7 @@ class Preparation:
             weights = selection.weights or [1] * len(train)
             searched = list(compress(searched, weights))
             key = [rows.key for rows in candidates], [len(own.rows) for own in held.texts]
-            found, *trained = self._search(held, key, searched)
+            found, *trained = self._search(held, key, searched, tally)
         new, left_out = held.new(found, selection)
         scored = new.scored(selection.max_validation, left_out, is_sample=is_sample)
 
@@ -181,10 +181,11 @@ class Preparation:
         return held_out, sum(len(own.rows) for own in texts) < sum(sizes)
 
     def _search(
-        self, held_out: HeldOut, key: object, train: list[SourceRows]
+        self, held_out: HeldOut, key: object, train: list[SourceRows], tally: Tally
     ) -> tuple[Verdict, Sketch]:
         """What the training rows have of the held-out texts, and a sketch of those rows."""
-        length = window_length([self._census(rows).counts for rows in train], self.vocabulary)
+        counted = [self._census(rows).counts for rows in train]
+        length = window_length(counted, self.vocabulary, tally.width)
         hashed = partial(Windows.of, length=length, codes=self.layout.codes)
         windows = hashed(held_out.ids())
 
@@ -196,7 +197,7 @@ class Preparation:
                 sketch.add(training)
             np.savez(folder / _OVERLAP, search.counts, sketch.entries[sketch.entries != EMPTY])
 
-        key = key, [rows.key for rows in train], self.layout.identity()
+        key = key, [rows.key for rows in train], self.layout.identity(), length
         with np.load(self.cache.entry("overlap", key, scan) / _OVERLAP) as saved:
             counts, lowest = saved.values()
         return Verdict.of(windows, counts), Sketch(length, entries_of(lowest))

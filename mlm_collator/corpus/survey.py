@@ -58,12 +58,13 @@ def survey(
         unknown[source.name] = {source.name: counted}
     check_unknown(unknown, strict=not selection.is_legacy)
 
+    tally = Tally.total(sample.tally for _, sample in shown)
     found, counts, guard, sketches = None, None, None, []
     if train:
         weights = selection.weights or [source.size for source in sources.train]
         means = [each.counts / max(each.rows, 1) for each in censuses]
         counts = np.dot(weights, means) / sum(weights) * sum(each.rows for each in censuses)
-        length = window_length([each.counts for each in censuses], vocabulary)
+        length = window_length([each.counts for each in censuses], vocabulary, tally.width)
         sketches = [Sketch(length)]
         trained = [each.texts for each, weight in zip(train, weights, strict=True) if weight]
         hashed = partial(Windows.of, length=length, codes=layout.codes)
@@ -78,7 +79,6 @@ def survey(
     scored = new.scored(limit, left_out, is_sample=not all(each.is_whole for each in held_out))
     split = selection.split if train else NO_SPLIT
     first_rows = {s.name: row for s, _ in shown if (row := _first_row(s, layout, split))}
-    tally = Tally.total(sample.tally for _, sample in shown)
     is_sampled = not all(sample.is_whole for _, sample in shown)
     corpus = Corpus(None, counts, censuses, first_rows, tally, sketches, is_sampled=is_sampled)
     return corpus._replace(scored=scored) if evaluates else corpus, guard

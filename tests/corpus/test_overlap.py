@@ -108,8 +108,9 @@ def test_a_window_is_long_enough_for_the_source_with_the_fewest_kinds_of_token()
     vocabulary = toy_collator(2000).vocabulary
     dna, prose = np.zeros((2, 2000), np.int64)
     dna[:8], prose[10:1034] = 5000, 100  # the first four are special
-    lengths = [window_length(each, vocabulary) for each in ([dna], [prose], [prose, dna])]
+    lengths = [window_length(each, vocabulary, 5) for each in ([dna], [prose], [prose, dna])]
     assert lengths == [28, 6, 28]
+    assert [window_length([prose], vocabulary, width) for width in (3, 1, None)] == [9, 12, 6]
 
 
 def test_a_reservoir_fills_its_room_from_all_over_whatever_the_period_of_the_items():

@@ -52,7 +52,7 @@ class HeldOut(NamedTuple):
             is_copy, is_new, _ = sketch.verdict(ids, self.layout.tokenizer)
             tested, copies = _counts(sources, is_copy | is_new), _counts(sources, is_copy)
             earlier |= with_the_rest(is_copy, np.maximum(tested, _FEWEST_TESTED))
-            if sketch.held_out != selection.held_out:  # or that run did not train on these either
+            if sketch.held_out not in selection.held_out:  # or that run held these out too
                 seems_new = (tested >= _FEWEST_TESTED) & (copies <= _MOST_COPIES * tested)
                 untested |= ~is_new & ~sources.spread(seems_new)
 

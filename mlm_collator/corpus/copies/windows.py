@@ -18,13 +18,19 @@ from ...ragged import Array, Ragged
 from ...vocabulary import Vocabulary
 
 _BITS = 56  # in a window, at the tokens' frequencies: 6 tokens of prose, and 28 of DNA
+_CHARACTERS = 27  # that six tokens of prose have
+_LETTER_BITS = 6  # tokens that carry fewer are letters, if their text is not known
 _LONGEST = 64  # tokens
 _FEWEST_TOKENS = 10_000  # from which a source's own frequencies are taken
 _BASE = 0x9E3779B97F4A7C15  # odd, so it has an inverse modulo 2**64
 
 
-def window_length(counts: Sequence[Array], vocabulary: Vocabulary) -> int:
-    """A length that is long enough for each source, given how often it has each id."""
+def window_length(counts: Sequence[Array], vocabulary: Vocabulary, width: float | None) -> int:
+    """A length that is long enough for each source, given how often it has each id.
+
+    The letters of a word foretell each other, and so carry about half of the bits that their
+    frequencies show. Tokens whose mean `width` is few characters get up to twice the length.
+    """
 
     def bits_per_token(own: Array) -> float:
         shares = own[own > 0] / own.sum()
@@ -33,7 +39,9 @@ def window_length(counts: Sequence[Array], vocabulary: Vocabulary) -> int:
     sources = [own[~vocabulary.is_delimiter] for own in counts]
     large = [own for own in sources if own.sum() >= _FEWEST_TOKENS]
     bits = min(map(bits_per_token, [np.sum(sources, axis=0), *large]))
-    return math.ceil(_BITS / max(bits, _BITS / _LONGEST) - 0.01)
+    length = _BITS / max(bits, _BITS / _LONGEST)
+    width = width or (1 if bits < _LETTER_BITS else _CHARACTERS)
+    return math.ceil(max(length, min(_CHARACTERS / width, 2 * length)) - 0.01)
 
 
 def codes_of(tokens: Mapping[str, int]) -> Array:

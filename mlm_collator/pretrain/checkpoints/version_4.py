@@ -1,4 +1,4 @@
-"""Saves of format 4 or earlier, which tell less of the text that their model was trained on."""
+"""Saves that tell less of their training text: of format 4 or earlier, or from the Hub."""
 
 from __future__ import annotations
 
@@ -30,6 +30,6 @@ def _held_out(record: Record, split: Split | None) -> str:
     if split is not None:
         return split_name(split, record.settings.get("sample_by", "line"))
     validation = record.contents.get(VALIDATION, "")
-    if validation == digest([]):  # a model of format 3 has no keys, but the name of its split
+    if validation == digest([]):  # with no file of keys, the record still names the split
         return record.held_out or ""
     return "" if validation == record.contents.get(CORPUS) else validation

@@ -115,8 +115,10 @@ def _without_pretrained_texts(task: Task, data: Data, tokenizer: Any) -> Task:
         ids, sizes = encode([" " + text for text in items])
         return Ragged.of_sizes(sizes, ids)
 
-    tested = ids_of([" ".join(example.whole_texts) for example in task.test])
-    length = window_length([np.bincount(tested.values, minlength=vocabulary.size)], vocabulary)
+    texts = [" ".join(example.whole_texts) for example in task.test]
+    tested = ids_of(texts)
+    counts = np.bincount(tested.values, minlength=vocabulary.size)
+    length = window_length([counts], vocabulary, sum(map(len, texts)) / max(counts.sum(), 1))
     hashed = partial(Windows.of, length=length, codes=codes_of(tokenizer.get_vocab()))
     search = Search(hashed(tested))
     test_keys = {key for example in task.test for key in example.key}

@@ -224,7 +224,7 @@ class Data:
             flags.max_eval_samples,
             checks_overlap=self.version >= 4 and not flags.evaluates_on_training_text,
             trained_before=earlier,
-            held_out=held_out,
+            held_out=[held_out] if self.sources.validation else [held_out, self.split_identity],
             first_rows=self._percentage if self.version < 3 else 0,
             by_file=self.version > 1,
             is_legacy=self.version < 3,
@@ -236,7 +236,7 @@ class Data:
         (own,) = corpus.trained
         own.corpus, own.held_out = name, "" if self.split == NO_SPLIT else held_out
         for each in sketches:
-            if each.corpus == name:
+            if (each.corpus, each.length) == (name, own.length):
                 np.minimum(own.entries, each.entries, out=own.entries)
         return corpus._replace(trained=[*earlier, own])
 

@@ -148,11 +148,17 @@ def test_a_resume_from_elsewhere_leaves_another_runs_checkpoints():
     assert steps_saved("resumed") == [2, 6]
 
 
+def backwards(seed):
+    """Text that no run has trained on."""
+    return [" ".join(reversed(text.split())) for text in toy_text(40, seed)]
+
+
 def test_evaluating_keeps_every_earlier_score(capsys):
     train(JOB)
     before = contents(Path("out"))
     evaluate = "--model_name_or_path=out --do_eval --validation_file"
-    write_lines(Path("other.txt"), toy_text(40, seed=1))
+    write_lines(Path("other.txt"), backwards(seed=1))
+    write_lines(Path("third.txt"), backwards(seed=2))
     train(f"{evaluate} other.txt")
     assert "The scores are in out/eval_results-1.json" in capsys.readouterr().out
     assert before.items() <= contents(Path("out")).items()
@@ -160,16 +166,17 @@ def test_evaluating_keeps_every_earlier_score(capsys):
     assert "baseline_loss" not in other
 
     assert train(f"{evaluate} other.txt", "scores")["eval_loss"] == other["eval_loss"]
-    assert train(f"{evaluate} text.txt", "scores")["eval_loss"] != other["eval_loss"]
+    assert train(f"{evaluate} third.txt", "scores")["eval_loss"] != other["eval_loss"]
     assert saved("eval_results-1", "scores")["eval_loss"] == other["eval_loss"]
 
 
 def test_a_run_with_no_scores_gets_those_of_its_first_evaluation():
     trained = train(f"{TEXT} --do_train")
     evaluate = "--model_name_or_path=out --do_eval --validation_file"
-    scored = train(f"{evaluate} text.txt")
+    write_lines(Path("third.txt"), backwards(seed=2))
+    scored = train(f"{evaluate} third.txt")
     assert scored == trained | saved("eval_results-1") != trained
-    write_lines(Path("other.txt"), toy_text(40, seed=1))
+    write_lines(Path("other.txt"), backwards(seed=1))
     assert train(f"{evaluate} other.txt") == scored
 
 

@@ -444,7 +444,7 @@ def test_score_prints_a_line_for_each_text(base, capsys):
     assert "pseudo-perplexity" in printed.err
     mlm_collator(["score", "base", "few.txt", "--json", "--lines=1"])
     line = json.loads(capsys.readouterr().out)
-    assert sum(line["token_log_likelihoods"]) == pytest.approx(expected[0])
+    assert sum(line["token_log_likelihoods"]) == pytest.approx(expected[texts.index(line["text"])])
 
 
 def test_score_takes_contexts_from_a_flag_or_a_column(base, capsys):
@@ -455,7 +455,7 @@ def test_score_takes_contexts_from_a_flag_or_a_column(base, capsys):
     with pytest.warns(UserWarning, match="NaN"):
         mlm_collator(["score", "base", "pairs.csv", "--context_column=before", "--json"])
     values = [json.loads(line)["log_likelihood"] for line in capsys.readouterr().out.splitlines()]
-    assert values == [*map(pytest.approx, expected), None]
+    assert values == [pytest.approx(expected[0]), None, pytest.approx(expected[1]), None]
     mlm_collator(["score", "base", str(write_lines(Path("one.txt"), ["fox"])), "--context=a red"])
     assert capsys.readouterr().out == f"{expected[0]:.3f}\tfox\n"
 

@@ -24,6 +24,8 @@ FURTHER = f"--model_name_or_path=out {ROWS}"
 # none, the run must have no score.
 CORPORA = {
     "Wikipedia": (partial(corpora.wikipedia, 2000), BERT, 0.05),
+    "Wikipedia, by its letters": (partial(corpora.wikipedia, 1000), LETTERS, 0.1),
+    "Arabic, in English tokens": (partial(corpus_lines, "ar_valid.txt", 1000), BERT, 0.1),
     "proteins": (corpora.proteins, LETTERS, 0.1),
     "random DNA": (corpora.dna, LETTERS, 0),
     "banking queries": (lambda: queries()[:4000], BERT, 0.2),
