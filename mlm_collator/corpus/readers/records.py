@@ -9,6 +9,7 @@ from typing import Any
 Record = dict[str, Any]
 Keys = tuple[str, ...]  # the way to a value: `article.body` is ("article", "body")
 
+_LONGEST_DATE = 40  # characters, of which a fifth or more are digits
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 
 
@@ -66,7 +67,8 @@ def prose_length(cell: Any) -> int:
         cell = " ".join(item for item in cell if isinstance(item, str))
     if not isinstance(cell, str):
         return 0
-    has_words = cell.count(" ") >= 2 and cell.lower() != cell.upper()
+    is_date = len(cell) <= _LONGEST_DATE and 5 * sum(map(str.isdigit, cell)) >= len(cell)
+    has_words = cell.count(" ") >= 2 and cell.lower() != cell.upper() and not is_date
     is_another_script = len(cell) >= 12 and len(cell.encode(errors="replace")) > 1.5 * len(cell)
     is_sequence = len(cell) >= 30 and cell.isalpha()
     return len(cell) if has_words or is_another_script or is_sequence else 0

@@ -141,9 +141,8 @@ class Columns:
         return any(isinstance(cell, list) for cell in self._cells(name))
 
     def _holds_prose(self, name: str) -> bool:
-        """A date is none, and nor is a class that takes a few words to name."""
-        cells = [str(cell) for cell in self._cells(name) if prose_length(cell)]
-        prose = {cell for cell in cells if 5 * sum(map(str.isdigit, cell)) < len(cell)}
+        """A class that takes a few words to name is none."""
+        prose = {str(cell) for cell in self._cells(name) if prose_length(cell)}
         return len(prose) > len(self._rows) / 10
 
     def _cells(self, name: str) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import math
 import re
 from collections.abc import Iterator
@@ -50,10 +51,11 @@ def _with_advice(error: ValueError, path: Path, reading: Reading) -> ValueError:
     if "--no_quotes" in str(error):
         return NeedsOptions(str(error), quotes=False)
     if "--encoding" in str(error) and reading.encoding == "utf-8" and path.is_file():
-        is_wide = b"\0" in files.File(path, reading).head()
-        return NeedsOptions(
-            f"{path} is not UTF-8 text.", encoding="utf-16" if is_wide else "cp1252"
-        )
+        head = files.File(path, reading).head()
+        is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        if is_wide or "NUL" not in str(error):
+            encoding = "utf-16" if is_wide else "cp1252"
+            return NeedsOptions(f"{path} is not UTF-8 text.", encoding=encoding)
     return error
 
 

@@ -73,6 +73,7 @@ def test_a_column_called_text_is_meant_and_labels_are_no_prose(tmp_path, record)
         ("review|sentiment", f"{ASKED}|positive"),
         ("sentence|label", f"{ASKED}|1"),
         ("id|user|tweet", f"1467810369|scott|{ASKED}"),
+        ("day|tweet", f"5 May 2024|{ASKED}"),
         ("smiles|logP", "CCO|-0.0014000000000000123"),
         ("id|sequence", "sp_P0CG48_UBC_HUMAN|MQIFVKTLTGK"),
     ],

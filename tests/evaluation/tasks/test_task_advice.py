@@ -141,6 +141,11 @@ def test_the_advice_goes_on_beyond_the_encoding_to_the_kind(encoding):
     assert (f"café {TEXTS[0]}",) in examples(read_with(advice(path), path))
 
 
+def test_a_stray_nul_is_not_blamed_on_the_encoding():
+    with pytest.raises(ValueError, match=r"has NUL characters.*remove them\.$"):
+        Task.read(table({"text": ["a\0b", *TEXTS[1:]], "label": MOODS}))
+
+
 @pytest.mark.parametrize(
     ("labels", "separator", "flags", "kind", "distinct"),
     [
