@@ -75,10 +75,7 @@ def pad(columns: dict[str, Column], vocabulary: Vocabulary, padding: Padding) ->
 
     width = padding.width(max(rows.sizes.tolist()))
     if vocabulary.pad_id is None and rows.sizes.min() < width:
-        raise ValueError(
-            "The rows need padding, but the tokenizer has no padding token. Set one, as in "
-            "tokenizer.pad_token = tokenizer.eos_token."
-        )
+        raise ValueError(f"The rows need padding. {vocabulary.lack('pad')}")
     filled = _filled(rows, width, padding)
     fillers = padding.for_columns(per_token).fillers(vocabulary)
     batch: dict[str, Any] = {}

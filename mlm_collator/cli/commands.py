@@ -31,14 +31,15 @@ def run_audit(
 ) -> None:
     """Show how a text is masked, and measure the rates beside the stock collator's."""
     import torch
-    from transformers import AutoTokenizer, DataCollatorForLanguageModeling
+    from transformers import DataCollatorForLanguageModeling
 
     from ..collators.mlm import MLMCollator
     from ..inspection.audit import audit
     from ..inspection.explain import explain
+    from ..models.loading import tokenizer_of
 
     torch.manual_seed(seed)
-    loaded = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
+    loaded = tokenizer_of(tokenizer, "Check the name.")
     ours = MLMCollator(loaded, seed=seed, **options)
     shared = ("mlm_probability", "mask_replace_prob", "random_replace_prob")
     stock = DataCollatorForLanguageModeling(loaded, **{key: getattr(ours, key) for key in shared})

@@ -104,6 +104,13 @@ def print_any_text() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
+def _as_one_line(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    if "trust_remote_code=True" in text:  # the libraries name their argument, and not our flag
+        return f"{text.partition('. ')[0].rstrip(' .')}. Pass --trust_remote_code if you trust it."
+    return text
+
+
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     """Show warnings and a bad input's cause with no source. MLM_COLLATOR_DEBUG adds a traceback."""
@@ -114,6 +121,6 @@ def one_line_errors() -> Iterator[None]:
     except (ValueError, OSError, FloatingPointError) as error:
         if os.environ.get("MLM_COLLATOR_DEBUG"):
             raise
-        sys.exit("error: " + " ".join(str(error).split()))
+        sys.exit(f"error: {_as_one_line(error)}")
     finally:
         warnings.formatwarning = usual

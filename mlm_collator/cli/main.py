@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     if words and words[0] not in (*subcommands, "-h", "--help", "--version"):
         words.insert(0, "audit")
     flags = vars(parser.parse_args(words))
-    with one_line_errors():
+    with one_line_errors(), ExitStack() as stack:
+        if flags.pop("trust_remote_code"):
+            from ..models.loading import trusting_remote_code  # which loads torch
+
+            stack.enter_context(trusting_remote_code(True))
         run = flags.pop("run")
         if "file" in flags:
             flags = tables.with_texts(**flags)
@@ -132,6 +137,12 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     unmask.add_argument(
         "--pair", action="store_true", help="Answer each prompt as the second text of a pair."
     )
+    for each in subparsers.choices.values():
+        each.add_argument(
+            "--trust_remote_code",
+            action="store_true",
+            help="Run the code that a model's or a tokenizer's repository holds.",
+        )
     return parser, subparsers.choices
 
 

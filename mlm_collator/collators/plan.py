@@ -166,7 +166,7 @@ def sequences_of(batch: Batch) -> Ragged:
 def _label_pad(options: Options, vocabulary: Vocabulary, maskable: Array) -> int:
     label = vocabulary.pad_id if isinstance(options.label_pad, str) else options.label_pad
     if label is None:
-        raise ValueError('label_pad="pad" needs a padding token. Set one, or keep -100.')
+        raise ValueError(f'label_pad="pad" needs a padding token. {vocabulary.lack("pad")}')
     if not 0 <= label < vocabulary.size:
         return label
     # A causal model's targets are all the tokens of a text, its special ones too.
@@ -200,9 +200,7 @@ def _replacements(
 ) -> Replacements:
     """What targets may be replaced by: ordinary tokens other than the original, or `any_id`."""
     if vocabulary.mask_id is None:
-        raise ValueError(
-            "The tokenizer has no mask token. Add one, or pass mlm=False to train a causal model."
-        )
+        raise ValueError(f"{vocabulary.lack('mask')} For a causal model, pass mlm=False.")
     barred = vocabulary.table(() if any_id else vocabulary.special_ids + vocabulary.unused_ids)
     if random_tokens is None:
         pool = np.flatnonzero(~barred)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import shutil
 import time
@@ -18,6 +19,7 @@ from .sources import Source
 _FORMAT = 5  # raise it when the same key would be given other content
 _CLOCK_TICK = 2 * 10**9  # nanoseconds within which a file system may give two edits one time
 _GLIMPSE = 2**16
+_CANNOT_WRITE = (errno.EROFS, errno.EACCES, errno.ENOSPC, errno.EDQUOT)
 
 
 def digest(*values: object) -> str:
@@ -48,9 +50,22 @@ class Cache:
         stale = self.refresh and entry not in self._built
         if entry.exists() and not stale:
             return entry
+        try:
+            self._build(entry, build, replaces=stale)
+        except OSError as error:
+            if error.errno not in _CANNOT_WRITE or not self._is_about_the_cache(error):
+                raise
+            raise OSError(
+                f"Cannot write to the cache in {self.folder} ({error.strerror}). Make room or "
+                "allow writing there, or choose another --cache_dir."
+            ) from error
+        self._built.add(entry)
+        return entry
+
+    def _build(self, entry: Path, build: Callable[[Path], object], *, replaces: bool) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(entry.with_suffix(".lock")):
-            if stale or not entry.exists():
+            if replaces or not entry.exists():
                 partial = entry.with_suffix(".partial")
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir()
@@ -60,8 +75,13 @@ class Cache:
                     move(partial, entry)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
-        self._built.add(entry)
-        return entry
+
+    def _is_about_the_cache(self, error: OSError) -> bool:
+        """And not about a file of the corpus that may not be read."""
+        if error.filename is None:
+            return True
+        path = Path(error.filename)
+        return path.is_relative_to(self.folder) or self.folder.is_relative_to(path)
 
     def identity(self, source: Source) -> str:
         """A digest of a source's records. Checkpoints store it."""
@@ -74,7 +94,10 @@ class Cache:
             return _content(paths)
         stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
         key = [str(path.resolve()) for path in paths], stamps
-        entry = self.entry("digest", key, lambda to: (to / "of").write_text(_content(paths)))
+        try:
+            entry = self.entry("digest", key, lambda to: (to / "of").write_text(_content(paths)))
+        except OSError:  # a cache that is read-only may still hold all that is needed
+            return _content(paths)
         return (entry / "of").read_text()
 
 

@@ -41,12 +41,12 @@ class ModelRunner:
         log_level: int = logging.INFO,
     ) -> None:
         """With `has_replicas`, `DataParallel` splits each batch, so its layout means nothing."""
-        self.model, self._inner = model, unwrapped(model)
+        self.model, self.inner = model, unwrapped(model)
         self._fast, self._log_level = fast and not has_replicas, log_level
         self.passes_guards_on = not has_replicas  # DataParallel makes plain tensors
         self.calls_for_the_loss = 0  # that asked for nothing else
-        self._wrappers = set(model.modules()) - set(self._inner.modules())  # such as peft's
-        self._install = TemporaryInstall(self._inner)
+        self._wrappers = set(model.modules()) - set(self.inner.modules())  # such as peft's
+        self._install = TemporaryInstall(self.inner)
         self._latest: tuple[Findings, ModelSnapshot] | None = None
 
     @contextmanager
@@ -62,10 +62,10 @@ class ModelRunner:
     def look_at_the_model(self) -> Findings:
         """Notice what the user has changed."""
         if self._latest is None or not self._latest[1].holds():
-            fast = installed(self._inner)
-            forward = self._inner.forward if fast is None else fast.ordinary(self._inner)
-            findings = Findings(self._inner, forward, self._call_for_check)
-            self._latest = findings, ModelSnapshot(self._inner)
+            fast = installed(self.inner)
+            forward = self.inner.forward if fast is None else fast.ordinary(self.inner)
+            findings = Findings(self.inner, forward, self._call_for_check)
+            self._latest = findings, ModelSnapshot(self.inner)
         return self._latest[0]
 
     @property
@@ -74,7 +74,7 @@ class ModelRunner:
 
     @property
     def recomputes_layers(self) -> bool:
-        return changes.recomputes_layers(self._inner)
+        return changes.recomputes_layers(self.inner)
 
     def tell_once(self, lost_savings: str) -> None:
         if self._fast:
@@ -130,9 +130,9 @@ class ModelRunner:
     @contextmanager
     def _with_inner_logits(self) -> Iterator[None]:
         """A fast model within a module of the user's would return no logits in training."""
-        parts = self._inner.modules() if self.findings.user_code.forward else ()
+        parts = self.inner.modules() if self.findings.user_code.forward else ()
         with ExitStack() as stack:
-            for fast in (installed(part) for part in parts if part is not self._inner):
+            for fast in (installed(part) for part in parts if part is not self.inner):
                 if fast is not None:
                     stack.enter_context(overriding(fast, keep_logits=True))
             yield
@@ -147,7 +147,7 @@ class ModelRunner:
 
     def _call(self, wrapper: nn.Module, inputs: Inputs, request: Request) -> Any:
         assert request.layout is not None
-        is_fast = self._fast and installed(self._inner) is not None
+        is_fast = self._fast and installed(self.inner) is not None
         if is_fast and self._is_intercepted():
             self.tell_once(USER_CODE)
             is_fast = False
@@ -166,7 +166,7 @@ class ModelRunner:
         return bool(changes.with_user_hooks(self._wrappers)) or self.findings.user_code.around
 
     def _call_with(self, wrapper: nn.Module, request: Request, /, **inputs: Any) -> Any:
-        fast = installed(self._inner)
+        fast = installed(self.inner)
         with nullcontext() if fast is None else fast.serving(request):
             return wrapper(**inputs)
 

@@ -6,22 +6,32 @@ import json
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForMaskedLM,
+    AutoTokenizer,
+    PreTrainedTokenizerBase,
+)
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file, find_adapter_config_file, logging
 
 from ..fast.checks.dry_run import dry_run, logits_for
 from ..fast.install import unwrapped
+from . import tokenizer_files
 from .adapt.resizing import resize, tables
+from .embeddings import input_embeddings
 
 # On a GPU, transformers 5 would download kernels by default, and fail on a machine that is offline.
 WITHOUT_HUB_KERNELS = {"use_kernels": False}
 
+_TRUSTS_REMOTE_CODE = ContextVar("trusts_remote_code", default=False)
 _WHERE = ("cache_dir", "token", "revision")
 # Parts of a head that a checkpoint may hold under another name than transformers looks for.
 _ALSO_KNOWN_AS = (
@@ -38,6 +48,21 @@ class Base(NamedTuple):
 
     name: str
     revision: str | None = None
+
+
+@contextmanager
+def trusting_remote_code(trusts: bool) -> Iterator[None]:
+    """A command's --trust_remote_code, for all that it loads by name, however deep in a tool."""
+    before = _TRUSTS_REMOTE_CODE.set(trusts)
+    try:
+        yield
+    finally:
+        _TRUSTS_REMOTE_CODE.reset(before)
+
+
+def _with_trust(settings: dict[str, Any]) -> dict[str, Any]:
+    """Given neither True nor False, transformers would stop to ask."""
+    return {"trust_remote_code": _TRUSTS_REMOTE_CODE.get()} | settings
 
 
 def load_masked_lm(name: str) -> Any:
@@ -58,9 +83,12 @@ def load_encoder(name: str, **hub: Any) -> Any:
     """From any checkpoint or adapter, whatever its head, and on the accelerator if there is one."""
     if adapter_base(name, **hub):
         return encoder_of(load_masked_lm(name).merge_and_unload())
+    own_classes = getattr(AutoConfig.from_pretrained(name, **_with_trust(hub)), "auto_map", {})
+    if "AutoModelForMaskedLM" in own_classes and "AutoModel" not in own_classes:
+        return _on_accelerator(encoder_of(load_complete(name, **hub)))
     with quiet_transformers():
         model, report = AutoModel.from_pretrained(
-            name, output_loading_info=True, **WITHOUT_HUB_KERNELS, **hub
+            name, output_loading_info=True, **WITHOUT_HUB_KERNELS, **_with_trust(hub)
         )
     unused = ("pooler", "contact_head", "decoder")
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
@@ -98,7 +126,7 @@ def load_pretrained(
     """Load a model that is no adapter. Also returns the names of the weights that are random."""
     with quiet_transformers():
         model, report = kind.from_pretrained(
-            name, output_loading_info=True, **WITHOUT_HUB_KERNELS, **settings
+            name, output_loading_info=True, **WITHOUT_HUB_KERNELS, **_with_trust(settings)
         )
     # Weights that are mapped from their file lie unaligned, which changes how a CPU rounds.
     for weight in model.parameters():
@@ -112,7 +140,7 @@ def load_pretrained(
             weight.data.copy_(stored[other])
             found.add(weight)
     output = model.get_output_embeddings()
-    if output is not None and output.weight is not model.get_input_embeddings().weight:
+    if output is not None and output.weight is not getattr(input_embeddings(model), "weight", None):
         model.config.tie_word_embeddings = False  # transformers 5 calls every T5 tied
     return model, _in_use(model, {k: v for k, v in missing.items() if v not in found})
 
@@ -163,21 +191,31 @@ def adapter_base(name: str, **hub: Any) -> Base | None:
     return Base(config.base_model_name_or_path, config.revision)
 
 
-def tokenizer_of(name: str) -> PreTrainedTokenizerBase:
-    """Load a model's tokenizer, or that of an adapter's base."""
+def tokenizer_of(
+    name: str, remedy: str = "Check the name, or give --tokenizer."
+) -> PreTrainedTokenizerBase:
+    """Load a model's tokenizer, that of an adapter's base, or one from its bare files."""
+    is_models = Path(name, "config.json").exists()
+    if not is_models and (path := tokenizer_files.bare_file(name)):
+        bare = tokenizer_files.load_bare(path)
+        tokenizer_files.declare_special_tokens(bare)
+        tokenizer_files.frame(bare)
+        return bare
     tokenizer = own_tokenizer(name)
     if tokenizer is None and (base := adapter_base(name)):
         tokenizer = own_tokenizer(base.name, revision=base.revision)
     if tokenizer is None:
-        raise ValueError(f"Found no tokenizer in {name}. Check the name, or give --tokenizer.")
+        raise ValueError(f"Found no tokenizer in {name}. {remedy}")
     return tokenizer
 
 
 def own_tokenizer(name: str, **hub: Any) -> PreTrainedTokenizerBase | None:
     """The tokenizer that was saved with a model, if one was."""
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False} | hub)
-    except (OSError, ValueError, TypeError, ImportError):
+        tokenizer = AutoTokenizer.from_pretrained(name, **_with_trust(hub))
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        if "trust_remote_code" in str(error):
+            raise
         return None
     # From a folder with no vocabulary, transformers 5 makes one of the special tokens alone.
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None

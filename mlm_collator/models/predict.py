@@ -18,6 +18,7 @@ from ..fast.checks.dry_run import Inputs, evaluation_mode
 from ..fast.install import unwrapped
 from ..fast.loss.detection import OwnLoss
 from ..fast.runner import ModelRunner, target_scores
+from .embeddings import known_ids
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -80,11 +81,12 @@ def predicting(model: nn.Module) -> Iterator[Predictor]:
 
 
 def check_ids_fit(model: nn.Module, highest: int, name: str = "The model") -> None:
-    size = getattr(getattr(model, "config", None), "vocab_size", None)
+    size = known_ids(model)
     if size is not None and highest >= size:
         raise ValueError(
             f"{name} has {size:,} ids, and the tokenizer gives the id {highest:,}. Use the model's "
-            "own tokenizer."
+            "own tokenizer or, if you added tokens, call "
+            "model.resize_token_embeddings(len(tokenizer))."
         )
 
 

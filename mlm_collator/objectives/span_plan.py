@@ -36,9 +36,9 @@ class SpanPlan(Plan):
         cls, options: SpanOptions, vocabulary: Vocabulary, tokenizer: PreTrainedTokenizerBase | None
     ) -> SpanPlan:
         if vocabulary.pad_id is None:
-            raise ValueError("Span corruption needs a padding token. Set one.")
+            raise ValueError(f"Span corruption needs a padding token. {vocabulary.lack('pad')}")
         if options.infills and vocabulary.mask_id is None:
-            raise ValueError("Infilling needs a mask token, and the tokenizer has none. Add one.")
+            raise ValueError(f"Infilling needs a mask token. {vocabulary.lack('mask')}")
         sentinels, closing = ((), None) if options.infills else _marks(options, tokenizer)
         closings = () if closing is None else (closing,)
         vocabulary.check("sentinel_ids or closing_token_id", sentinels + closings)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
@@ -26,14 +27,16 @@ from .flags import (
 )
 from .parser import flags_in, new_parser
 from .setup.objective import OBJECTIVES, Objective
+from .setup.overrides import pairs_in
 
 BUILTIN_STEPS = 1000
 
 _NEW_TOKENIZER = ("tokenizer_type", "vocab_size", "lowercase")
 _SETTLED_BY = {
-    "model_name_or_path": ("model_size", "config_overrides", *_NEW_TOKENIZER),
+    "model_name_or_path": ("model_size", *_NEW_TOKENIZER),
     "config_name": ("model_size",),
     "tokenizer_name": _NEW_TOKENIZER,
+    "max_tokens": ("max_steps", "num_train_epochs"),
     "denoisers": ("mlm_probability", "mean_span_length"),
 }
 # These have no bearing on the weights. The corpus is compared by its content, not by its path.
@@ -87,7 +90,20 @@ class Job:
     def inherits(self, name: str) -> bool:
         """Whether a resume that leaves this flag out gets its value from the checkpoint."""
         masking = {option.name for option in fields(SpanOptions)} - _TRAINING_NAMES
-        return name in {"learning_rate", "whole_word_mask", *masking, *WEIGHT_FLAGS}
+        model = {"config_overrides", "extend_positions"}
+        precision = {"bf16"} if self.training.device.type == "cpu" else set()
+        others = {"learning_rate", "whole_word_mask"}
+        return name in {*masking, *WEIGHT_FLAGS, *model, *precision, *others}
+
+    def announce(self, work: str, *, has_bar: bool = False) -> None:
+        """Say what the run is about to do, unless a progress bar will."""
+        if self.training.process_index == 0 and (self.training.disable_tqdm or not has_bar):
+            print(f"{work} ...", file=sys.stderr, flush=True)
+
+
+def launcher_precision() -> str:
+    """That of `accelerate launch`, or "no"."""
+    return os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
 
 
 def parse(argv: Sequence[str]) -> Job:
@@ -95,7 +111,7 @@ def parse(argv: Sequence[str]) -> Job:
     arguments_file = Path(argv[0]) if argv and argv[0].lower().endswith(".json") else None
     if arguments_file:
         argv = [*flags_in(arguments_file), *argv[1:]]
-    given = vars(parser.parse_args(argv))
+    given = parser.given(argv)
     if len(given.get("text_column", ())) == 1:  # checkpoints store a single name as text
         (given["text_column"],) = given["text_column"]
 
@@ -164,15 +180,18 @@ def _check(job: Job) -> None:
         raise ValueError("There is nothing to train or evaluate. Add --do_train or a model.")
     if job.do_train and job.data.validation_file and not job.data.train_names:
         raise ValueError("There is nothing to train on. Add --train_file, or --do_eval alone.")
-    if job.do_train and job.data.streaming and job.training.max_steps <= 0 and not job.prepare_only:
-        raise ValueError("A stream has no known length. Add --max_steps to --streaming.")
+    has_budget = job.training.max_steps > 0 or job.adaptation.max_tokens
+    if job.do_train and job.data.streaming and not (has_budget or job.prepare_only):
+        raise ValueError("A stream has no known length. Add --max_steps or --max_tokens.")
+    if job.adaptation.max_tokens and job.training.auto_find_batch_size:
+        raise ValueError("--max_tokens needs a known batch size. Drop --auto_find_batch_size.")
+    pairs_in(job.model.config_overrides)
     if job.do_train and job.model.dtype == "float16":
         raise ValueError(
             "Weights in float16 turn to NaN in training. Drop --dtype, and pass --fp16 to compute "
             "in float16."
         )
-    launcher_precision = os.environ.get("ACCELERATE_MIXED_PRECISION")
-    scales_loss = job.training.fp16 or launcher_precision == "fp16"
+    scales_loss = job.training.fp16 or launcher_precision() == "fp16"
     if job.do_train and job.model.dtype == "bfloat16" and scales_loss:
         raise ValueError(
             "fp16, which is the default on a GPU before Ampere, cannot train weights in bfloat16. "
@@ -206,8 +225,8 @@ def _check_flash_attention(job: Job) -> None:
     """Its kernel would refuse only at the first step."""
     args, name = job.training, job.model.attn_implementation
     is_cuda = args.device.type == "cuda"
-    launcher_precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-    is_half = args.bf16 or args.fp16 or launcher_precision != "no" or job.model.dtype != "float32"
+    is_mixed = args.bf16 or args.fp16 or launcher_precision() != "no"
+    is_half = is_mixed or job.model.dtype != "float32"
     if args.device.type == "cpu" or (is_cuda and torch.cuda.get_device_capability() < (8, 0)):
         raise ValueError(f"{name} needs a GPU from Ampere on. Drop --attn_implementation.")
     if not is_half:
@@ -243,6 +262,7 @@ def _own_defaults(*, on_cpu: bool) -> dict[str, Any]:
         "logging_steps": 0.02,
         "save_total_limit": 2,
         "report_to": "none",
+        "disable_tqdm": not sys.stderr.isatty(),
         "use_cpu": on_cpu,
         "dataloader_pin_memory": not on_cpu,
     }
@@ -261,14 +281,15 @@ def _training_values(given: dict[str, Any], data: DataArguments) -> dict[str, An
     if "warmup_steps" not in given:  # transformers 5 takes a ratio in place of the steps
         name = "warmup_ratio" if "warmup_ratio" in _TRAINING_NAMES else "warmup_steps"
         values[name] = given.get("warmup_ratio", 0.05)
-    launcher_chose = os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
-    is_chosen = launcher_chose or "bf16" in given or "fp16" in given
+    is_chosen = launcher_precision() != "no" or "bf16" in given or "fp16" in given
     if not (on_cpu or is_chosen) and torch.cuda.is_available():
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
         values["bf16" if has_bfloat16 else "fp16"] = True
     values |= {name: value for name, value in given.items() if name in _TRAINING_NAMES}
     if values.get("optim") == MUON:  # which Trainer does not know
         del values["optim"]
+    if on_cpu and not (given.get("fsdp") or given.get("deepspeed")):
+        values.pop("bf16", None)  # `RunTrainer` applies it, and only to training
     return values
 
 

@@ -29,6 +29,7 @@ MODEL_SIZES = {
 
 MUON = "muon"  # as --optim
 LEARNED_TYPES = ("wordpiece", "bpe", "word")  # of tokenizer, for prose
+_TOKEN_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 _UNIT_TYPES = r"whitespace|character|smiles|([1-9]|1[0-2])mer"
 
 
@@ -59,7 +60,9 @@ class DataArguments:
     sample_by: str = _flag(
         "line", "What a text is, in plain text.", choices=["line", "paragraph", "document"]
     )
-    streaming: bool = _flag(False, "Read the data while training. Needs --max_steps.")
+    streaming: bool = _flag(
+        False, "Read the data while training. Needs --max_steps or --max_tokens."
+    )
     max_seq_length: int | None = _flag(
         None, "Tokens in a row. Default: 128, or a pretrained model's limit up to 1,024."
     )
@@ -134,7 +137,9 @@ class ModelArguments:
         None, "A new model's architecture, such as modernbert. Default: bert, or t5 for spans."
     )
     config_name: str | None = _flag(None, "A configuration to use in place of those two.")
-    config_overrides: str | None = _flag(None, "Changes to it, as in hidden_act=relu,a=b.")
+    config_overrides: str | None = _flag(
+        None, "Changes to the model's configuration, as in hidden_act=relu,a.b=1."
+    )
     tokenizer_name: str | None = _flag(None, "A tokenizer. Default: the model's, or a new one.")
     tokenizer_type: str | None = _flag(
         None,
@@ -186,6 +191,9 @@ class AdaptationArguments:
         0.0, "Weigh each token by its count in the corpus, to minus this power. Try 0.5."
     )
     lora_rank: int | None = _flag(None, "Train a LoRA adapter of this rank. Needs peft.")
+    max_tokens: str | None = _flag(
+        None, "Train on so many real tokens in all, such as 500M or 2B, in place of --max_steps."
+    )
     early_stopping_patience: int | None = _flag(
         None, "Stop after this many evaluations with no gain, and keep the best checkpoint."
     )
@@ -208,6 +216,21 @@ class AdaptationArguments:
             raise ValueError("--term_weight must be a finite number of at least 0.")
         if not 0 <= self.rare_token_power <= 2:
             raise ValueError("--rare_token_power must be from 0 to 2. Try 0.5.")
+        if self.max_tokens is not None and not self.token_budget:
+            raise ValueError(
+                f"--max_tokens takes a number above 0, such as 500k, 1.5M or 2B, got "
+                f"{self.max_tokens!r}."
+            )
+
+    @property
+    def token_budget(self) -> int:
+        return token_count(self.max_tokens or "")
+
+
+def token_count(text: str) -> int:
+    """ "1.5M" -> 1500000. 0 if it is no such number."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?) ?([kmb]?)", text.lower().replace("_", ""))
+    return round(float(match[1]) * _TOKEN_UNITS[match[2]]) if match else 0
 
 
 WEIGHT_FLAGS = {"weight_terms", "term_weight", "rare_token_power"}

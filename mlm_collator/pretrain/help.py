@@ -22,7 +22,7 @@ _ESSENTIALS = {
     "masking": ("objective", "mlm_probability", "unit"),
     "training": (
         *("max_steps", "num_train_epochs", "per_device_train_batch_size", "learning_rate"),
-        *("optim", "early_stopping_patience", "seed"),
+        *("max_tokens", "optim", "early_stopping_patience", "seed"),
     ),
     "output": ("output_dir", "resume_from_checkpoint", "do_eval", "task_file", "push_to_hub"),
 }
@@ -36,7 +36,8 @@ OWN_HELP = {
     "seed": "The seed of the weights, the order and the masks. Default: 42.",
     "output_dir": "Where the model goes. Default: mlm-output.",
     "resume_from_checkpoint": "Carry on from the last complete checkpoint, or from the one named. "
-    "With auto, start afresh if there is none, and do nothing if the run is finished. Default: no.",
+    "With auto, start afresh if there is none, and go on with a finished run only if given more "
+    "steps or tokens. Default: no.",
     "do_train": "Only train. Default: train and evaluate.",
     "do_eval": "Only evaluate --model_name_or_path. Default: train and evaluate.",
     "push_to_hub": "Publish the model, as --hub_model_id. Default: False.",

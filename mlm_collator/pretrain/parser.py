@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,50 @@ from ..objectives.denoisers import SpanOptions
 from .flags import MUON, AdaptationArguments, DataArguments, ModelArguments
 from .help import DESCRIPTION, OWN_HELP, USAGE, with_default
 
+# Flags of older tutorials, and what takes their place.
+_RENAMED = {
+    "--evaluation_strategy": "--eval_strategy",
+    "--torch_dtype": "--dtype",
+    "--no_cuda": "--use_cpu",
+    "--group_by_length": "--train_sampling_strategy group_by_length",
+    "--logging_dir": "the environment variable TENSORBOARD_LOGGING_DIR",
+    "--use_auth_token": "--token",
+    "--per_gpu_train_batch_size": "--per_device_train_batch_size",
+    "--per_gpu_eval_batch_size": "--per_device_eval_batch_size",
+    "--push_to_hub_model_id": "--hub_model_id",
+    "--push_to_hub_token": "--hub_token",
+    "--include_tokens_per_second": "--include_num_input_tokens_seen",
+    "--train_data_file": "--train_file",
+    "--eval_data_file": "--validation_file",
+    "--block_size": "--max_seq_length",
+}
+_GONE = ("--mlm", "--low_cpu_mem_usage", "--save_safetensors", "--fp16_opt_level", "--fp16_backend")
+
 
 class Parser(argparse.ArgumentParser):
     masking_names: list[str]
 
     def error(self, message: str) -> Any:
         raise ValueError(f"{message}. See --help.")
+
+    def given(self, argv: Sequence[str]) -> dict[str, Any]:
+        """The flags that were given. All unknown ones are refused at once, each with its remedy."""
+        known, others = self.parse_known_args(argv)
+        unknown = [word.partition("=")[0] for word in others if word.startswith("--")]
+        if unknown:
+            raise ValueError(" ".join(map(self._advice, unknown)))
+        if others:
+            self.error(f"unrecognized arguments: {' '.join(others)}")
+        return vars(known)
+
+    def _advice(self, flag: str) -> str:
+        if flag in _RENAMED:
+            return f"{flag} is gone from transformers. Use {_RENAMED[flag]}."
+        if flag in _GONE:
+            return f"{flag} is gone from transformers, and is not needed. Drop it."
+        flags = [each for action in compat.actions(self) for each in action.option_strings]
+        similar = get_close_matches(flag, flags, n=1, cutoff=0.85)
+        return f"{flag} is unrecognized. " + (f"Use {similar[0]}." if similar else "See --help.")
 
 
 def new_parser(own_defaults: Mapping[str, Any]) -> Parser:
@@ -110,6 +149,8 @@ def flags_in(path: Path) -> Iterator[str]:
     for name, value in values.items():
         if name in ("rate_schedule", "token_weights") and isinstance(value, dict):
             value = list(value.items())
+        if value == []:  # as a stock script saves "report to nothing" and the like
+            continue
         if isinstance(value, list) and name != "denoisers":
             yield f"--{name}"
             for item in value:

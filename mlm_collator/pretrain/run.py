@@ -14,6 +14,7 @@ import numpy as np
 
 from ..corpus.split import HashSplit
 from ..corpus.stream import RowStream
+from ..models.loading import trusting_remote_code
 from ..training.trainer import MLMTrainer
 from . import callbacks, distributed
 from .arguments import Job, parse
@@ -21,8 +22,11 @@ from .checkpoints import resume
 from .checkpoints.files import ADAPTER, CARD, PLOT
 from .checkpoints.held_out import StreamNotes
 from .checkpoints.manager import CheckpointManager, results_text, save_scores
+from .checkpoints.publish import public_name
 from .report import console, phases, scores, task
 from .report.model_card import Results, model_card
+from .report.plot import loss_figure
+from .report.progress import progress
 from .report.samples import samples
 from .report.scores import RunScores
 from .report.task import JobTask
@@ -33,6 +37,7 @@ from .setup.data import Data
 from .setup.model import restore_dropout
 from .trainer import RunTrainer, for_evaluation
 
+_FEW_LONG_SEQUENCES = 0.1  # as a share of the tokens
 _ONLY_THE_LOSS = (
     "This is about the masked loss alone, which need not help a task. --task_file measures that."
 )
@@ -40,7 +45,8 @@ _ONLY_THE_LOSS = (
 
 def run(argv: Sequence[str]) -> None:
     job = parse(argv)
-    with console.tidy(is_main=job.training.process_index == 0):
+    is_main = job.training.process_index == 0
+    with console.tidy(is_main=is_main), trusting_remote_code(job.model.trust_remote_code):
         distributed.use_the_cores(job.training)
         if job.data.is_builtin:
             _say(job, "No file was given, so the text is the prose in Python's own documentation.")
@@ -55,7 +61,7 @@ def run(argv: Sequence[str]) -> None:
                 if manager.is_finished:
                     _say(job, f"This run is finished already. Its model is in {manager.path}.")
                 else:
-                    _train(data, manager)
+                    _train(data, manager, job_task)
                 if job_task is not None:
                     _judge(job_task, data, manager)
                 manager.finish()
@@ -94,7 +100,7 @@ def _find_start(job: Job, job_task: JobTask | None, manager: CheckpointManager) 
     return data
 
 
-def _train(data: Data, manager: CheckpointManager) -> None:
+def _train(data: Data, manager: CheckpointManager, job_task: JobTask | None) -> None:
     job, checkpoint = data.job, manager.checkpoint
     record, changed = resume.merge(manager.record, data)
     if checkpoint:
@@ -104,6 +110,10 @@ def _train(data: Data, manager: CheckpointManager) -> None:
 
     # Build the tokenizer, the collator, the model and the rows.
     setup = set_up(job, checkpoint, data)
+    if job_task is not None:
+        task.rehearse(job_task, setup, job)
+    if job.adaptation.extend_positions or "max_seq_length" in changed:
+        _warn_of_short_sequences(setup)
     record = record if checkpoint else recipe.chosen(record, job, setup.model)
     history = data.history_after(setup.corpus)
     hashed = history.split.percentage if isinstance(history.split, HashSplit) else None
@@ -120,14 +130,17 @@ def _train(data: Data, manager: CheckpointManager) -> None:
 
     # Settle the arguments, and train.
     settle(job, setup, manager, changed)
-    trainer = RunTrainer(manager, data, history, **_trainer_arguments(job, setup))
+    trainer = RunTrainer(
+        manager, data, history, setup.corpus.scored, **_trainer_arguments(job, setup)
+    )
+    trainer.add_callback(phases.Observer(trainer, manager))
     trainer.add_callback(callbacks.AtTrainBegin(partial(_begin, job, setup, trainer)))
     if patience := job.adaptation.early_stopping_patience:
         trainer.add_callback(callbacks.EarlyStopping(patience))
     rows = setup.corpus.train
     if notes := isinstance(rows, RowStream) and rows.sieve and StreamNotes(rows.sieve, history):
         trainer.add_callback(notes)
-    with console.progress(trainer):
+    with progress(trainer):
         metrics = trainer.train(checkpoint and str(checkpoint)).metrics
         if notes and evaluates:
             _say(job, notes.skipped())
@@ -139,6 +152,20 @@ def _train(data: Data, manager: CheckpointManager) -> None:
     # Save the model with its report.
     _save_results(job, setup, trainer, metrics, result)
     _say(job, f"\nThe model, its tokenizer, collator, card and loss.png are in {manager.path}.")
+
+
+def _warn_of_short_sequences(setup: Setup) -> None:
+    lengths, row_length = setup.packed_lengths, setup.collator.options.max_length
+    if lengths is None or row_length is None:
+        return
+    share = lengths[lengths > row_length / 2].sum() / lengths.sum()
+    if share < _FEW_LONG_SEQUENCES:
+        warnings.warn(
+            f"Only {share:.1%} of the tokens are in sequences of more than {row_length // 2:,}. "
+            "Packed sequences cannot attend to each other, so the model learns little about long "
+            "text. Give it whole documents, or drop --packing for blocks of running text.",
+            stacklevel=2,
+        )
 
 
 def _begin(job: Job, setup: Setup, trainer: RunTrainer) -> None:
@@ -154,6 +181,7 @@ def _begin(job: Job, setup: Setup, trainer: RunTrainer) -> None:
     evaluates = job.do_eval and setup.corpus.validation is not None
     is_first_try = manager.record.before is None  # --auto_find_batch_size may begin several times
     if evaluates and job.model.model_name_or_path and not manager.checkpoint and is_first_try:
+        job.announce("Evaluating the starting model", has_bar=True)
         start = setup.start
         manager.record = replace(manager.record, before=scores.evaluate(trainer) | start.facts)
         trainer.before = start.per_byte if start.facts else trainer.measurement
@@ -169,6 +197,7 @@ def _note_phase(job: Job, trainer: RunTrainer) -> None:
 
 def _closing_scores(job: Job, setup: Setup, trainer: MLMTrainer) -> RunScores:
     """Score the model, and print the closing report."""
+    job.announce("Evaluating", has_bar=True)
     result = scores.score(trainer, setup)
     shown = samples(job.model.objective, trainer.model, setup.collator, setup.corpus.validation)
     parts = [
@@ -188,6 +217,7 @@ def _save_results(
 ) -> None:
     """Save the adapter, if there is one, and then the model with its results."""
     state = trainer.state
+    trainer.note_tokens()
     decay = trainer.optimizer.param_groups[0].get("weight_decay")
     facts = Results(trainer.manager.record, state, console.precision(trainer), decay, result)
     text = model_card(job, setup, facts)
@@ -204,7 +234,10 @@ def _save_results(
             (folder / f"{kind}_results.json").write_text(results_text(values))
         baseline = result.baseline["loss"] if result and result.baseline else None
         kept = callbacks.kept_step(job.training, state)
-        scores.loss_figure(state.log_history, baseline, kept).savefig(folder / PLOT, dpi=120)
+        sources = {name: public_name(name) for name in trainer.sources}
+        later_phases = [phase["after_step"] for phase in facts.record.phases[1:]]
+        figure = loss_figure(state.log_history, baseline, kept, sources, later_phases)
+        figure.savefig(folder / PLOT, dpi=120)
 
     if lora.is_adapted(trainer.model):
         own = model_card(job, setup, facts, of_adapter=True)
@@ -216,6 +249,7 @@ def _save_results(
 
 def _judge(job_task: JobTask, data: Data, manager: CheckpointManager) -> None:
     """Fine-tune the saved model and its start on the task, on one rank."""
+    data.job.announce("Fine-tuning on the task", has_bar=True)
     is_first = data.job.training.process_index == 0
     (report,) = distributed.run_on(is_first, partial(task.judge_run, job_task, data, manager.path))
     manager.add_results(task.flat(report))
@@ -228,7 +262,7 @@ def _evaluate_only(job: Job) -> None:
     with_fixed_masks = setup._replace(collator=for_evaluation(setup.collator))
     trainer = MLMTrainer(**_trainer_arguments(job, with_fixed_masks))
     _print_opening(job, setup, trainer)
-    with console.progress(trainer):
+    with progress(trainer):
         result = _closing_scores(job, setup, trainer)
     if "output_dir" in job.given:
         _say(job, f"\nThe scores are in {save_scores(job, result.flat())}.")
@@ -247,7 +281,7 @@ def _trainer_arguments(job: Job, setup: Setup) -> dict[str, Any]:
 
 
 def _print_opening(job: Job, setup: Setup, trainer: MLMTrainer) -> None:
-    _say(job, console.opening(setup.model, setup.corpus, trainer))
+    _say(job, console.opening(setup, trainer))
     if trainer.state.global_step:
         return
     if job.adaptation.add_tokens:

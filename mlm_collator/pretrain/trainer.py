@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,6 +17,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 from .. import compat
 from ..collators.randomness import Fixed
 from ..compat import overriding
+from ..corpus.selection import Scored
 from ..evaluation.metrics import Measurement
 from ..training.trainer import MLMTrainer
 from . import distributed, signals
@@ -26,10 +28,12 @@ from .checkpoints.manager import CheckpointManager
 from .checkpoints.record import BEFORE, FORMAT_VERSION, STATE
 from .checkpoints.version_3 import FixedWithoutPrompts
 from .flags import MUON
+from .report.sources import examples_by_source, loss_by_source
 from .setup import lora, recipe
 from .setup.data import Data
 from .setup.recipe import scheduler_settings
 from .setup.tokenizer import make_portable
+from .throughput import Throughput
 
 _PROBE = 64  # tokens on which a model is tried before it is saved
 IGNORES_FOUND_INF = ("mps",)  # its fused AdamW takes the step all the same, before torch 2.13
@@ -53,7 +57,12 @@ class RunTrainer(compat.OwnCheckpoints, MLMTrainer):
     before: Measurement | None = None  # a pretrained model's evaluation before training
 
     def __init__(
-        self, manager: CheckpointManager, data: Data, history: History, **arguments: Any
+        self,
+        manager: CheckpointManager,
+        data: Data,
+        history: History,
+        scored: Scored,
+        **arguments: Any,
     ) -> None:
         super().__init__(**arguments)
         self.manager, self.data, self.history = manager, data, history
@@ -63,6 +72,9 @@ class RunTrainer(compat.OwnCheckpoints, MLMTrainer):
             zero["stage3_gather_16bit_weights_on_model_save"] = True
         self.watchdog = Watchdog(self)
         self.add_callback(self.watchdog)
+        self.throughput = Throughput(manager.record.tokens or 0)
+        self.add_callback(self.throughput)
+        self.sources = examples_by_source(scored, for_evaluation(self.data_collator, data.version))
         self.saved_step = 0
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -75,8 +87,7 @@ class RunTrainer(compat.OwnCheckpoints, MLMTrainer):
         if "optim" in flags and (flags["optim"] == MUON) != has_muon:
             own = "Muon" if has_muon else "optimizer"
             warnings.warn(f"--optim is new, but the checkpoint's {own} stays.", stacklevel=2)
-        if "learning_rate" in flags:
-            recipe.rescale(self.lr_scheduler, self.args.learning_rate)
+        recipe.realign(self.lr_scheduler, flags.get("learning_rate"))
         find_the_best(self.state, checkpoint)
         if (checkpoint / BEFORE).exists():
             self.before = Measurement.load(checkpoint / BEFORE)
@@ -106,7 +117,14 @@ class RunTrainer(compat.OwnCheckpoints, MLMTrainer):
         if self.state.global_step >= self.state.max_steps or self.control.should_training_stop:
             self.control.should_training_stop = True
             return [], None
-        return super().get_batch_samples(*args, **kwargs)
+        batches, targets = super().get_batch_samples(*args, **kwargs)
+        self.throughput.count(batches)
+        return batches, targets
+
+    def compute_loss_context_manager(self) -> Any:
+        if self.manager.record.cpu_bfloat16 and self.model.training:  # scores stay in float32
+            return torch.autocast("cpu", torch.bfloat16)
+        return super().compute_loss_context_manager()
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         self.watchdog.probe = inputs["input_ids"][:1, :_PROBE]
@@ -114,12 +132,32 @@ class RunTrainer(compat.OwnCheckpoints, MLMTrainer):
         self.watchdog.losses.append(loss)
         return loss
 
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            logs |= self.throughput.figures()
+            if self.manager.record.tokens is None:  # an older checkpoint's steps were not counted
+                del logs["tokens"]
+        super().log(logs, *args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().evaluation_loop(*args, **kwargs)
+        if "eval_loss" not in output.metrics or self.measurement is None:
+            return output
+        losses = loss_by_source(self.sources, self.measurement)
+        by_source = {f"eval_{name}_loss": loss for name, loss in losses.items()}
+        return output._replace(metrics=by_source | output.metrics)
+
+    def note_tokens(self) -> None:
+        if self.manager.record.tokens is not None:
+            self.manager.record = replace(self.manager.record, tokens=self.throughput.total())
+
     def save_checkpoint(self) -> None:
         if not self.watchdog.read_verdicts().is_suspect:
             self.save_checkpoint_now()
 
     def save_checkpoint_now(self) -> None:
         self.watchdog.check_model()
+        self.note_tokens()
         self.manager.save_checkpoint(self.state, self._write_checkpoint, self._complete_checkpoint)
         self.saved_step = self.state.global_step
 

@@ -22,6 +22,7 @@ from ..fast.batch_layout import BatchLayout, batch_to, to_device
 from ..fast.checks.dry_run import Inputs
 from ..fast.loss.batch_loss import scored_labels, target_weights, with_a_target
 from ..fast.runner import ModelRunner
+from ..models.predict import check_ids_fit
 
 
 class PreparedBatch(dict[str, Any]):
@@ -44,6 +45,8 @@ class PreparedBatch(dict[str, Any]):
         if WeightedLabels.is_on(batch["labels"]) and LOSS_WEIGHTS not in batch:
             raise ValueError(UNWEIGHTED)
         plain = unguarded(batch)
+        if plain["input_ids"].is_cpu:  # on a GPU, an id with no embedding would end the process
+            check_ids_fit(runner.inner, int(plain["input_ids"].max()))
         self.label_pad = label_pad_of(batch["labels"]) if runner.passes_guards_on else IGNORE_INDEX
         self.own_loss = runner.own_loss(plain, self.label_pad)
         if not keeps_labels:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, Trainer
-from transformers.trainer_utils import default_compute_objective, get_last_checkpoint
+from transformers.trainer_utils import default_compute_objective
 
 from .. import compat
 from ..collators.base import Collator
@@ -35,9 +35,10 @@ from ..fast.replica import DataParallelWarning
 from ..fast.runner import ModelRunner, target_scores
 from ..hub.collators import settings_of
 from ..hub.settings import save_settings
-from . import checkpoint_weights, loaders
+from . import checkpoint_weights, loaders, preflight
 from .batch import PreparedBatch, check_batch, without_labels
 from .callback import EpochCallback, MaskingCallback
+from .checkpoint_choice import last_whole_checkpoint
 from .fsdp import sharding_by_layer
 from .predictions import one_or_all, predictions_in, repeated_rows
 from .second_head import TokenLossWatcher
@@ -115,6 +116,8 @@ class MLMTrainer(compat.WholeWeights, Trainer):
         fetched = list(islice(epoch_iterator, num_batches))
         if not fetched:
             return [], None
+        if self.state.global_step == 0:
+            preflight.check_vocabulary(self.data_collator, self._runner.inner)
         if (feed := self._epochs.feed) is not None:
             progress = self.state.global_step / max(self.state.max_steps, 1)
             self._rate = feed.collator.options.rate_at(progress) if feed.pads_only else None
@@ -126,6 +129,8 @@ class MLMTrainer(compat.WholeWeights, Trainer):
         if self.args.world_size > 1:
             counts = self.accelerator.reduce(counts, "mean")
         targets, self._step_rows = counts
+        if self.state.global_step == 0 and not targets and not batches[0].own_loss.has_second_head:
+            preflight.check_some_row_has_a_target(self)
         return batches, targets
 
     def training_step(
@@ -320,11 +325,11 @@ class MLMTrainer(compat.WholeWeights, Trainer):
     ) -> Any:
         self.remove_callback(MaskingCallback)  # its work is done here, and its limits do not apply
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = get_last_checkpoint(self.args.output_dir) or True
-        goes_on_in_the_data = resume_from_checkpoint not in (None, False, True)
-        goes_on_in_the_data &= not self.args.ignore_data_skip
+            folder, is_full = Path(self.args.output_dir), not self.args.save_only_model
+            resume_from_checkpoint = str(last_whole_checkpoint(folder, needs_optimizer=is_full))
+        checkpoint = Path(resume_from_checkpoint) if resume_from_checkpoint else None
         self._epochs.collator = self._collator
-        self._epochs.checkpoint = Path(str(resume_from_checkpoint)) if goes_on_in_the_data else None
+        self._epochs.checkpoint = None if self.args.ignore_data_skip else checkpoint
 
         with self._with_savings(), ExitStack() as stack:
             self._forget_evaluation_setup()

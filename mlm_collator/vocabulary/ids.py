@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from .. import kernel
 from ..checks import integer, token_ids
 from ..ragged import Array
+from .special import how_to_set
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -33,6 +34,8 @@ class Vocabulary:
     pad_is_text: bool = False  # the padding id is also a real token, as when GPT-2 pads with EOS
     # The ids of EOS and SEP, if a tokenizer has told them.
     ends: tuple[int | None, ...] | None = field(default=None, compare=False)
+    # By role, how to give the tokenizer the pad or mask token that it lacks.
+    advice: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     @classmethod
     def from_ids(
@@ -59,16 +62,31 @@ class Vocabulary:
         added = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         pad_id = tokenizer.pad_token_id
         framing = (tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.sep_token_id)
+        special_ids = added.union(tokenizer.all_special_ids)
+        if len(tokens) - len(special_ids) < 2:
+            raise ValueError(
+                f"The tokenizer has only special tokens, {len(tokens)} in all, so it has not read "
+                "its vocabulary. transformers 5 ignores vocab_file=. Load the folder that holds "
+                "the file instead, as in BertTokenizerFast.from_pretrained(folder)."
+            )
+        has_eos = tokenizer.eos_token_id is not None
+        lacking = [role for role in ("pad", "mask") if getattr(tokenizer, f"{role}_token") is None]
         return cls(
             size=len(tokens),
             pad_id=pad_id,
             mask_id=tokenizer.mask_token_id,
-            special_ids=tuple(sorted(added.union(tokenizer.all_special_ids))),
+            special_ids=tuple(sorted(special_ids)),
             unknown_id=tokenizer.unk_token_id,
             unused_ids=tuple(i for i, t in enumerate(tokens) if not t or _PLACEHOLDER.fullmatch(t)),
             pad_is_text=pad_id is not None and pad_id in framing,
             ends=(tokenizer.eos_token_id, tokenizer.sep_token_id),
+            advice={role: how_to_set(role, tokens, has_eos) for role in lacking},
         )
+
+    def lack(self, role: str) -> str:
+        """Two sentences for an error: that there is no such token, and what to do."""
+        advice = self.advice.get(role, f"Pass {role}_token_id.")
+        return f"The tokenizer has no {'padding' if role == 'pad' else role} token. {advice}"
 
     def check(self, name: str, ids: ArrayLike) -> None:
         """Refuse ids that the vocabulary does not have."""

@@ -80,14 +80,15 @@ def test_a_step_is_the_mean_over_all_its_targets(
 
 
 @pytest.mark.parametrize("family", ["bert", "albert"])
-def test_no_target_gives_a_finite_loss_and_no_update(tmp_path, family):
-    collator, model = toy_collator(mlm_probability=0), tiny_model(family)
-    trainer = toy_trainer(tmp_path, model, collator, max_steps=2, logging_nan_inf_filter=False)
+def test_a_step_with_no_target_gives_a_finite_loss_and_no_update(tmp_path, family):
+    batches = iter([toy_collator()([[2, 3]] * 8)] * 2)  # and later ones have targets
+    model, usual = tiny_model(family), toy_collator()
+    trainer = toy_trainer(
+        tmp_path, model, lambda rows: next(batches, None) or usual(rows), max_steps=1
+    )
     assert trainer.train().training_loss == 0
     assert weights(model).equal(weights(tiny_model(family)))
-    with pytest.raises(ValueError, match="no target"):
-        trainer.evaluate()
-    assert "test_loss" not in trainer.predict(trainer.eval_dataset).metrics
+    assert "test_loss" not in trainer.predict([{"input_ids": [2, 3]}]).metrics
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ from ...fast.checks.changes import has_hub_kernels
 from ...fast.checks.dry_run import forked_generators
 from ...fast.checks.findings import logger
 from ...fast.install import fast_model
+from ...models.embeddings import input_embeddings
 from ...ragged import Array, Ragged
 from .rows import Row
 
@@ -56,7 +57,7 @@ def trainable_copy(encoder: Any, rows: Iterable[Row]) -> Any:
     twin = copy.deepcopy(encoder).float().requires_grad_()
     if has_hub_kernels(twin):  # those for inference may have no backward pass
         twin.reset_kernels()
-    table = twin.get_input_embeddings()
+    table = input_embeddings(twin)
     if isinstance(table, nn.Embedding):
         is_used = np.zeros(table.num_embeddings, bool)
         for row in rows:

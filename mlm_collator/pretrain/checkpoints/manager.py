@@ -141,17 +141,34 @@ class CheckpointManager:
                 self.is_finished = True
                 return
 
-        chosen = resume.choose(job, surveys, lambda record: not differences(record))
+        chosen = resume.choose(job, surveys)
+        record = chosen.record if chosen else Record(run=_new_run(job, surveys), tokens=0)
+        is_same_run = chosen is not None and model_record and model_record.run == record.run
+        if model_record and is_same_run and job.resume == "auto":
+            # A script of several phases is run again from its top.
+            if any(not differences(replace(record, **each)) for each in record.finished):
+                self.record = model_record
+                self.is_finished = True
+                return
+            if changes and model_record.command not in record.finished:
+                record = replace(record, finished=[*record.finished, model_record.command])
+
         if chosen is not None:
             self.checkpoint = distributed.run_first_on(True, lambda: resume.local_path(chosen, job))
-        record = chosen.record if chosen else Record(run=_new_run(job, surveys))
         # Every rank takes the first one's record, so that a new run has one id.
         self.record = distributed.gather(replace(record, serial=serial))[0]
 
         def check() -> None:
             self._check_inputs(self._in_the_way())
+            self._own_files = self._replaceable_files(chosen, is_repeated=is_repeated)
+            if is_same_run and changes and not self._own_files:
+                raise ValueError(
+                    f"{self.path} holds a finished model, but {changes[0]} differs from that "
+                    "run's. To train it further, raise --max_steps or --max_tokens. To start "
+                    "again, choose another --output_dir, or pass --overwrite_output_dir in place "
+                    "of --resume_from_checkpoint."
+                )
             if not job.overwrite:
-                self._own_files = self._replaceable_files(chosen, is_repeated=is_repeated)
                 self._check_earlier_work(chosen, changes)
             self._check_free(self._in_the_way())
 
@@ -178,7 +195,9 @@ class CheckpointManager:
             return set()
         # The model is older than the checkpoint, or a kill kept it from reaching every machine.
         is_older = model_record.serial < chosen.record.serial
-        return model_record.names if is_older or is_repeated else set()
+        is_latest = self._job.resume in ("auto", "latest")
+        goes_on = is_latest and resume.asks_for_more(self._job, self.path)
+        return model_record.names if is_older or is_repeated or goes_on else set()
 
     def _check_earlier_work(self, chosen: Checkpoint | None, changes: list[str]) -> None:
         """Refuse to start beside a model or checkpoints, unless this run carries them on."""

@@ -47,6 +47,9 @@ class Record:
     from_scratch: bool = False  # this run made the model, or continues one that a run made
     counts: bool = False  # the model started from counts
     muon: bool = False  # its optimizer is ours, and not the one that --optim names
+    cpu_bfloat16: bool = False  # it trains on a CPU, in bfloat16
+    tokens: int | None = None  # the real ones that it has trained on, if it has counted from step 0
+    finished: list[dict[str, Any]] = field(default_factory=list)  # commands that it went on from
     files: dict[str, int] | None = None  # the size of each file that was saved with the record
 
     @classmethod
@@ -72,6 +75,11 @@ class Record:
         files = {name: (folder / name).stat().st_size for name in sorted(_file_names(folder))}
         record = replace(self, format_version=FORMAT_VERSION, files=files)
         (folder / RECORD).write_text(json.dumps(asdict(record), indent=2))
+
+    @property
+    def command(self) -> dict[str, Any]:
+        """The fields by which a command is known again."""
+        return {"flags": self.flags, "contents": self.contents}
 
     @property
     def is_damaged(self) -> bool:
@@ -100,6 +108,11 @@ class Checkpoint:
         paths = {self.path / name: size for name, size in files.items()}
         is_whole = all(path.is_file() and path.stat().st_size == paths[path] for path in paths)
         return is_whole and any(name.startswith("rng_state") for name in files)
+
+    def is_another_scripts(self) -> bool:
+        """Whether a Trainer saved it with neither a record nor one of our collators."""
+        is_ours = self.record.files is not None or version_1.is_checkpoint(self.path)
+        return (self.path / STATE).exists() and not is_ours
 
     def was_saved_by(self, run: str | None) -> bool:
         """Whether the run wrote all that is in it. If its record is damaged, any run may have."""

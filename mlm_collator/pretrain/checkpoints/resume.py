@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from transformers import TrainerState
+
 from ..arguments import Job
-from ..flags import MODEL_FLAGS, MUON
+from ..flags import MODEL_FLAGS, MUON, token_count
 from ..setup.data import Data
+from ..setup.overrides import pairs_in
 from . import files, version_2
 from .record import CORPUS, STATE, Checkpoint, Record, checkpoints, step_of
 
 PROCESSES = "the number of processes"
 
+_NOT_STORED = {
+    *("dtype", "use_fast_tokenizer", "fast_model", "attn_implementation"),
+    *("config_overrides", "trust_remote_code"),
+}
 # A checkpoint brings these with it, in its model, its optimizer and its state.
 _FROM_THE_CHECKPOINT = {
-    *(MODEL_FLAGS - {"dtype", "use_fast_tokenizer", "fast_model"}),
+    *(MODEL_FLAGS - _NOT_STORED),
     "recipe",  # a flag of format 2
-    *("new_vocabulary", "extend_positions"),
-    *("add_tokens", "lora_rank", "validation_split_percentage"),
+    *("new_vocabulary", "add_tokens", "lora_rank", "validation_split_percentage"),
     *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
     *("save_steps", "eval_steps", "logging_steps"),
 }
@@ -89,22 +94,39 @@ def _named(job: Job) -> Path:
     return Path(job.training.output_dir if job.resume in ("auto", "latest") else job.resume)
 
 
-def choose(
-    job: Job, surveys: list[Survey], is_same_command: Callable[[Record], bool]
-) -> Checkpoint | None:
+def choose(job: Job, surveys: list[Survey]) -> Checkpoint | None:
     """The preferred checkpoint that is complete on every machine, as the first machine has it."""
     wanted = surveys[0].candidates
-    if job.resume == "auto" and job.overwrite:  # any other command's work is there to be replaced
-        wanted = [each for each in wanted if is_same_command(each.record)]
     usable = [each for each in wanted if all(_find(each, s.complete) for s in surveys)]
     if usable and usable[0] != wanted[0]:
         warnings.warn(f"{wanted[0].path} is incomplete. Using {usable[0].path}.", stacklevel=2)
+    if not usable and (stock := next(filter(Checkpoint.is_another_scripts, wanted), None)):
+        raise ValueError(
+            f"{stock.path} was saved by another script, whose data and masks train.py cannot "
+            "continue. Resume it in that script, with MLMTrainer, or start a new run from its "
+            f"weights: pass --model_name_or_path {stock.path} in place of "
+            "--resume_from_checkpoint, with another --output_dir."
+        )
     if not usable and job.resume not in (None, "auto"):
         raise ValueError(
             f"There is no complete checkpoint in {_named(job)}. Check the path, or pass "
             "--resume_from_checkpoint auto to start afresh where there is none."
         )
     return usable[0] if usable else None
+
+
+def asks_for_more(job: Job, finished: Path) -> bool:
+    """Whether the command has a larger budget than the run whose model is in this folder."""
+    record, args = Record.read(finished), job.training
+    if not (finished / STATE).exists():
+        return False
+    state = TrainerState.load_from_json(finished / STATE)
+    if job.adaptation.max_tokens:
+        earlier_budget = token_count(record.flags.get("max_tokens", ""))
+        return job.adaptation.token_budget > (earlier_budget or record.tokens or 0)
+    if args.max_steps > 0:
+        return args.max_steps > state.max_steps
+    return args.num_train_epochs > max(state.epoch or 0, record.flags.get("num_train_epochs", 0))
 
 
 def local_path(chosen: Checkpoint, job: Job) -> Path:
@@ -144,6 +166,11 @@ def merge(record: Record, data: Data) -> tuple[Record, set[str]]:
     """This run's record, and the settings that it changes. Warns of each difference."""
     job, then = data.job, record.settings
     now = job.result_flags | {CORPUS: data.identity, PROCESSES: job.training.world_size}
+    if "config_overrides" in then.keys() & now.keys():  # the checkpoint's config holds the old ones
+        pairs = pairs_in(then["config_overrides"]) | pairs_in(now["config_overrides"])
+        is_new = pairs != pairs_in(then["config_overrides"])
+        joined = ",".join(map("=".join, pairs.items()))
+        now["config_overrides"] = joined if is_new else then["config_overrides"]
     changed = set()
     for name in sorted({*then, *now} if then else ()):
         old, new = (each.get(name, job.default(name)) for each in (then, now))

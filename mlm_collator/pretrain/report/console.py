@@ -1,4 +1,4 @@
-"""What a run prints while it works: what it is about to do, labelled bars and one-line warnings."""
+"""What a run prints while it works: what it is about to do, and one-line warnings."""
 
 from __future__ import annotations
 
@@ -10,14 +10,12 @@ from logging import LogRecord
 from typing import Any
 
 import datasets
+import numpy as np
 import torch
 from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
-from tqdm.auto import tqdm
 from transformers import (
     PreTrainedModel,
-    ProgressCallback,
     Trainer,
-    TrainerState,
     TrainingArguments,
 )
 from transformers.trainer_utils import has_length
@@ -25,7 +23,10 @@ from transformers.utils import logging
 
 from ...corpus.selection import Corpus
 from ...models.loading import quiet_peft
+from ...ragged import Array
 from ...vocabulary.ids import spelled
+from ..setup.build import Setup
+from ..trainer import RunTrainer
 
 # Trainer's remarks on a checkpoint that call for no action. The run makes its own checks of these.
 _NOISE = (
@@ -94,10 +95,12 @@ def describe_reading(corpus: Corpus) -> str:
     return "a sample of " * corpus.is_sampled + read + columns * bool(corpus.columns)
 
 
-def opening(model: PreTrainedModel, corpus: Corpus, trainer: Trainer) -> str:
+def opening(setup: Setup, trainer: Trainer) -> str:
     """The opening lines. The number of steps is known only once training has begun."""
-    args, state = trainer.args, trainer.state
-    lines = {"model": describe_model(model), "read": describe_reading(corpus)}
+    args, state, corpus = trainer.args, trainer.state, setup.corpus
+    lines = {"model": describe_model(setup.model), "read": describe_reading(corpus)}
+    if setup.tokenizer_findings:
+        lines["tokenizer"] = setup.tokenizer_findings
     lines["data"] = describe_data(corpus)
     if state.max_steps:
         rows = trainer.get_total_train_batch_size(args)
@@ -105,16 +108,22 @@ def opening(model: PreTrainedModel, corpus: Corpus, trainer: Trainer) -> str:
         rate = f"learning rate {args.learning_rate:.3g}"
         lines["training"] = f"{state.max_steps:,} steps of {rows:,} rows, {rate}{resumed}"
     lines["device"] = f"{_device(args)}, {precision(trainer)}"
-    lines["rows"] = _describe_rows(corpus)
+    lines["rows"] = _describe_rows(corpus, setup.packed_lengths)
     shown = [*lines.items(), *_first_rows(corpus, trainer.processing_class)]
     return "\n".join(f"{title:<10}{line}" for title, line in shown)
 
 
-def _describe_rows(corpus: Corpus) -> str:
+def _describe_rows(corpus: Corpus, packed_lengths: Array | None) -> str:
     """How long they are, and what was cut off to make them."""
     tally, is_sample = corpus.tally, corpus.is_sampled
     length = f"up to {corpus.longest:,} tokens a row"
-    if has_length(corpus.train) and corpus.counts is not None:
+    if packed_lengths is not None:
+        median, high = np.percentile(packed_lengths, [50, 99])
+        length = (
+            f"packed from sequences with a median of {median:,.0f} tokens, and 99% of at most "
+            f"{high:,.0f}"
+        )
+    elif has_length(corpus.train) and corpus.counts is not None:
         length = f"{corpus.counts.sum() / len(corpus.train):,.1f} tokens a row on average"
     unread = round(tally.unread * tally.tokens / max(tally.characters, 1))
     cut_off, tokens = tally.cut_off + unread, tally.tokens + unread
@@ -144,6 +153,8 @@ def _first_rows(corpus: Corpus, tokenizer: Any) -> Iterator[tuple[str, str]]:
 
 
 def precision(trainer: Trainer) -> str:
+    if isinstance(trainer, RunTrainer) and trainer.manager.record.cpu_bfloat16:
+        return "bf16"
     mixed = trainer.accelerator.mixed_precision
     return str(trainer.model.dtype).removeprefix("torch.") if mixed == "no" else mixed
 
@@ -156,48 +167,3 @@ def _device(args: TrainingArguments) -> str:
         device = torch.cuda.get_device_name(args.device) if is_cuda else args.device.type
     processes = f" in each of {args.world_size} processes" if args.world_size > 1 else ""
     return device + processes
-
-
-class Bars(ProgressCallback):
-    """One bar that carries the current loss, in place of a printed dict for each log."""
-
-    def on_train_begin(self, args: Any, state: TrainerState, *rest: Any, **kwargs: Any) -> None:
-        self.current_step = state.global_step
-        if state.is_world_process_zero:
-            self.training_bar = tqdm(
-                desc="Training",
-                total=state.max_steps,
-                initial=state.global_step,
-                dynamic_ncols=True,
-            )
-
-    def on_prediction_step(self, args: Any, state: TrainerState, *rest: Any, **kwargs: Any) -> None:
-        if state.is_world_process_zero and self.prediction_bar is None:
-            total = len(kwargs["eval_dataloader"])
-            self.prediction_bar: Any = tqdm(desc="Evaluating", total=total, leave=False)
-        super().on_prediction_step(args, state, *rest, **kwargs)
-
-    def on_log(
-        self, args: Any, state: TrainerState, control: Any, logs: Any, **kwargs: Any
-    ) -> None:
-        if self.training_bar is None:
-            return
-        if "loss" in logs:
-            shown = {
-                name: f"{logs[name]:.3f}" for name in ("loss", "mlm_probability") if name in logs
-            }
-            self.training_bar.set_postfix(shown)
-        elif "eval_loss" in logs:
-            self.training_bar.write(f"step {state.global_step}: eval_loss={logs['eval_loss']:.3f}")
-
-
-@contextmanager
-def progress(trainer: Trainer) -> Iterator[None]:
-    bars = Bars()
-    if trainer.pop_callback(ProgressCallback) is not None:  # with --disable_tqdm there is none
-        trainer.add_callback(bars)
-    try:
-        yield
-    finally:  # or an error would share the bar's line
-        if bars.training_bar is not None:
-            bars.training_bar.close()

@@ -33,6 +33,7 @@ _SIZES = {
     "feed-forward width": "intermediate_size",
 }
 _WHERE = "In place of FOLDER, put this model's folder or its name on the Hub.\n\n"
+_LAST_PHASE = "This is the last phase's. The recipe below lists every phase.\n\n"
 _NEEDS_RESIZING = (
     "This adapter has more tokens than its base, so it does not load by itself. Use the merged "
     "model in the folder above, or give this folder to `train.py` or `mlm-collator`."
@@ -66,11 +67,13 @@ def model_card(job: Job, setup: Setup, results: Results, *, of_adapter: bool = F
     is_named = job.push and not of_adapter and "/" in repository
     objective, call = objective_and_call(setup.collator, repository if is_named else "FOLDER")
     where = "" if is_named else _WHERE
+    masking = {"objective": job.model.objective} | _masking(setup, results.record)
+    of_last_phase = _LAST_PHASE if len(results.record.phases) > 1 else ""
     sections = {
         "Use": _NEEDS_RESIZING if needs_resizing else where + code_block(call),
         "Model": _listed(_model(setup, results.record) | start),
-        "Data": _listed(_data(job, setup)),
-        "Masking": _listed({"objective": job.model.objective} | _masking(setup, results.record)),
+        "Data": of_last_phase + _listed(_data(job, setup)),
+        "Masking": of_last_phase + _listed(masking),
         "Recipe": _listed(_recipe(job, setup, results)),
         "Scores": "The model was not evaluated." if scores is None else _scores(job, scores),
     }
@@ -133,12 +136,11 @@ def _recipe(job: Job, setup: Setup, results: Results) -> dict[str, Any]:
     kept, given = callbacks.kept_step(args, state), record.settings
     return {
         "steps": state.global_step,
+        "real tokens": None if record.tokens is None else f"{record.tokens:,}",
         "best step, which was kept": kept if args.load_best_model_at_end else None,
         **phases.described(record.phases, state.global_step),
         "start": "from the corpus's co-occurrence counts" if record.counts else None,
         "optimizer": "Muon, and AdamW for the rest" if record.muon else args.optim.value,
-        "schedule": args.lr_scheduler_type.value,
-        "warm-up steps": args.get_warmup_steps(state.max_steps),
         "weight_decay": results.weight_decay,
         "LoRA rank": lora.rank_of(setup.model),
         "added tokens": public_name(given["add_tokens"]) if given.get("add_tokens") else None,

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from datasets import Dataset
 
+from ...fast.attention.own_flash import without_flash
 from ...objectives.unmask import unmask
 from ...ragged import Array
 from ...vocabulary import Spellings
@@ -24,7 +25,8 @@ def samples(objective: str, model: Any, collator: Any, rows: Dataset) -> list[st
     model.eval()
     chosen = range(0, len(rows), max(len(rows) // _COUNT, 1))[:_COUNT]
     sequences = (_first_sequence(rows[index])[: collator.max_length] for index in chosen)
-    return [*filter(None, (_SAMPLERS[objective](model, collator, ids) for ids in sequences))]
+    with without_flash(model):
+        return [*filter(None, (_SAMPLERS[objective](model, collator, ids) for ids in sequences))]
 
 
 def _first_sequence(row: dict[str, Any]) -> list[int]:

@@ -1,4 +1,4 @@
-"""The closing evaluation, its frequency baseline, and the table and plot that show them."""
+"""The closing evaluation, its frequency baseline, and the table that shows them."""
 
 from __future__ import annotations
 
@@ -9,13 +9,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from datasets import Dataset
-from matplotlib.figure import Figure
 
 from ...collators.base import Collator
 from ...columns import IGNORE_INDEX
+from ...compat import overriding
 from ...evaluation.compare import Difference, measure_per_byte, text_key
 from ...evaluation.metrics import Measurement, sums_for
 from ...stats import Interval, mean_per_token, table
@@ -26,6 +25,7 @@ from ..setup.adapt import NEW_HEAD, NEW_VOCABULARY
 from ..setup.build import Setup
 from ..setup.vocabulary import held_out_passages
 from ..trainer import RunTrainer, for_evaluation
+from .sources import losses_of
 
 _LISTED = 20  # sources in the printed table
 _WORSE = (
@@ -112,8 +112,9 @@ def score(trainer: MLMTrainer, setup: Setup) -> RunScores:
     rows, spans = setup.corpus.validation, setup.corpus.scored.by_source
     assert rows is not None
     by_source: dict[str, Metrics] = {}
-    for number, (name, span) in enumerate(spans.items() if len(spans) > 1 else (), 1):
-        own = evaluate(trainer, rows.select(span, keep_in_memory=True), f"source_{number}")
+    for name, span in spans.items() if len(spans) > 1 else ():
+        with overriding(trainer, log=lambda *_: None):  # the whole's log has each source's loss
+            own = evaluate(trainer, rows.select(span, keep_in_memory=True), "source")
         by_source[name] = own | _change_in_part(trainer)
     scores = RunScores(evaluate(trainer), by_source=by_source)
     if setup.log_frequencies is not None and trainer.args.should_save:
@@ -131,11 +132,9 @@ def _change_in_part(trainer: MLMTrainer) -> dict[str, float]:
     before = trainer.before if isinstance(trainer, RunTrainer) else None
     if before is None or trainer.measurement is None:
         return {}
-    first, last = before.examples, trainer.measurement.examples
-    at = first.keys.searchsorted(last.keys).clip(max=len(first.keys) - 1)
-    if not np.array_equal(first.keys[at], last.keys) or (first.targets[at] < last.targets).any():
+    last = trainer.measurement.examples
+    if (earlier := losses_of(last, before.examples)) is None:
         return {}
-    earlier = first.losses[at] * last.targets / first.targets[at]  # another source may share a row
     change = mean_per_token(last.losses - earlier, last.targets)
     return {"loss_change": change.value} | margins(loss_change=change)
 
@@ -211,28 +210,3 @@ def score_table(scores: Mapping[str, Metrics]) -> str:
     keys = [key for key in _COLUMNS if any(key in metrics for metrics in scores.values())]
     rows = [[name, *(cell(metrics, key) for key in keys)] for name, metrics in scores.items()]
     return table([["(± 95% interval)", *map(_COLUMNS.__getitem__, keys)], *rows])
-
-
-def loss_figure(history: list[dict[str, Any]], baseline: float | None, kept: int) -> Figure:
-    """Plot the loss by step. `kept` is the step whose weights were saved."""
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    training = {entry["step"]: entry["loss"] for entry in history if "loss" in entry}
-    # The closing evaluation is logged at the last step, even if it is of an earlier checkpoint.
-    validation = {e["step"]: e["eval_loss"] for e in reversed(history) if "eval_loss" in e}
-    for points, label, style in ((training, "training", "-"), (validation, "validation", "o")):
-        if points:
-            axes.plot(list(points), list(points.values()), style, label=label)
-    if 0 in validation:
-        axes.axhline(validation[0], color="C1", linestyle=":", label="before training")
-    if kept < max(validation, default=0):
-        axes.axvline(kept, color="C2", linewidth=0.8, label=f"kept: step {kept:,}")
-    low, high = axes.get_ylim()
-    # Far above an adapted model's loss, it would flatten the curve.
-    if baseline is not None and (0 not in validation or baseline < 2 * high - low):
-        axes.axhline(baseline, color="grey", linestyle="--", label="guessing by frequency")
-    axes.set(xlabel="step", ylabel="loss at the targets (nats)")
-    axes.spines[["top", "right"]].set_visible(False)
-    if axes.lines:
-        figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    return figure

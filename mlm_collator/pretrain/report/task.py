@@ -23,13 +23,18 @@ from ...corpus.texts import Texts
 from ...corpus.tokenize import Encoder
 from ...evaluation.tasks.advice import advising, as_task_options
 from ...evaluation.tasks.evaluate import Tuning, judge
+from ...evaluation.tasks.fine_tune import fine_tune, trainable_copy
 from ...evaluation.tasks.report import TaskReport
+from ...evaluation.tasks.rows import encode
 from ...evaluation.tasks.task import Task
+from ...fast.attention.own_flash import without_flash
 from ...hub.card import code_block
-from ...models.loading import load_encoder, own_tokenizer, tokenizer_of
+from ...models.loading import encoder_of, load_encoder, own_tokenizer, tokenizer_of
 from ...ragged import Ragged
 from ...vocabulary import Vocabulary
+from .. import distributed
 from ..arguments import Job
+from ..setup.build import Setup
 from ..setup.data import Data
 from .scores import margins
 
@@ -39,6 +44,7 @@ CARD_HEADING = "\n## Task\n"
 _READING_OPTIONS = list(inspect.signature(Task.read).parameters)[2:]
 _TUNING_OPTIONS = [option.name for option in fields(Tuning)]
 _LISTS = ("text_column", "learning_rates")
+_REHEARSED_TOKENS = 16
 _SEARCHED = 2**28  # characters of the corpus, in which the test texts are sought
 
 
@@ -88,6 +94,24 @@ def _parsed_value(text: str) -> Any:
         return text
 
 
+def rehearse(given: JobTask, setup: Setup, job: Job) -> None:
+    """Fine-tune a model with its own code for one step, so that it cannot fail after training."""
+    model = setup.model
+    if not job.model.trust_remote_code or distributed.sharding(job.training):
+        return
+    try:
+        rows = encode(given.task.train[:2], setup.collator.tokenizer, _REHEARSED_TOKENS)
+        targets = np.zeros(sum(row.label_count for row in rows), np.int64)
+        encoder = trainable_copy(encoder_of(model), rows)
+        with without_flash(encoder):
+            fine_tune(encoder, rows, targets, 2, learning_rate=0, steps=1, seed=0)
+    except Exception as error:  # its code may raise anything
+        raise ValueError(
+            f"A {model.config.model_type} model cannot be fine-tuned on a task here "
+            f"({type(error).__name__}: {error}). Drop --task_file."
+        ) from None
+
+
 def judge_run(given: JobTask, data: Data, folder: Path) -> TaskReport:
     job, saved = data.job, str(folder)
     encoder, tokenizer = load_encoder(saved, **job.model.hub_arguments(saved)), tokenizer_of(saved)
@@ -107,12 +131,12 @@ def _start(job: Job, trained: Any, tokenizer: Any) -> tuple[Any, Any]:
 
 def _without_pretrained_texts(task: Task, data: Data, tokenizer: Any) -> Task:
     """A test text may stand within a longer one, or the run may have begun without the task."""
-    encode, vocabulary = Encoder(tokenizer), Vocabulary.from_tokenizer(tokenizer)
+    encoder, vocabulary = Encoder(tokenizer), Vocabulary.from_tokenizer(tokenizer)
 
     def ids_of(items: list[Any]) -> Ragged:
         if not isinstance(items[0], str):
             return Texts.of_rows(pa.Table.from_pylist(items)).ids(vocabulary)
-        ids, sizes = encode([" " + text for text in items])
+        ids, sizes = encoder([" " + text for text in items])
         return Ragged.of_sizes(sizes, ids)
 
     texts = [" ".join(example.whole_texts) for example in task.test]

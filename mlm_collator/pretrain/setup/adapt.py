@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 from transformers.integrations import is_deepspeed_zero3_enabled
@@ -14,7 +15,7 @@ from ...evaluation.metrics import Measurement
 from ...fast.batch_layout import position_limit
 from ...models.adapt.head import fit_head
 from ...models.adapt.new_vocabulary import move, start_from_company
-from ...models.adapt.resizing import extend_positions
+from ...models.adapt.resizing import extend_positions, tables
 from ...models.loading import adapter_base, own_tokenizer
 from ...models.scratch.count_init import SAMPLE_TOKENS, sample
 from ...stats import FEWEST_EXAMPLES
@@ -64,6 +65,13 @@ def tokenizer_to_replace(job: Job) -> PreTrainedTokenizerBase | None:
     return old
 
 
+def grows_freely(model: Any, length: int) -> bool:
+    """Whether it needs more positions, and has no weight for each, as with rotary ones."""
+    if lora.is_adapted(model) or length <= (position_limit(model) or length):
+        return False
+    return not tables(model, "max_position_embeddings")
+
+
 def lengthen(loaded: Loaded, tokenizer: PreTrainedTokenizerBase, length: int) -> Carried:
     tokenizer.model_max_length = max(tokenizer.model_max_length, length)
     if length <= (position_limit(loaded.model) or length):
@@ -95,8 +103,10 @@ def fit_new_parts(
     if old is not None:
         if job.do_eval and not (loaded.new_head or model.config.is_encoder_decoder):
             texts = _spelled_by_both(held_out_passages(data), old, tokenizer)
+            job.announce("Scoring the model with its old vocabulary", has_bar=True)
             shown = is_first and not job.training.disable_tqdm
             start.per_byte = measure_per_byte(model, old, texts, progress=shown) if texts else None
+        job.announce("Moving the model to the new vocabulary")
         shared = move(model, old, tokenizer, rows)
         start.facts[NEW_VOCABULARY] = 1
         start.notes.append(
@@ -104,11 +114,13 @@ def fit_new_parts(
             "Every loss per token is of a model that has it."
         )
     if new_ids:
+        job.announce("Starting the new tokens from the text")
         known = sorted({*range(new_ids[0])} - {*tokenizer.all_special_ids})
         start_from_company(model, new_ids, known, rows)
         if absent := len({*new_ids} - {*rows.values[rows.values >= new_ids[0]].tolist()}):
             start.notes.append(f"{absent:,} of the new tokens were not seen in the training text.")
     if loaded.new_head:
+        job.announce("Fitting a masked-LM head")
         fit_head(model, tokenizer, rows, loaded.new_head)
         start.facts[NEW_HEAD] = 1
         start.notes.append("The model had no masked-LM head. One was fitted to its frozen encoder.")

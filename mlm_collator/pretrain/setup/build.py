@@ -24,14 +24,24 @@ from ...models.scratch.count_init import log_frequencies
 from ...objectives.denoisers import SpanOptions
 from ...objectives.sentinels import as_plain_text
 from ...objectives.span_corruption import SpanCorruptionCollator
+from ...ragged import Array
 from ...vocabulary import same_vocabulary
+from .. import distributed
 from ..arguments import Job
 from ..checkpoints.carried import Carried
 from ..checkpoints.record import RECORD
-from . import adapt, recipe
+from . import adapt, budget, recipe
 from .data import Data
-from .model import Loaded, check_it_runs, checkpoint_model, new_config, new_model, pretrained_model
-from .tokenizer import add_span_tokens, load_tokenizer, new_tokenizer
+from .model import (
+    Loaded,
+    check_it_runs,
+    check_it_saves,
+    checkpoint_model,
+    new_config,
+    new_model,
+    pretrained_model,
+)
+from .tokenizer import add_span_tokens, load_tokenizer, new_tokenizer, users_tokenizer
 from .vocabulary import learned_like
 
 
@@ -43,6 +53,8 @@ class Setup(NamedTuple):
     added_tokens: int
     carried: Carried
     start: adapt.Start
+    tokenizer_findings: str  # what was read, declared and added, if the user's was not complete
+    packed_lengths: Array | None  # of the sequences in a sample of the training rows
 
 
 def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup:
@@ -62,7 +74,10 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
     # The tokenizer and the collator. `old` is the tokenizer that --new_vocabulary replaces.
     published = _saved_collator(job, checkpoint)
     old = None if checkpoint else adapt.tokenizer_to_replace(job)
-    tokenizer = _existing_tokenizer(job, checkpoint, published)
+    if job.model.tokenizer_name and not checkpoint:
+        tokenizer, findings = users_tokenizer(job.model.tokenizer_name, job)
+    else:
+        tokenizer, findings = _existing_tokenizer(job, checkpoint, published), ""
     if old is not None:
         tokenizer = tokenizer or learned_like(old, data)
         tokenizer.model_max_length = old.model_max_length
@@ -89,13 +104,19 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
     model, carried = loaded.model, loaded.carried
     if old is not None:
         check_tokenizers(model, old, tokenizer)
-    if job.adaptation.extend_positions and not checkpoint:
+    is_lengthened = job.adaptation.extend_positions
+    if checkpoint:  # whose optimizer fits only weights of the same shapes
+        is_lengthened = bool(job.data.max_seq_length) and adapt.grows_freely(model, length)
+    if is_lengthened:
         carried = adapt.lengthen(loaded, tokenizer, length)
     length = _row_length(job, length, model, collator, is_tokenized=data.is_tokenized)
     if config is not None and job.training.device.type == "cpu":  # others may need their kernels
         check_it_runs(model, [len(tokenizer) - 1] * min(length, 64))
+    if job.do_train and not job.prepare_only:
+        check_it_saves(model, tokenizer)
 
     # The rows.
+    job.announce("Preparing the rows", has_bar=True)
     respelled = {}
     if isinstance(collator, SpanCorruptionCollator):
         _check_span_rows(job, collator, length, position_limit(model))
@@ -135,7 +156,15 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
     start = adapt.Start()
     if pretrained and not (checkpoint or job.prepare_only):
         start = adapt.fit_new_parts(loaded, old, collator, corpus, data)
-    return Setup(model, collator, corpus, guess, added, carried, start)
+    lengths = _packed_lengths(job, corpus, collator)
+    return Setup(model, collator, corpus, guess, added, carried, start, findings, lengths)
+
+
+def _packed_lengths(job: Job, corpus: Corpus, collator: Collator) -> Array | None:
+    if not job.data.packing or corpus.train is None or job.prepare_only:
+        return None
+    is_first = job.training.process_index == 0
+    return distributed.run_on(is_first, lambda: budget.sequence_lengths(corpus.train, collator))[0]
 
 
 def _check_span_rows(
@@ -244,8 +273,8 @@ def _saved_collator(job: Job, checkpoint: Path | None) -> Collator | None:
 def _existing_tokenizer(
     job: Job, checkpoint: Path | None, published: Collator | None
 ) -> PreTrainedTokenizerBase | None:
-    if name := checkpoint or job.model.tokenizer_name:
-        return load_tokenizer(str(name), job)
+    if checkpoint:
+        return load_tokenizer(str(checkpoint), job)
     if (name := job.model.model_name_or_path) and not job.adaptation.new_vocabulary:
         hub = job.model.hub_arguments(name)
         base = adapter_base(name, **hub)

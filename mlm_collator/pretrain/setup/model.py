@@ -5,9 +5,11 @@ from __future__ import annotations
 import copy
 import warnings
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
+from accelerate import init_empty_weights
 from transformers import (
     AutoConfig,
     PretrainedConfig,
@@ -16,7 +18,8 @@ from transformers import (
 )
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from ...fast.checks.dry_run import logits_for
+from ...fast.batch_layout import first_position
+from ...fast.checks.dry_run import forked_generators, logits_for
 from ...models.loading import (
     Base,
     adapter_base,
@@ -25,14 +28,18 @@ from ...models.loading import (
     load_complete,
     load_pretrained,
     own_tokenizer,
+    quiet_transformers,
 )
 from ..arguments import Job
 from ..checkpoints.carried import Carried
+from ..checkpoints.record import Record
 from ..flags import MODEL_SIZES, ModelArguments
 from . import lora
+from .overrides import overridden, pairs_in
 
 # Such small models underfit in pretraining, and on a CPU dropout would take a fifth of their time.
 _WITHOUT_DROPOUT = ("tiny", "mini")
+_SPARE_POSITIONS = 2  # as in RoBERTa, whose padding id is 1
 
 
 class Loaded(NamedTuple):
@@ -47,10 +54,15 @@ def checkpoint_model(checkpoint: Path, tokenizer: PreTrainedTokenizerBase, job: 
     if base := adapter_base(name):
         return _adapter(name, base, tokenizer, job)
     hub = job.model.hub_arguments(name)
+    applied = pairs_in(Record.read(checkpoint).settings.get("config_overrides")).items()
+    pairs = dict(
+        pair for pair in pairs_in(job.model.config_overrides).items() if pair not in applied
+    )
+    config = _with_same_weights(AutoConfig.from_pretrained(checkpoint, **hub), pairs, job)
     if any(checkpoint.glob("model*.safetensors")):
-        model = load_complete(name, **_settings(job), **hub)
+        model = load_complete(name, config=config, **_settings(job), **hub)
     else:  # Trainer loads the shards
-        model = _from_config(AutoConfig.from_pretrained(checkpoint, **hub), job)
+        model = _from_config(config, job)
         if PretrainedConfig.get_config_dict(name)[0].get("tie_word_embeddings") is False:
             model.config.tie_word_embeddings = False  # transformers 5 ties every new T5
             output = model.get_output_embeddings()
@@ -71,10 +83,13 @@ def pretrained_model(
         return loaded
 
     if rank:
+        _refuse_overrides(job)
         lora.check_base(name, job)
+    job.announce(f"Loading {name}")
     config = AutoConfig.from_pretrained(job.model.config_name or name, **hub)
     if not job.model.trust_remote_code:
         _check_type(config.model_type, job)
+    config = _with_same_weights(config, pairs_in(job.model.config_overrides), job)
     own = _own_tokenizer(name, config.vocab_size, original, hub)
     missing: list[str] = []
     if rank or not job.do_train:
@@ -89,6 +104,36 @@ def pretrained_model(
         raise ValueError(f"An adapter with new tokens needs a tokenizer in {name}. Save it there.")
     model = lora.with_new_adapter(model, added, job) if rank else model
     return Loaded(model, carried, tuple(added), new_head)
+
+
+def _with_same_weights(config: PretrainedConfig, pairs: dict[str, str], job: Job) -> Any:
+    """The configuration of a trained model, with overrides that change no weight's shape."""
+    if not pairs:
+        return config
+    changed = overridden(config, pairs)
+    old, new = (
+        {name: weight.shape for name, weight in _skeleton(each, job).named_parameters()}
+        for each in (config, changed)
+    )
+    if differing := sorted(name for name in old | new if old.get(name) != new.get(name)):
+        raise ValueError(
+            f"--config_overrides would add, drop or resize {len(differing)} trained weight(s), "
+            f"such as {differing[0]}. Leave the sizes out of it, or train a new model. For more "
+            "positions, use --extend_positions."
+        )
+    return changed
+
+
+def _skeleton(config: PretrainedConfig, job: Job) -> PreTrainedModel:
+    with forked_generators(torch.device("cpu")), init_empty_weights(include_buffers=False):
+        return job.objective.auto_model.from_config(
+            copy.deepcopy(config), trust_remote_code=job.model.trust_remote_code
+        )
+
+
+def _refuse_overrides(job: Job) -> None:
+    if job.model.config_overrides:
+        raise ValueError("An adapter has its base's configuration. Drop --config_overrides.")
 
 
 def _settings(job: Job) -> dict[str, Any]:
@@ -120,6 +165,7 @@ def _new_head(model: Any, missing: list[str], job: Job) -> tuple[str, ...]:
 
 
 def _adapter(name: str, base: Base, tokenizer: PreTrainedTokenizerBase, job: Job) -> Loaded:
+    _refuse_overrides(job)
     lora.check_base(base.name, job)
     hub = job.model.hub_arguments(name)
     saved = own_tokenizer(name, **hub)
@@ -212,15 +258,11 @@ def new_model(
         config.eos_token_id = tokenizer.eos_token_id or tokenizer.sep_token_id
         if hasattr(config, "forced_eos_token_id"):
             config.forced_eos_token_id = config.eos_token_id
-    if arguments.config_overrides:
-        try:
-            config.update_from_string(arguments.config_overrides)
-        except (TypeError, ValueError):
-            raise ValueError(
-                f"Cannot apply --config_overrides {arguments.config_overrides}. Give name=value "
-                "pairs with commas between them, each a number, flag or text in config.json."
-            ) from None
-    return _from_config(config, job)
+    if not arguments.config_name and (tokenizer.pad_token_id or 0) >= _SPARE_POSITIONS:
+        unusable = first_position(_skeleton(config, job))  # RoBERTa's, up to its padding id
+        if unusable > _SPARE_POSITIONS:
+            config.max_position_embeddings += unusable - _SPARE_POSITIONS
+    return _from_config(overridden(config, pairs_in(arguments.config_overrides)), job)
 
 
 def _from_config(config: PretrainedConfig, job: Job) -> PreTrainedModel:
@@ -236,7 +278,9 @@ def _sized_config(model_type: str, size: str, length: int) -> PretrainedConfig:
     layers, width, heads = MODEL_SIZES[size]
     dropout = _no_dropout(model_type) if size in _WITHOUT_DROPOUT else {}
     sizes: dict[str, Any] = {"num_hidden_layers": layers, "num_attention_heads": heads}
-    sizes["max_position_embeddings"] = max(512, length) + (0 if model_type == "bert" else 2)
+    sizes["max_position_embeddings"] = max(512, length) + (
+        0 if model_type == "bert" else _SPARE_POSITIONS
+    )
     if model_type in ("t5", "mt5"):
         sizes = {"num_layers": layers, "num_heads": heads, "d_model": width, "d_ff": 4 * width}
         sizes["d_kv"] = width // heads
@@ -270,3 +314,17 @@ def check_it_runs(model: PreTrainedModel, ids: list[int]) -> None:
             f"({type(error).__name__}: {error}). Try --config_overrides or --config_name."
         ) from None
     model.train()
+
+
+def check_it_saves(model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
+    """transformers tests some settings only when it saves or loads them."""
+    with TemporaryDirectory() as folder, quiet_transformers():
+        try:
+            copy.deepcopy(model.config).save_pretrained(folder)
+            type(model.config).from_pretrained(folder)
+            tokenizer.save_pretrained(folder)
+        except Exception as error:  # each class has checks, and kinds of error, of its own
+            raise ValueError(
+                f"The run could not save its configuration and tokenizer ({type(error).__name__}: "
+                f"{error}). Correct that, in their files or with --config_overrides."
+            ) from None

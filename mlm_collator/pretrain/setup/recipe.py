@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -36,6 +37,7 @@ def start(model: Any, collator: Collator, rows: Any, log_frequencies: Tensor, jo
     if not _starts_from_counts(job, model):
         start_locally(model, log_frequencies)
         return
+    job.announce("Starting the weights from the text's counts")
     is_first = job.training.process_index == 0
     (sequences,) = distributed.run_on(is_first, lambda: sample(rows, collator, SAMPLE_TOKENS))
     start_from_sample(model, sequences, log_frequencies)
@@ -96,16 +98,29 @@ def check_scheduler(args: TrainingArguments) -> None:
         ) from None
 
 
-def rescale(scheduler: Any, rate: float) -> None:
-    """Replace the learning rate that a checkpoint brought, at the same point of the schedule."""
+def realign(scheduler: Any, peak_rate: float | None) -> None:
+    """Put a resumed optimizer on this command's schedule, with any new `peak_rate`."""
     if not isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR):
-        warnings.warn("This schedule keeps the checkpoint's learning rate.", stacklevel=2)
-    elif (saved := scheduler.base_lrs[0]) != rate:
-        scheduler.base_lrs = [rate * (each / saved if saved else 1) for each in scheduler.base_lrs]
-        scheduler.last_epoch -= 1
-        scheduler.step()  # to the same step again, at the new rate
+        if peak_rate is not None:
+            warnings.warn("This schedule keeps the checkpoint's learning rate.", stacklevel=2)
+        return
+    saved_peak, saved_rate = scheduler.base_lrs[0], scheduler.get_last_lr()[0]
+    on_schedule = saved_peak * scheduler.lr_lambdas[0](scheduler.last_epoch)
+    if peak_rate is not None and peak_rate != saved_peak:
+        shares = [each / saved_peak if saved_peak else 1 for each in scheduler.base_lrs]
+        scheduler.base_lrs = [peak_rate * share for share in shares]
         warnings.warn(
-            f"--learning_rate is {rate:g}, and was {saved:g} in the checkpoint. The new one is "
-            "used from here on, at the same point of the schedule.",
+            f"--learning_rate is {peak_rate:g}, and was {saved_peak:g} in the checkpoint. The new "
+            "one is used from here on, at the same point of the schedule.",
+            stacklevel=2,
+        )
+    elif on_schedule == saved_rate:
+        return
+    scheduler.last_epoch -= 1
+    scheduler.step()  # to the same step again
+    if not math.isclose(on_schedule, saved_rate, rel_tol=0.01):
+        warnings.warn(
+            f"The learning rate jumps from {saved_rate:.3g} to {scheduler.get_last_lr()[0]:.3g} "
+            f"after step {scheduler.last_epoch:,}, as its schedule has changed.",
             stacklevel=2,
         )

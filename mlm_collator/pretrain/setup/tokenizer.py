@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator
 from itertools import filterfalse
 from pathlib import Path
+from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 from tqdm.auto import tqdm
@@ -13,6 +14,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedToken
 
 from ...checks import integer
 from ...corpus.sources import sample
+from ...models import tokenizer_files
+from ...models.loading import own_tokenizer
 from ...objectives.denoisers import SpanOptions
 from ...objectives.sentinels import SENTINEL, SENTINEL_COUNT, sentinels_of
 from ...vocabulary.scripts import is_turkic
@@ -29,6 +32,52 @@ _GLANCE = 2**18  # those that tell its language
 def load_tokenizer(name: str, job: Job) -> PreTrainedTokenizerBase:
     fast = job.model.use_fast_tokenizer
     return AutoTokenizer.from_pretrained(name, use_fast=fast, **job.model.hub_arguments(name))
+
+
+def users_tokenizer(name: str, job: Job) -> tuple[PreTrainedTokenizerBase, str]:
+    """Load --tokenizer_name, and complete it. Also returns what was found, to print."""
+    path = tokenizer_files.bare_file(name)
+    hub = job.model.hub_arguments(name)
+    if path is None:
+        tokenizer = load_tokenizer(name, job)
+    elif Path(name, "config.json").exists() and (own := _whole_tokenizer(name, path, hub)):
+        tokenizer, path = own, None
+    else:
+        tokenizer = tokenizer_files.load_bare(path)
+
+    findings = [] if path is None else [f"{len(tokenizer):,} tokens from {path}"]
+    if path is not None and path.suffix == ".txt":
+        findings.append(
+            "lower case" if tokenizer.tokenize("A") == tokenizer.tokenize("a") else "cased"
+        )
+    is_complete = None not in (tokenizer.mask_token, tokenizer.pad_token)
+    needs_mask = job.model.objective != "span_corruption"
+    if path is not None or (needs_mask and not is_complete):
+        declared = tokenizer_files.declare_special_tokens(tokenizer)
+        findings += [f"declared {' '.join(declared)}"] if declared else []
+    # A pretrained model must get the rows that its own tokenizer has always made.
+    is_pretrained = job.model.model_name_or_path and not job.adaptation.new_vocabulary
+    if (path is not None or not is_pretrained) and tokenizer_files.frame(tokenizer):
+        opening, closing = tokenizer.convert_ids_to_tokens(tokenizer.encode(""))
+        findings.append(f"rows are framed by {opening} and {closing}")
+
+    needed = ["pad", "mask"] if needs_mask else ["pad"]
+    lacking = [role for role in needed if getattr(tokenizer, f"{role}_token") is None]
+    if path is not None and lacking:
+        raise ValueError(
+            f"The tokenizer {path} has no {' token and no '.join(lacking)} token. "
+            f"{tokenizer_files.how_to_add(path, lacking)}"
+        )
+    return tokenizer, "; ".join(findings)
+
+
+def _whole_tokenizer(name: str, path: Path, hub: dict[str, Any]) -> PreTrainedTokenizerBase | None:
+    """The one that a model's config.json implies, unless that makes up tokens beyond its file's."""
+    own = own_tokenizer(name, **hub)
+    has_weights = any(Path(name).glob("*.safetensors")) or any(Path(name).glob("*.bin"))
+    if own is None or has_weights:
+        return own
+    return own if len(own) <= len(tokenizer_files.load_bare(path)) else None
 
 
 def new_tokenizer(data: Data, max_length: int) -> PreTrainedTokenizerBase:
@@ -49,6 +98,7 @@ def new_tokenizer(data: Data, max_length: int) -> PreTrainedTokenizerBase:
         # Outside prose, case has a meaning: c1ccccc1 is benzene, and C1CCCCC1 cyclohexane.
         is_prose = kind in LEARNED_TYPES and not any(fitting)
         folds = is_prose if lowercase is None else lowercase
+        job.announce("Learning a vocabulary", has_bar=True)
         quiet = job.training.disable_tqdm
         bar = tqdm(texts(SAMPLE_SIZE), "Learning a vocabulary", unit=" texts", disable=quiet)
         tokenizer = train(bar, kind, size, folds, folds and is_turkic(texts(_GLANCE)))

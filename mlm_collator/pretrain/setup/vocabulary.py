@@ -37,6 +37,7 @@ def learned_like(old: PreTrainedTokenizerBase, data: Data) -> PreTrainedTokenize
     def build(folder: Path) -> None:
         texts = data.passages.of(sample(data.sources.train, weights, SAMPLE_SIZE))
         kept = filterfalse(split.holds_out, texts)
+        job.announce("Learning a vocabulary", has_bar=True)
         bar = tqdm(kept, "Learning a vocabulary", unit=" texts", disable=job.training.disable_tqdm)
         old.train_new_from_iterator(bar, size, show_progress=False).save_pretrained(folder)
         for copied in folder.glob("*.model"):  # SentencePiece's own file, with the old tokens

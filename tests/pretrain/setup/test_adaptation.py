@@ -28,7 +28,7 @@ from mlm_collator.cli.main import main as mlm_collator
 from mlm_collator.models.adapt.terms import add_tokens
 from mlm_collator.models.loading import load_masked_lm
 from mlm_collator.pretrain.arguments import parse
-from mlm_collator.pretrain.report import scores
+from mlm_collator.pretrain.report.plot import loss_figure
 from mlm_collator.pretrain.setup.build import set_up
 from mlm_collator.pretrain.setup.tokenizer import train as train_tokenizer
 from mlm_collator.pretrain.setup.tokenizer import wrap
@@ -396,10 +396,10 @@ def test_the_plot_of_an_adaptation_starts_at_step_0_and_leaves_a_far_baseline_ou
         {"step": 5, "loss": 2.8},
         {"step": 5, "eval_loss": 2.7},
     ]
-    (axes,) = scores.loss_figure(history, 7.0, 5).axes
+    (axes,) = loss_figure(history, 7.0, 5, {}, []).axes
     assert axes.get_ylim()[0] < 2.7 < 2.9 < axes.get_ylim()[1] < 3
     assert axes.get_xlim()[0] <= 0
-    assert scores.loss_figure(history[1:], 7.0, 5).axes[0].get_ylim()[1] > 7
+    assert loss_figure(history[1:], 7.0, 5, {}, []).axes[0].get_ylim()[1] > 7
 
 
 @pytest.mark.parametrize(
