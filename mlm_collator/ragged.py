@@ -12,7 +12,14 @@ Array = NDArray[Any]
 
 
 class Ragged:
-    """Row `r` holds the items `bounds[r]:bounds[r + 1]`. Without values, an item is its index."""
+    """Row `r` holds the items `bounds[r]:bounds[r + 1]`. Without values, an item is its index.
+
+    >>> rows = Ragged(bounds=np.array([0, 3, 5]), values=np.array([7, 8, 9, 4, 5]))
+    >>> rows.rows()
+    [array([7, 8, 9]), array([4, 5])]
+    >>> rows.spread(np.array([10, 20]))  # (rows,) -> (items,)
+    array([10, 10, 10, 20, 20])
+    """
 
     def __init__(self, bounds: Array, values: Array | None = None) -> None:
         self.bounds = bounds

@@ -27,6 +27,7 @@ from support import load_tokenizer  # noqa: E402
 
 # With no GPU, test_stand_in_gpu.py runs the GPU's tests in a process of their own.
 collect_ignore = ["gpu/stand_ins" if torch.cuda.is_available() else "gpu"]
+collect_ignore.append("kernel/test_sanitized.py")  # which compiles the kernel again; see .ci/run
 
 settings.register_profile("quick", max_examples=150, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

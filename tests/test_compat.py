@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+from importlib import import_module
 
 import datasets
 import pytest
@@ -177,3 +178,17 @@ def test_a_name_that_is_gone_is_never_set_in_silence(trainer, loader):
     }.items():
         with pytest.raises(RuntimeError, match=rf"relies on \w+\.{name},"):
             attempt()
+
+
+CALLERS = [
+    ("transformers.trainer", "Trainer"),
+    ("accelerate.data_loader", "DataLoaderDispatcher"),
+    ("torch._dynamo.convert_frame", "convert_frame"),
+    ("torch.overrides", "handle_torch_function"),
+    ("torch.distributed.distributed_c10d", "all_gather"),
+]
+
+
+@pytest.mark.parametrize(("module", "name"), CALLERS)
+def test_the_modules_that_the_guards_look_for_on_the_stack_still_hold_that_code(module, name):
+    assert getattr(import_module(module), name).__module__ == module

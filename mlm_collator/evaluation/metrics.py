@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from ..batches.reading import to_numpy
+from ..calling import Inputs
 from ..collators.base import Collator
 from ..columns import IGNORE_INDEX, LOSS_WEIGHTS
-from ..fast.checks.dry_run import Inputs
 from ..fast.loss.cross_entropy import Scores
 from ..masking import Treatment
 from ..ragged import Array

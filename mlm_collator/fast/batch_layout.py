@@ -11,9 +11,9 @@ import torch
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 
+from ..calling import Inputs
 from ..columns import IGNORE_INDEX, PACKED, packed_sequences
 from ..ragged import Array, Ragged
-from .checks.dry_run import Inputs
 
 PINNING = ("cuda",)  # a non-blocking copy to MPS could read host memory that was freed
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..calling import Inputs
 from .batch_layout import BatchLayout, bucket, from_host
 from .checks import changes
-from .checks.dry_run import Inputs
 from .checks.findings import USER_CODE, Findings
 from .checks.verify import CHUNKS, LAST_LAYER, Savings
 from .cpu import operators

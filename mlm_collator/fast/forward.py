@@ -3,6 +3,15 @@
 A call that needs no correction and can have no saving goes straight to the model's own `forward`.
 For any other, `request.py` says what it is for, `route.py` chooses what the encoder and the head
 get, and `call.py` arranges that through the hooks of `hooks.py`.
+
+With every saving on, the hooks amount to these lines, in a model whose own code still runs:
+
+    real = attention_mask == 1                       # (batch, length)
+    ids, labels = input_ids[real], labels[real]      # (tokens,), with no padding
+    states = encoder(ids, positions_within_each_sequence, attention_within_each_sequence)
+    is_target = labels != -100
+    hidden = head_before_its_output_layer(states[is_target])  # (targets, width)
+    loss = cross_entropy(hidden @ output_weight.T + output_bias, labels[is_target])  # in chunks
 """
 
 from __future__ import annotations
@@ -17,9 +26,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .. import compat
+from ..calling import Forward, Inputs
 from ..columns import GUIDE_COLUMNS, LOSS_WEIGHTS, PACKED
 from .call import Call
-from .checks.dry_run import Forward, Inputs
 from .checks.findings import Findings
 from .cpu.operators import FasterOperators
 from .hooks import SavingHooks, by_name

@@ -18,10 +18,10 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .. import compat
+from ..calling import Forward, Inputs
 from ..columns import IGNORE_INDEX
 from .attention import dispatch
 from .batch_layout import BatchLayout, bucket, from_host
-from .checks.dry_run import Forward, Inputs
 from .unpadding import UnpaddedRow
 
 Hook = Callable[..., Any]
@@ -30,7 +30,12 @@ _PLAN, _PARAMETERS = "_fast_plan", "_fast_parameters"  # attributes of the hooke
 
 @dataclass
 class HookPlan:
-    """What the hooks do in one call."""
+    """What the hooks do in one call.
+
+    Take a batch of shape (2, 4) with 4 and 2 real tokens, and a target at the second of each. `row`
+    makes the encoder's input (1, 6), and its output (1, 6, width). `kept` is [1, 5], so the head
+    gets (1, 2, width). With `stops_early`, the loss takes those two states from `hidden`.
+    """
 
     row: UnpaddedRow | None = None  # the encoder works on this
     kept: Tensor | None = None  # the head gets only these of the encoder's flat outputs

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.modeling_outputs import MaskedLMOutput
 
 from ..columns import IGNORE_INDEX
+from .attention.own_flash import without_flash
 
 
 @dataclass
@@ -80,3 +81,10 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
         return torch.inf
     error = (found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-12)
     return float(error.nan_to_num(torch.inf))
+
+
+def logits_for(model: Any, ids: Tensor) -> Tensor:
+    """A transformers model's logits for `ids`. If it has a decoder, that gets the same ids."""
+    decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    with without_flash(model):
+        return model(input_ids=ids, **decoder).logits

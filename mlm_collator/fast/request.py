@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..calling import Inputs
 from ..collators.guards import PackedInput, PaddedLabels, WeightedLabels, label_pad_of, unguarded
 from ..collators.marked_tensor import MarkedTensor
 from ..columns import LOSS_WEIGHTS, PACKED, warn_of_unmarked_packing
 from .batch_layout import BatchLayout, batch_to, padding_index
-from .checks.dry_run import Inputs
 from .checks.findings import Findings
 from .loss.batch_loss import BatchLoss, scored_labels
 from .loss.detection import COUNT, OwnLoss

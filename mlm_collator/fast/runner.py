@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..calling import Inputs
 from ..columns import IGNORE_INDEX, LOSS_WEIGHTS
 from ..compat import overriding
 from .batch_layout import BatchLayout
 from .checks import changes
-from .checks.dry_run import Inputs
 from .checks.findings import USER_CODE, Findings
 from .checks.snapshot import ModelSnapshot
 from .install import TemporaryInstall, installed, unwrapped

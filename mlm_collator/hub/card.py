@@ -39,7 +39,9 @@ def updated(
     if not found:
         return existing
     settings = {"vocabulary size": facts.vocabulary_size, **options}
-    sections = [_usage(facts.class_name, repo_id, subfolder, include_code), _settings(settings)]
+    has_schedule = bool(options.get("rate_schedule"))
+    usage = _usage(facts.class_name, repo_id, subfolder, include_code, has_schedule)
+    sections = [usage, _settings(settings)]
     if facts.rates is not None:
         method, table = facts.rates
         sections += ["## Delivered rates", method, code_block(table)]
@@ -50,16 +52,19 @@ def code_block(text: str) -> str:
     return indent(text, "    ")  # no text can break out of an indented block, as it can a fence
 
 
-def _usage(name: str, repo_id: str, subfolder: str, include_code: bool) -> str:
+def _usage(name: str, repo_id: str, subfolder: str, include_code: bool, has_schedule: bool) -> str:
     if include_code:
         where = "This repository holds the source of the `mlm_collator` package. Install it:"
-        install = f"hf download {repo_id} --local-dir collator\npip install ./collator"
+        install = f"hf download {repo_id} --local-dir collator && pip install ./collator"
     else:
         where = f"Install the `mlm_collator` package, {__version__} or later, in a clone of it:"
         install = "pip install ."
     arguments = repr(repo_id) + (f", subfolder={subfolder!r}" if subfolder else "")
     load = f"from mlm_collator import {name}\n\ncollator = {name}.from_pretrained({arguments})"
-    then = "Then pass the collator to a Trainer or a DataLoader. Loading runs no code from here."
+    takers = "a Trainer or a DataLoader"
+    if has_schedule:
+        takers = "`MLMTrainer`, which alone follows its `rate_schedule`"
+    then = f"Then pass the collator to {takers}. Loading runs no code from here."
     return "\n\n".join(["## Use", where, code_block(install), then, code_block(load)])
 
 

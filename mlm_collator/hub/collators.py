@@ -70,4 +70,10 @@ def _delivered_rates(collator: Any) -> tuple[str, str] | None:
     sequences = np.random.default_rng(0).choice(ordinary, (_ROWS, _LENGTH)).tolist()
     report = audit(collator.fixed(), [{"input_ids": ids, **layout} for ids in sequences])
     method = f"Measured on {_ROWS:,} sequences of {_LENGTH} random tokens, each token a word."
+    if schedule := collator.options.rate_schedule:
+        points = ", ".join(f"{rate:.1%} at {progress:.0%}" for progress, rate in schedule)
+        method += (
+            " These are the rates of evaluation. In training, the masking rate follows the share "
+            f"of the steps that is done: {points}."
+        )
     return method, str(report)

@@ -79,6 +79,11 @@ class Draws:
     """All the random numbers for one batch.
 
     Sequences with the same tokens and salt draw alike, unless their `numbers` differ.
+
+    >>> sequences = Ragged(np.array([0, 3, 5]), np.array([7, 8, 9, 4, 5]))
+    >>> draws, purpose = Draws(salt=0, sequences=sequences), Purpose(0)
+    >>> draws.fractions(purpose).shape, draws.integers(purpose, sequences).shape
+    ((2,), (5,))
     """
 
     def __init__(self, salt: int, sequences: Ragged, numbers: Array | None = None) -> None:

@@ -22,8 +22,9 @@ from transformers import (
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file, find_adapter_config_file, logging
 
-from ..fast.checks.dry_run import dry_run, logits_for
+from ..fast.checks.dry_run import dry_run
 from ..fast.install import unwrapped
+from ..fast.outputs import logits_for
 from . import tokenizer_files
 from .adapt.resizing import resize, tables
 from .embeddings import input_embeddings

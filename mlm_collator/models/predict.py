@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from ..calling import Inputs, evaluation_mode
 from ..checks import integer
 from ..collators.guards import unguarded
 from ..fast.attention.own_flash import without_flash
 from ..fast.batch_layout import BatchLayout, batch_to, position_limit
-from ..fast.checks.dry_run import Inputs, evaluation_mode
 from ..fast.install import unwrapped
 from ..fast.loss.detection import OwnLoss
 from ..fast.runner import ModelRunner, target_scores

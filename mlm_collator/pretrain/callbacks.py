@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..fast.checks.dry_run import evaluation_mode, logits_for
+from ..calling import evaluation_mode
+from ..fast.outputs import logits_for
 from .checkpoints.record import STATE
 
 # Steps. Under fp16 the loss scale halves at each overflow, from 2**16, which takes fewer than this.

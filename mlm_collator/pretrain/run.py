@@ -21,8 +21,8 @@ from .arguments import Job, parse
 from .checkpoints import resume
 from .checkpoints.files import ADAPTER, CARD, PLOT
 from .checkpoints.held_out import StreamNotes
-from .checkpoints.manager import CheckpointManager, results_text, save_scores
-from .checkpoints.publish import public_name
+from .checkpoints.manager import CheckpointManager
+from .checkpoints.results import results_text, save_scores
 from .report import console, phases, scores, task
 from .report.model_card import Results, model_card
 from .report.plot import loss_figure
@@ -234,9 +234,8 @@ def _save_results(
             (folder / f"{kind}_results.json").write_text(results_text(values))
         baseline = result.baseline["loss"] if result and result.baseline else None
         kept = callbacks.kept_step(job.training, state)
-        sources = {name: public_name(name) for name in trainer.sources}
         later_phases = [phase["after_step"] for phase in facts.record.phases[1:]]
-        figure = loss_figure(state.log_history, baseline, kept, sources, later_phases)
+        figure = loss_figure(state.log_history, baseline, kept, [*trainer.sources], later_phases)
         figure.savefig(folder / PLOT, dpi=120)
 
     if lora.is_adapted(trainer.model):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import compat
+from ..calling import Inputs
 from ..collators.guards import (
     UNWEIGHTED,
     WeightedLabels,
@@ -19,7 +20,6 @@ from ..collators.guards import (
 )
 from ..columns import IGNORE_INDEX, LOSS_WEIGHTS, other_label_columns
 from ..fast.batch_layout import BatchLayout, batch_to, to_device
-from ..fast.checks.dry_run import Inputs
 from ..fast.loss.batch_loss import scored_labels, target_weights, with_a_target
 from ..fast.runner import ModelRunner
 from ..models.predict import check_ids_fit

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .. import compat
-from ..fast.checks.dry_run import forked_generators
+from ..calling import forked_generators
 from ..fast.install import unwrapped
 from ..models.loading import WITHOUT_HUB_KERNELS, other_names, quiet_transformers
 

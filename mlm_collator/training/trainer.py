@@ -22,13 +22,13 @@ from transformers import PreTrainedModel, Trainer
 from transformers.trainer_utils import default_compute_objective
 
 from .. import compat
+from ..calling import Inputs
 from ..collators.base import Collator
 from ..collators.guards import padded_with, repadded, unguarded
 from ..columns import IGNORE_INDEX, LOSS_WEIGHTS, STORED_COLUMNS, other_label_columns
 from ..compat import overriding
 from ..evaluation.metrics import Evaluation, Measurement, TreatmentSums, sums_for
 from ..fast.batch_layout import BatchLayout, batch_to, to_device
-from ..fast.checks.dry_run import Inputs
 from ..fast.checks.findings import Findings
 from ..fast.install import unwrapped
 from ..fast.replica import DataParallelWarning

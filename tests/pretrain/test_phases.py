@@ -186,12 +186,17 @@ def test_an_unclear_budget_is_refused(flags):
 @pytest.mark.parametrize("objective", ["mlm", "diffusion"])
 def test_each_source_has_a_loss_at_every_evaluation(objective):
     job = f"{two_sources()} --objective={objective} --max_steps=4"
-    results = train(f"{job} --eval_strategy=steps --eval_steps=2")
-    for name in ("eval_text.txt_loss", "eval_other.txt_loss"):
-        assert list(logs(name)) == [2, 4]
-        assert logs(name)[4] == pytest.approx(results[name], rel=1e-5)  # which evaluates it alone
+    paths = [Path.cwd() / "text.txt", Path.cwd() / "other.txt"]
+    results = train(
+        f"{job} --eval_strategy=steps --eval_steps=2 --train_file {paths[0]} {paths[1]}"
+    )
+    for path in paths:
+        curve, evaluated_alone = logs(f"eval_{path.name}_loss"), results[f"eval_{path}_loss"]
+        assert list(curve) == [2, 4]
+        assert curve[4] == pytest.approx(evaluated_alone, rel=1e-5)
+    assert str(Path.cwd()) not in str(saved("trainer_state")["log_history"])
     assert logs("eval_text.txt_loss") != logs("eval_other.txt_loss")
-    assert "source_" not in Path("out/trainer_state.json").read_text()
+    assert "source_" not in str(saved("trainer_state")["log_history"])
 
 
 def test_the_card_has_each_phase_as_it_ran_and_jumps_are_announced():

@@ -18,10 +18,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import PretrainedConfig, PreTrainedModel, get_linear_schedule_with_warmup
 
+from ...calling import forked_generators
 from ...compat import overriding
 from ...fast.batch_layout import from_host
 from ...fast.checks.changes import has_hub_kernels
-from ...fast.checks.dry_run import forked_generators
 from ...fast.checks.findings import logger
 from ...fast.install import fast_model
 from ...models.embeddings import input_embeddings

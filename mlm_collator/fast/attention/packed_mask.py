@@ -15,11 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...calling import Forward, Inputs
 from ...columns import PACKED
 from ...ragged import Array
 from ..batch_layout import BatchLayout, from_host, own_positions, padding_index
 from ..checks.changes import modules_of
-from ..checks.dry_run import Forward, Inputs, failure_of, unchanged
+from ..checks.dry_run import failure_of, unchanged
 from ..checks.samples import PackedSample
 from .kernels import FlashAttention
 from .own_flash import has_own_flash

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
 from torch import nn
 
 from ... import compat
-from ..attention.own_flash import has_own_flash, without_flash
+from ...calling import evaluation_mode, forked_generators
+from ..attention.own_flash import has_own_flash
 from .changes import Structure, without_user_hooks
 from .indices import IndicesTriedOnCPU
-
-Inputs = Mapping[str, Any]
-Forward = Callable[..., object]
 
 DRY_RUNS: list[nn.Module] = []  # the models that are in one right now
 
@@ -90,22 +87,6 @@ def _needs_autocast(model: nn.Module) -> bool:
 
 
 @contextmanager
-def evaluation_mode(model: nn.Module) -> Iterator[None]:
-    """Turn off dropout and the like, and afterwards give each module the mode that it had.
-
-    `model.eval()` would also swap in the Hub kernels for inference, which may lack a backward pass.
-    """
-    modes = {module: module.training for module in model.modules()}
-    for module in modes:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
-
-
-@contextmanager
 def without_dormant_weights(model: nn.Module) -> Iterator[None]:
     """Fill the weights that are near zero with noise, and afterwards put them back.
 
@@ -125,13 +106,6 @@ def _is_dormant(weight: torch.Tensor) -> bool:
     if not is_whole or weight.is_meta or weight.is_inference() or not weight.numel():
         return False
     return weight.is_floating_point() and bool(weight.detach().abs().max() < _DORMANT)
-
-
-def forked_generators(device: torch.device) -> AbstractContextManager[None]:
-    """Puts back torch's generators for the CPU and for this device, and touches no other."""
-    if device.type == "cpu":
-        return torch.random.fork_rng([])
-    return torch.random.fork_rng([device], device_type=device.type)
 
 
 def _restorer(module: nn.Module) -> Callable[[], None]:
@@ -157,10 +131,3 @@ def _restorer(module: nn.Module) -> Callable[[], None]:
             setattr(module, name, buffer if buffer.equal(values) else buffer.copy_(values))
 
     return restore
-
-
-def logits_for(model: Any, ids: torch.Tensor) -> torch.Tensor:
-    """A transformers model's logits for `ids`. If it has a decoder, that gets the same ids."""
-    decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
-    with without_flash(model):
-        return model(input_ids=ids, **decoder).logits

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from ...calling import Forward, Inputs
 from ...collators.guards import label_pad_of, repadded
 from ...columns import IGNORE_INDEX, LOSS_WEIGHTS, PACKED
 from ..attention.packed_mask import DenseMask
@@ -20,7 +21,7 @@ from ..batch_layout import BatchLayout, batch_to
 from ..hooks import SavingHooks
 from ..loss.detection import COUNT, OwnLoss, detect_loss
 from . import changes
-from .dry_run import Forward, Inputs, dry_run, without_dormant_weights
+from .dry_run import dry_run, without_dormant_weights
 from .samples import PER_TOKEN
 from .verify import Savings, Verifier
 

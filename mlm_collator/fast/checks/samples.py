@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PretrainedConfig
 
+from ...calling import Forward, Inputs
 from ...columns import IGNORE_INDEX, PACKED
 from ..outputs import logits_at_targets, relative_error, tensors_in
-from .dry_run import Forward, Inputs, Mismatch
+from .dry_run import Mismatch
 from .precision import ROUNDED, with_tolerance
 
 PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "labels")

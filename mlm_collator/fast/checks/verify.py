@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...calling import Forward, Inputs
 from ...columns import PACKED
 from ..attention import dispatch
 from ..attention.kernels import FlashAttention, PaddedAttention
@@ -21,15 +22,7 @@ from ..outputs import logits_in, loss_in, relative_error, tensors_in
 from ..route import Head
 from ..unpadding import UnpaddedRow, Unpadding
 from .changes import modules_of, outside_the_encoder
-from .dry_run import (
-    Forward,
-    Inputs,
-    Mismatch,
-    dry_run,
-    failure_of,
-    unchanged,
-    without_dormant_weights,
-)
+from .dry_run import Mismatch, dry_run, failure_of, unchanged, without_dormant_weights
 from .samples import PackedSample, PaddedSample, check_window
 from .verify_attention import LayerCall, check_kernel
 

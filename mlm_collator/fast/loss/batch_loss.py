@@ -17,9 +17,9 @@ from torch.nn import functional as F
 from torch.overrides import wrap_torch_function
 from transformers.utils import ModelOutput
 
+from ...calling import Inputs
 from ...columns import IGNORE_INDEX, LOSS_WEIGHTS
 from ..batch_layout import BatchLayout, to_device
-from ..checks.dry_run import Inputs
 from ..outputs import TargetOutput, logits_at_targets, loss_in
 from .cross_entropy import Scores, score_logits
 from .detection import COUNT, OwnLoss

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from ...calling import Forward, Inputs, forked_generators
 from ...collators.guards import repadded
 from ...columns import IGNORE_INDEX, LOSS_WEIGHTS, PACKED
 from ..batch_layout import batch_to
-from ..checks.dry_run import Forward, Inputs, forked_generators
 from ..outputs import logits_at_targets, logits_in, loss_in, relative_error
 
 COUNT = "num_items_in_batch"  # what Trainer calls the number of targets in a step

@@ -16,8 +16,8 @@ from accelerate import init_empty_weights
 from torch import Tensor
 from transformers.integrations import is_deepspeed_zero3_enabled
 
+from ...calling import forked_generators
 from ...fast.batch_layout import first_position, padding_index, position_limit
-from ...fast.checks.dry_run import forked_generators
 
 _SHIFT = 0.4 / (
     1 - 0.4

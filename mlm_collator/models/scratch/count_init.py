@@ -15,9 +15,9 @@ from torch.utils.data import IterableDataset
 
 from ...batches.arrow import fast_dataset, is_plain
 from ...batches.reading import by_row, to_numpy
+from ...calling import forked_generators
 from ...collators.base import Collator
 from ...columns import packed_sequences
-from ...fast.checks.dry_run import forked_generators
 from ...ragged import Array, Ragged
 from . import attention_init
 from .cooccurrence import Counts

@@ -14,6 +14,7 @@ from . import version_4
 from .record import HELD_OUT, RECORD, STATE, TRAINED, Record, step_of
 
 ADAPTER, CARD, PLOT, ARGUMENTS = "adapter", "README.md", "loss.png", "training_args.bin"
+WORKSPACE = ".mlm_run"  # a hidden subfolder, in which saves are written
 RESULTS = tuple(f"{kind}_results.json" for kind in ("train", "eval", "all"))
 ALL_RESULTS = RESULTS[-1]
 FURTHER_RESULTS = "eval_results-{}.json"

@@ -1,17 +1,14 @@
-"""The checkpoint manager: the only code that changes the output folder."""
+"""The checkpoint manager: the only code that saves into a run's output folder."""
 
 from __future__ import annotations
 
 import json
-import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from itertools import chain, count
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
@@ -23,14 +20,15 @@ from ..arguments import Job
 from . import files, resume, version_1
 from .carried import Carried
 from .files import ADAPTER, CARD
+from .ownership import Ownership
 from .publish import Publisher
-from .record import STATE, Checkpoint, Record, checkpoints, step_of
+from .record import Checkpoint, Record, checkpoints
+from .results import add_results
 from .resume import Survey
 
 Write = Callable[[Path], None]  # fills the folder that it is given
 
 # The workspace is a hidden subfolder of the output folder. These lie in it.
-_WORKSPACE = ".mlm_run"
 _LOCK, _PARTIAL, _TRASH = "lock", "partial", "trash"
 _READY, _MODEL, _OLD_NAMES = "ready", "model", "old_names.json"  # complete, and to be put in place
 
@@ -41,9 +39,8 @@ class CheckpointManager:
     A run may be killed at any moment. So everything is written in a hidden workspace and renamed
     into place once it is complete, and the next run finishes a rename that a kill cut short.
 
-    The folder may hold the user's files. So each save records the files that it wrote, and nothing
-    else is replaced or deleted without --overwrite_output_dir. The run's inputs never are. What
-    would be in the way is refused at the start, and looked for again at each save.
+    `Ownership` says what may be replaced. What would be in the way is refused at the start, and
+    looked for again at each save.
 
     Machines may share the folder or each have their own. One rank writes to each folder, and only
     this class knows which. Every rank must make the same calls.
@@ -59,11 +56,9 @@ class CheckpointManager:
     def __init__(self, job: Job, cleanup: ExitStack) -> None:
         self.path = Path(job.training.output_dir)
         self._job, self._cleanup = job, cleanup
-        self._workspace = self.path / _WORKSPACE
+        self._workspace = self.path / files.WORKSPACE
         self._publisher: Publisher | None = None
-        named = [job.arguments_file, *chain.from_iterable(files.inputs(job).values())]
-        self._inputs = self._entries_with(filter(None, named))
-        self._own_files: set[str] = set()  # of a model that this run saved and may replace
+        self._ownership = Ownership(job)
 
     # Claiming
 
@@ -137,9 +132,7 @@ class CheckpointManager:
             changes = differences(model_record)
             is_repeated = not changes
             if is_repeated and all(survey.ends_with_model(serial) for survey in surveys):
-                self.record = model_record
-                self.is_finished = True
-                return
+                return self._take_as_finished(model_record)
 
         chosen = resume.choose(job, surveys)
         record = chosen.record if chosen else Record(run=_new_run(job, surveys), tokens=0)
@@ -147,9 +140,7 @@ class CheckpointManager:
         if model_record and is_same_run and job.resume == "auto":
             # A script of several phases is run again from its top.
             if any(not differences(replace(record, **each)) for each in record.finished):
-                self.record = model_record
-                self.is_finished = True
-                return
+                return self._take_as_finished(model_record)
             if changes and model_record.command not in record.finished:
                 record = replace(record, finished=[*record.finished, model_record.command])
 
@@ -157,11 +148,12 @@ class CheckpointManager:
             self.checkpoint = distributed.run_first_on(True, lambda: resume.local_path(chosen, job))
         # Every rank takes the first one's record, so that a new run has one id.
         self.record = distributed.gather(replace(record, serial=serial))[0]
+        self._ownership.run = self.record.run
 
         def check() -> None:
-            self._check_inputs(self._in_the_way())
-            self._own_files = self._replaceable_files(chosen, is_repeated=is_repeated)
-            if is_same_run and changes and not self._own_files:
+            self._check_inputs()
+            self._ownership.own_files = self._replaceable_files(chosen, is_repeated=is_repeated)
+            if is_same_run and changes and not self._ownership.own_files:
                 raise ValueError(
                     f"{self.path} holds a finished model, but {changes[0]} differs from that "
                     "run's. To train it further, raise --max_steps or --max_tokens. To start "
@@ -170,9 +162,13 @@ class CheckpointManager:
                 )
             if not job.overwrite:
                 self._check_earlier_work(chosen, changes)
-            self._check_free(self._in_the_way())
+            self._ownership.check_free(self._ownership.in_the_way(self.checkpoint))
 
         distributed.run_on(self._writes, check)
+
+    def _take_as_finished(self, record: Record) -> None:
+        self.record, self._ownership.run = record, record.run
+        self.is_finished = True
 
     def open_repository(self) -> None:
         """With --push_to_hub. Call it before any work, so that a refusal costs none."""
@@ -202,7 +198,7 @@ class CheckpointManager:
     def _check_earlier_work(self, chosen: Checkpoint | None, changes: list[str]) -> None:
         """Refuse to start beside a model or checkpoints, unless this run carries them on."""
         survey = Survey.of(self._job)
-        if survey.model and not self._own_files:
+        if survey.model and not self._ownership.own_files:
             why = f", but {changes[0]} differs from that run's" if changes else ""
             raise ValueError(
                 f"{self.path} holds a finished model{why}. Choose another --output_dir, or replace "
@@ -225,84 +221,23 @@ class CheckpointManager:
     def protect(self, corpus: Iterable[Path]) -> None:
         """Count these files among the inputs, as those that the flags name are already."""
         if self._writes:
-            self._inputs |= self._entries_with(corpus)
+            self._ownership.add_inputs(corpus)
         if not self.is_finished:
-            distributed.run_on(self._writes, lambda: self._check_inputs(self._in_the_way()))
+            distributed.run_on(self._writes, self._check_inputs)
+
+    def _check_inputs(self) -> None:
+        self._ownership.check_inputs(self._ownership.in_the_way(self.checkpoint))
 
     def reserve(self, names: Iterable[str]) -> None:
         """Check that the run may write these, which not every run does."""
         distributed.run_on(
-            self._writes, lambda: self._check_free([self.path / name for name in names])
+            self._writes, lambda: self._ownership.check_free([self.path / name for name in names])
         )
 
     def carry(self, carried: Carried) -> None:
         """Add these parts of the starting model to every save."""
         self.reserve({Path(name).parts[0] for name in carried.files})
         self.carried = carried
-
-    def _entries_with(self, inputs: Iterable[Path]) -> set[Path]:
-        """The entries of the folder that are or hold one of these files, or a link to it."""
-        root = self.path.resolve()
-        paths = (p for file in inputs for p in (file.resolve(), file.parent.resolve() / file.name))
-        return {self.path / p.relative_to(root).parts[0] for p in paths if root in p.parents}
-
-    def _in_the_way(self) -> list[Path]:
-        adapter = [self.path / ADAPTER] if self._job.adaptation.lora_rank else []
-        return [*self._old_model(), *self._later_checkpoints(), *adapter]
-
-    def _old_model(self) -> list[Path]:
-        """What a new model displaces, as it would overwrite it or be confused with it."""
-        listed = [self.path / Path(n).parts[0] for n in Record.read(self.path).names - {CARD}]
-        found = {*files.find(self.path, files.RUN_FILES), *filter(Path.exists, listed)}
-        card, adapter = self.path / CARD, self.path / ADAPTER
-        if card.is_file() and files.is_generated_card(card.read_bytes()):
-            found.add(card)
-        if Record.read(adapter).files:
-            found.add(adapter)
-        return sorted(path for path in found if path.parent == self.path)
-
-    def _later_checkpoints(self) -> list[Path]:
-        """Whatever has a name that this run may give to a checkpoint."""
-        first = TrainerState.load_from_json(self.checkpoint / STATE) if self.checkpoint else None
-        last = self._job.training.max_steps
-        done = first.global_step if first else 0
-        steps = range(done + 1, last + 1 if last > 0 else 2**63)
-        return [each.path for each in checkpoints(self.path) if (step_of(each.path) or 0) in steps]
-
-    def _check_inputs(self, paths: list[Path]) -> None:
-        if clash := self._inputs.intersection(paths):
-            raise ValueError(
-                f"The run would replace {min(clash)}, which is one of its inputs. Choose another "
-                "--output_dir."
-            )
-
-    def _check_free(self, paths: list[Path]) -> None:
-        self._check_inputs(paths)
-        for path in filter(Path.exists, paths):
-            # Of folders, the flag covers only checkpoints and what an earlier run saved.
-            is_saved = Record.read(path).files or self._is_among(path, Record.read(self.path).names)
-            is_covered = path.is_file() or step_of(path) is not None or is_saved
-            if not (self._is_own(path) or (self._job.overwrite and is_covered)):
-                flag = ", or replace it with --overwrite_output_dir" if is_covered else ""
-                raise ValueError(
-                    f"{path} is in the way, and this run did not write it all. Move it, or choose "
-                    f"another --output_dir{flag}."
-                )
-
-    def _is_own(self, path: Path) -> bool:
-        if path.is_dir() and Checkpoint.at(path).was_saved_by(self.record.run):
-            return True
-        return self._is_among(path, self._own_files)
-
-    def _is_among(self, path: Path, names: set[str]) -> bool:
-        """Whether `names` has this file, or every file of this folder."""
-        inside = [each for each in path.rglob("*") if not each.is_dir()] or [path]
-        return names.issuperset(each.relative_to(self.path).as_posix() for each in inside)
-
-    def _own_checkpoints(self) -> list[Path]:
-        """Those that it may delete, the latest first."""
-        paths = (each.path for each in checkpoints(self.path))
-        return [path for path in paths if self._is_own(path) and path not in self._inputs]
 
     # Saving
 
@@ -326,13 +261,13 @@ class CheckpointManager:
 
         def finish(staged: Path) -> None:
             complete(staged)
-            if (self.path / CARD).exists() and self.path / CARD not in self._old_model():
+            if (self.path / CARD).exists() and self.path / CARD not in self._ownership.old_model():
                 (staged / CARD).unlink()
 
         def commit(staged: Path) -> None:
             new = {file.name for file in staged.iterdir()}
-            old = {path.name for path in self._old_model()} - {ADAPTER, *new}
-            self._check_free([self.path / name for name in sorted(old | new)])
+            old = {path.name for path in self._ownership.old_model()} - {ADAPTER, *new}
+            self._ownership.check_free([self.path / name for name in sorted(old | new)])
             (self._workspace / _OLD_NAMES).write_text(json.dumps(list(old)))
             atomic.move(staged, self._workspace / _MODEL)
 
@@ -341,7 +276,7 @@ class CheckpointManager:
     def add_results(self, results: dict[str, float]) -> None:
         """To those of the finished model."""
         if self._writes:
-            _add_results(self.path / files.ALL_RESULTS, results)
+            add_results(self.path / files.ALL_RESULTS, results)
 
     def end_card_with(self, heading: str, section: str) -> None:
         """In place of any earlier section with that heading. A README of the user's stays."""
@@ -352,7 +287,7 @@ class CheckpointManager:
 
     def _save_folder(self, name: str, write: Write, complete: Write) -> None:
         def commit(staged: Path) -> None:
-            self._check_free([self.path / name])
+            self._ownership.check_free([self.path / name])
             (self._workspace / _READY).mkdir(exist_ok=True)
             atomic.move(staged, self._workspace / _READY / name)
 
@@ -393,7 +328,7 @@ class CheckpointManager:
 
     def _rotate(self, best: str | None) -> None:
         """Keep the run's latest checkpoints, among which its best one counts."""
-        own, limit = self._own_checkpoints(), self._job.checkpoint_limit
+        own, limit = self._ownership.own_checkpoints(), self._job.checkpoint_limit
         kept = {*own[:1], *(path for path in own if best and path.name == Path(best).name)}
         if limit is not None and limit > 0:
             others = [path for path in own if path not in kept]
@@ -423,48 +358,15 @@ class CheckpointManager:
             self._publisher.push_model(self.path)
 
     def _remove_superseded(self) -> None:
-        paths = self._own_checkpoints() if self._job.training.save_strategy == "no" else []
+        paths = (
+            self._ownership.own_checkpoints() if self._job.training.save_strategy == "no" else []
+        )
         if self._job.overwrite:
             saved = [*checkpoints(self.path), Checkpoint.at(self.path / ADAPTER)]
             others = [each for each in saved if each.record.run != self.record.run]
             paths += [each.path for each in others if each.was_saved_by(each.record.run)]
-        for path in set(paths) - self._inputs:
+        for path in set(paths) - self._ownership.inputs:
             self._remove(path)
-
-
-def save_scores(job: Job, results: dict[str, Any]) -> Path | None:
-    """Write the results of a run that only evaluates, and keep any that are there.
-
-    Returns their file, on the ranks that write.
-    """
-    if not job.training.should_save:
-        return None
-    folder, text = Path(job.training.output_dir), results_text(results)
-    names = (folder / files.FURTHER_RESULTS.format(number) for number in count(1))
-    spare = next(path for path in names if not os.path.lexists(path))
-    own, combined = folder / "eval_results.json", folder / files.ALL_RESULTS
-    earlier = [path.read_bytes() if path.exists() else None for path in (own, combined)]
-    # An earlier evaluation leaves two equal files. Anything else is a training run's or the user's.
-    if earlier[0] != earlier[1] or checkpoints(folder) or (folder / _WORKSPACE).exists():
-        spare.write_text(text)
-        is_runs = earlier[1] and combined.name in Record.read(folder).names
-        if is_runs and "eval_loss" not in json.loads(combined.read_bytes()):  # it has no scores yet
-            _add_results(combined, results)
-        return spare
-    if own.exists():
-        own.rename(spare)
-    for path in (own, combined):
-        path.write_text(text)
-    return own
-
-
-def _add_results(file: Path, results: dict[str, Any]) -> None:
-    earlier = json.loads(file.read_bytes()) if file.exists() else {}
-    file.write_text(results_text(earlier | results))
-
-
-def results_text(results: dict[str, Any]) -> str:
-    return json.dumps(results, indent=4, sort_keys=True)
 
 
 def _new_run(job: Job, surveys: list[Survey]) -> str | None:

@@ -42,7 +42,7 @@ class Publisher:
         )
         self._open()  # so that a public repository or a wrong token is refused before any work
         self._workspace = workspace
-        self._sources = _public_names([*job.data.train_names, *(job.data.validation_file or ())])
+        self._sources = public_names([*job.data.train_names, *(job.data.validation_file or ())])
         self._background = ThreadPoolExecutor(1)
         self._upload: Future[None] | None = None
 
@@ -137,7 +137,7 @@ def hub_name(name: str | None) -> str | None:
     return None if "/" in name and Path(name).parent.is_dir() else name
 
 
-def _public_names(sources: list[str]) -> dict[str, str]:
+def public_names(sources: list[str]) -> dict[str, str]:
     """A distinct name for each source, as in train.txt and train.txt-2."""
     names, seen = {}, Counter[str]()
     for source in dict.fromkeys(str(Path(source)) for source in sources):
@@ -152,4 +152,6 @@ def _without_paths(record: Record) -> Record:
         paths = {name for name, value in flags.items() if isinstance(value, str) and "/" in value}
         return flags | {name: public_name(flags[name]) for name in paths}
 
-    return replace(record, flags=edited(record.flags), settings=edited(record.settings))
+    finished = [each | {"flags": edited(each["flags"])} for each in record.finished]
+    flags, settings = edited(record.flags), edited(record.settings)
+    return replace(record, flags=flags, settings=settings, finished=finished)

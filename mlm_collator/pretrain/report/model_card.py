@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import re
 import reprlib
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import transformers
-from huggingface_hub import ModelCardData
+from huggingface_hub import ModelCardData, metadata_load
 
 from ..._version import __version__
 from ...hub.card import code_block
+from ...models.loading import find_file
 from ...objectives.denoisers import SpanOptions
 from .. import callbacks
 from ..arguments import Job
-from ..checkpoints.files import CARD_SIGN
+from ..checkpoints.files import CARD, CARD_SIGN, PLOT
 from ..checkpoints.publish import hub_name, public_name
 from ..checkpoints.record import Record
 from ..flags import WEIGHT_FLAGS
@@ -26,6 +29,7 @@ from .scores import RunScores
 from .usage import objective_and_call
 
 _ALWAYS_TOLD = {"mlm_probability", "mask_replace_prob", "random_replace_prob", "strategy", "unit"}
+_INHERITED = ("license", "license_name", "license_link", "language")
 _SIZES = {
     "layers": "num_hidden_layers",
     "width": "hidden_size",
@@ -61,6 +65,7 @@ def model_card(job: Job, setup: Setup, results: Results, *, of_adapter: bool = F
         base_model=hub_name(base),
         datasets=[*filter(None, [hub_name(job.data.dataset_name)])] or None,
         tags=["masked-lm", "mlm_collator", job.model.objective],
+        **_inherited_metadata(base, job),
     )
     start = {"started from": public_name(base) if base else "new weights"}
     repository = job.training.hub_model_id or ""  # to a bare name, the Hub adds the user's
@@ -77,10 +82,28 @@ def model_card(job: Job, setup: Setup, results: Results, *, of_adapter: bool = F
         "Recipe": _listed(_recipe(job, setup, results)),
         "Scores": "The model was not evaluated." if scores is None else _scores(job, scores),
     }
-    parts = [f"---\n{metadata.to_yaml()}\n---", CARD_SIGN, f"# {job.objective.kind.capitalize()}"]
-    parts += [f"It was trained by {objective}."]
+    parts = [f"---\n{metadata.to_yaml()}\n---", CARD_SIGN, f"# {_title(job, of_adapter)}"]
+    parts += [f"This is {job.objective.kind}. It was trained by {objective}."]
+    if not of_adapter:
+        sections["Scores"] += f"\n\n![The loss at each step]({PLOT})"
     parts += [f"## {title}\n\n{text}" for title, text in sections.items()]
     return "\n\n".join(parts) + "\n"
+
+
+def _title(job: Job, of_adapter: bool) -> str:
+    name = job.training.hub_model_id or Path(job.training.output_dir).resolve().name
+    as_text = re.sub(r"[^\w.-]+", " ", name.rpartition("/")[2]).replace("_", r"\_")
+    return f"{as_text}: the adapter" if of_adapter else as_text
+
+
+def _inherited_metadata(base: str | None, job: Job) -> dict[str, Any]:
+    """The licence and the language in the starting model's card, if it has one that can be read."""
+    path = base and find_file(base, CARD, **job.model.hub_arguments(base))
+    try:
+        metadata = metadata_load(path) if path else None
+    except Exception:  # YAML has its own kinds of error, and a finished run must still be saved
+        metadata = None
+    return {key: value for key, value in (metadata or {}).items() if key in _INHERITED}
 
 
 def _model(setup: Setup, record: Record) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -14,7 +14,7 @@ def loss_figure(
     history: list[dict[str, Any]],
     baseline: float | None,
     kept: int,
-    sources: Mapping[str, str],
+    sources: Sequence[str],
     later_phases: Sequence[int],
 ) -> Figure:
     """Plot the loss by step.
@@ -23,7 +23,7 @@ def loss_figure(
         history: Trainer's logs.
         baseline: The loss of guessing by frequency.
         kept: The step whose weights were saved.
-        sources: The label for each source's name.
+        sources: The names under which their held-out losses were logged.
         later_phases: The step after which each but the first began.
     """
     figure = Figure(figsize=(7, 4), layout="constrained")
@@ -39,8 +39,8 @@ def loss_figure(
 
     draw("loss", "training", "-", color="C0")
     validation = draw("eval_loss", "validation", "o", color="C1")
-    for number, name in enumerate(list(sources)[:_DRAWN_SOURCES], 3):
-        draw(f"eval_{name}_loss", f"validation: {sources[name]}", ".-", color=f"C{number}")
+    for number, name in enumerate(sources[:_DRAWN_SOURCES], 3):
+        draw(f"eval_{name}_loss", f"validation: {name}", ".-", color=f"C{number}")
     if 0 in validation:
         axes.axhline(validation[0], color="C1", linestyle=":", label="before training")
     if kept < max(validation, default=0):

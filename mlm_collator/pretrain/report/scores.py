@@ -99,6 +99,8 @@ class RunScores:
 
 def evaluate(trainer: MLMTrainer, rows: object = None, prefix: str = "eval") -> dict[str, float]:
     metrics = trainer.evaluate(rows, metric_key_prefix=prefix)
+    for source in trainer.sources if isinstance(trainer, RunTrainer) else ():
+        metrics.pop(f"{prefix}_{source}_loss", None)  # `RunScores.by_source` has more
     widths = {} if trainer.measurement is None else margins(loss=trainer.measurement.loss)
     return {name.removeprefix(f"{prefix}_"): value for name, value in metrics.items()} | widths
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 from datasets import Dataset
@@ -13,16 +14,21 @@ from ...columns import IGNORE_INDEX
 from ...corpus.selection import Scored
 from ...evaluation.metrics import Measurement, Sums
 from ...ragged import Array
+from ..checkpoints.publish import public_names
 
 
 def examples_by_source(scored: Scored, fixed_collator: Collator) -> dict[str, Sums]:
-    """The keys and targets that each source has in a `Measurement`. Empty if there is only one."""
+    """The keys and targets that each source has in a `Measurement`. Empty if there is only one.
+
+    Logs may be published, so a source goes by its file's name, and not by its path.
+    """
     if scored.rows is None or len(scored.by_source) < 2:
         return {}
     collator = copy.copy(fixed_collator)
     collator.label_pad = IGNORE_INDEX
+    names = public_names(list(scored.by_source))
     return {
-        name: _examples(scored.rows.select(span, keep_in_memory=True), collator)
+        names[str(Path(name))]: _examples(scored.rows.select(span, keep_in_memory=True), collator)
         for name, span in scored.by_source.items()
         if span
     }

@@ -1,15 +1,14 @@
-"""Builds the tokenizer, collator, model and rows of a job, and checks them against each other."""
+"""Sets a job up: its parts, its rows, and the checks of each against the others."""
 
 from __future__ import annotations
 
-import copy
 import math
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
+from transformers import PreTrainedModel
 from transformers.trainer_utils import has_length
 
 from ...collators.base import Collator
@@ -18,31 +17,20 @@ from ...columns import MASK_WEIGHTS
 from ...corpus.selection import Corpus
 from ...fast.batch_layout import position_limit
 from ...models.adapt import terms
-from ...models.adapt.new_vocabulary import check_tokenizers
-from ...models.loading import adapter_base, own_tokenizer
 from ...models.scratch.count_init import log_frequencies
-from ...objectives.denoisers import SpanOptions
 from ...objectives.sentinels import as_plain_text
 from ...objectives.span_corruption import SpanCorruptionCollator
 from ...ragged import Array
-from ...vocabulary import same_vocabulary
 from .. import distributed
 from ..arguments import Job
 from ..checkpoints.carried import Carried
 from ..checkpoints.record import RECORD
-from . import adapt, budget, recipe
+from . import adapt, budget, parts, recipe
 from .data import Data
 from .model import (
-    Loaded,
     check_it_runs,
     check_it_saves,
-    checkpoint_model,
-    new_config,
-    new_model,
-    pretrained_model,
 )
-from .tokenizer import add_span_tokens, load_tokenizer, new_tokenizer, users_tokenizer
-from .vocabulary import learned_like
 
 
 class Setup(NamedTuple):
@@ -60,57 +48,22 @@ class Setup(NamedTuple):
 def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup:
     """Build all that the Trainer needs. What can be refused is tried before tokenizing."""
     data = data or Data.load(job)
-    pretrained = job.model.model_name_or_path
-    if not checkpoint:
-        adapt.check_flags(job)
     length = job.data.max_seq_length or (64 if job.data.is_builtin else 128)
-    config = None if checkpoint or pretrained else new_config(job, length)
-
-    new_terms = {} if checkpoint else terms.read_terms(job.adaptation.add_tokens)
     weighted_terms = terms.read_terms(job.adaptation.weight_terms, job.adaptation.term_weight)
-    if new_terms and data.is_tokenized:
-        raise ValueError("The data is tokenized already, so --add_tokens would never occur in it.")
+    pretrained = job.model.model_name_or_path
+    is_new = not (checkpoint or pretrained)
 
-    # The tokenizer and the collator. `old` is the tokenizer that --new_vocabulary replaces.
-    published = _saved_collator(job, checkpoint)
-    old = None if checkpoint else adapt.tokenizer_to_replace(job)
-    if job.model.tokenizer_name and not checkpoint:
-        tokenizer, findings = users_tokenizer(job.model.tokenizer_name, job)
-    else:
-        tokenizer, findings = _existing_tokenizer(job, checkpoint, published), ""
-    if old is not None:
-        tokenizer = tokenizer or learned_like(old, data)
-        tokenizer.model_max_length = old.model_max_length
-    if tokenizer is None:
-        if data.is_tokenized:
-            raise ValueError("The data is tokenized already. Name its tokenizer: --tokenizer_name.")
-        tokenizer = new_tokenizer(data, length)
-    has_new_embeddings = config is not None or old is not None
-    may_grow = published is None and has_new_embeddings
-    if may_grow and job.model.objective == "span_corruption":
-        add_span_tokens(tokenizer, SpanOptions(**job.masking))
-    collator = _collator(job, tokenizer, published)
-    original = copy.deepcopy(tokenizer) if new_terms else tokenizer
-    added = terms.add_tokens(tokenizer, new_terms) if new_terms else 0
-
-    # The model.
-    set_seed(job.training.seed)
+    # The tokenizer, the collator and the model.
     if checkpoint:
-        loaded = checkpoint_model(checkpoint, tokenizer, job)
+        built = parts.resumed(checkpoint, job, length)
     elif pretrained:
-        loaded = pretrained_model(pretrained, old or tokenizer, old or original, job)
+        built = parts.pretrained(pretrained, data, length)
     else:
-        loaded = Loaded(new_model(config, tokenizer, job))
-    model, carried = loaded.model, loaded.carried
-    if old is not None:
-        check_tokenizers(model, old, tokenizer)
-    is_lengthened = job.adaptation.extend_positions
-    if checkpoint:  # whose optimizer fits only weights of the same shapes
-        is_lengthened = bool(job.data.max_seq_length) and adapt.grows_freely(model, length)
-    if is_lengthened:
-        carried = adapt.lengthen(loaded, tokenizer, length)
+        built = parts.new(data, length)
+    model, collator, tokenizer = built.loaded.model, built.collator, built.collator.tokenizer
+    assert tokenizer is not None
     length = _row_length(job, length, model, collator, is_tokenized=data.is_tokenized)
-    if config is not None and job.training.device.type == "cpu":  # others may need their kernels
+    if is_new and job.training.device.type == "cpu":  # others may need their kernels
         check_it_runs(model, [len(tokenizer) - 1] * min(length, 64))
     if job.do_train and not job.prepare_only:
         check_it_saves(model, tokenizer)
@@ -137,11 +90,12 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
     collator.padding = "max_length" if fixed_width else "longest"
     if job.do_train:
         trained_length = min(length, corpus.longest) if data.is_tokenized else length
-        knows_longer = config is None and tokenizer.model_max_length > trained_length
+        knows_longer = not is_new and tokenizer.model_max_length > trained_length
         if not knows_longer:
             tokenizer.model_max_length = trained_length
-    if new_terms:
-        terms.check_use(tokenizer, len(original), new_terms, data.sources.train)
+    if built.new_terms:
+        first_new_id = len(tokenizer) - built.added_tokens
+        terms.check_use(tokenizer, first_new_id, built.new_terms, data.sources.train)
 
     if weighted_terms or job.adaptation.rare_token_power:
         _set_weights(job, collator, weighted_terms, corpus, resumed=checkpoint is not None)
@@ -151,12 +105,13 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
 
     # The weights that start from the text.
     guess = None if corpus.counts is None else log_frequencies(corpus.counts, collator)
-    if config is not None and guess is not None and not job.prepare_only:
+    if is_new and guess is not None and not job.prepare_only:
         recipe.start(model, collator, corpus.train, guess, job)
     start = adapt.Start()
     if pretrained and not (checkpoint or job.prepare_only):
-        start = adapt.fit_new_parts(loaded, old, collator, corpus, data)
+        start = adapt.fit_new_parts(built.loaded, built.replaced_tokenizer, collator, corpus, data)
     lengths = _packed_lengths(job, corpus, collator)
+    added, carried, findings = built.added_tokens, built.loaded.carried, built.tokenizer_findings
     return Setup(model, collator, corpus, guess, added, carried, start, findings, lengths)
 
 
@@ -258,41 +213,3 @@ def why_nothing_is_scored(corpus: Corpus, checkpoint: Path | None) -> str:
         "The starting model's record tells too little of its training text to test the held-out "
         f"text against. If you know that text to be new, start from a copy without {RECORD}."
     )
-
-
-def _saved_collator(job: Job, checkpoint: Path | None) -> Collator | None:
-    name = checkpoint or job.model.collator_name_or_path
-    if name is None:
-        return None
-    download = {"cache_dir": job.model.cache_dir, "token": job.model.token}
-    return job.objective.collator.from_pretrained(
-        name, return_tensors="pt", **download, **job.masking
-    )
-
-
-def _existing_tokenizer(
-    job: Job, checkpoint: Path | None, published: Collator | None
-) -> PreTrainedTokenizerBase | None:
-    if checkpoint:
-        return load_tokenizer(str(checkpoint), job)
-    if (name := job.model.model_name_or_path) and not job.adaptation.new_vocabulary:
-        hub = job.model.hub_arguments(name)
-        base = adapter_base(name, **hub)
-        return load_tokenizer(base.name if base and not own_tokenizer(name, **hub) else name, job)
-    return published and published.tokenizer
-
-
-def _collator(job: Job, tokenizer: PreTrainedTokenizerBase, published: Collator | None) -> Collator:
-    if published is None:
-        return job.objective.collator(tokenizer, **job.masking)
-    if published.tokenizer is None:
-        fits = published.vocabulary.size == len(tokenizer)
-    else:
-        fits = same_vocabulary(published.tokenizer, tokenizer)
-    if not fits:
-        raise ValueError(
-            f"The collator {job.model.collator_name_or_path} was made for another tokenizer. Use "
-            "that one, or give its settings as flags."
-        )
-    published.tokenizer = tokenizer
-    return published

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from ...fast.checks.dry_run import logits_for
+from ...fast.outputs import logits_for
 from ...models.loading import import_peft
 from .. import distributed
 from ..arguments import Job

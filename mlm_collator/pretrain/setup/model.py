@@ -18,8 +18,9 @@ from transformers import (
 )
 from transformers.integrations import is_deepspeed_zero3_enabled
 
+from ...calling import forked_generators
 from ...fast.batch_layout import first_position
-from ...fast.checks.dry_run import forked_generators, logits_for
+from ...fast.outputs import logits_for
 from ...models.loading import (
     Base,
     adapter_base,

@@ -34,6 +34,15 @@ def own_result(model, batch):
         return None
 
 
+def own_error(model, batch):
+    """The kind that the plain model raises on this batch, if any."""
+    try:
+        model(**batch)
+    except Exception as error:
+        return [type(error)]
+    return []
+
+
 @pytest.mark.parametrize(("name", "kind"), zoo.classes("MASKED_LM", "PRETRAINING").items())
 @pytest.mark.slow
 def test_the_models_own_loss_and_gradients_or_a_refusal(tmp_path, name, kind):
@@ -49,7 +58,7 @@ def test_the_models_own_loss_and_gradients_or_a_refusal(tmp_path, name, kind):
             trainer.compute_loss(model, batch)
     elif expected is None:  # the reason is ours, or the model's own error about what it lacks
         assert name not in MASKED or transformers.__version__ < "5"
-        with pytest.raises(Exception, match=r"\w+"):
+        with pytest.raises((ValueError, *own_error(copy.deepcopy(model), batch))):
             trainer.compute_loss(model, batch)
     else:
         loss = trainer.compute_loss(model, batch)

@@ -396,10 +396,10 @@ def test_the_plot_of_an_adaptation_starts_at_step_0_and_leaves_a_far_baseline_ou
         {"step": 5, "loss": 2.8},
         {"step": 5, "eval_loss": 2.7},
     ]
-    (axes,) = loss_figure(history, 7.0, 5, {}, []).axes
+    (axes,) = loss_figure(history, 7.0, 5, [], []).axes
     assert axes.get_ylim()[0] < 2.7 < 2.9 < axes.get_ylim()[1] < 3
     assert axes.get_xlim()[0] <= 0
-    assert loss_figure(history[1:], 7.0, 5, {}, []).axes[0].get_ylim()[1] > 7
+    assert loss_figure(history[1:], 7.0, 5, [], []).axes[0].get_ylim()[1] > 7
 
 
 @pytest.mark.parametrize(
