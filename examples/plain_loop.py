@@ -60,3 +60,13 @@ for step in range(STEPS + 1):
     optimizer.zero_grad()
     if step % 100 == 0:
         print(f"step {step}: loss {loss.item():.3f}")
+
+original = random_batch()
+inputs, labels = exact(original.clone())
+is_target = labels != PAD
+predicted = torch.where(is_target, model(inputs).argmax(-1), inputs)
+characters = ["", "•", *ids_of]  # by id: padding, the mask, and the text's own
+for name, rows in {"original": original, "masked": inputs, "predicted": predicted}.items():
+    print(f"{name:>9}: {''.join(characters[each] for each in rows[:, 0])!r}")
+is_right = (predicted == original)[inputs == MASK]
+print(f"It restores {is_right.float().mean():.0%} of this batch's masked characters.")

@@ -2,6 +2,7 @@
 
 import ast
 import math
+import random
 import re
 import shutil
 import sys
@@ -61,6 +62,10 @@ def test_a_plain_loop_learns_with_exact_counts(example):
     assert "labml's draws: 6 to 6" not in printed
     first, *_, last = numbers(r"loss (.*)", printed)
     assert last < first / 2
+    original, masked, predicted = map(ast.literal_eval, re.findall(r": (['\"].*)", printed))
+    assert len(original) == len(masked) == len(predicted) == 40
+    assert masked.count("•") > predicted.count("•") == 0
+    assert numbers(r"restores (\d+)%", printed)[0] > 35  # always guessing a space gets about 15
 
 
 @pytest.mark.slow
@@ -81,10 +86,19 @@ def test_two_ranks_resume_to_the_same_weights(example, tmp_path):
 
 
 @pytest.mark.slow
-def test_berts_own_pretraining_reports_both_heads(example, tmp_path):
+def test_berts_own_pretraining_teaches_both_heads(example, tmp_path):
+    # Each document keeps to one of eight topics, so both tasks can be learned in seconds.
+    draw = random.Random(0)
+    topics = [[topic + ending for ending in ("an", "el", "or")] for topic in "bdfgklmn"]
+    documents = [
+        " ".join(" ".join(draw.choices(words, k=8)) + "." for _ in range(5))
+        for words in draw.choices(topics, k=1500)
+    ]
+    write_lines(tmp_path / "text.txt", documents)
+
     tokens, pairs = numbers(r"([\d.]+)%", example("next_sentence"))
-    assert tokens > 0
-    assert 0 < pairs < 100
+    assert tokens > 30  # always guessing the full stop gets 11
+    assert pairs > 70  # chance is 50, give or take 3
     assert "BertForPreTraining" in (tmp_path / "bert-with-pairs" / "config.json").read_text()
 
 

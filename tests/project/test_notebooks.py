@@ -1,5 +1,8 @@
 """The notebooks run from top to bottom, at a reduced size, and are committed with their outputs."""
 
+import re
+
+import datasets
 import nbformat
 import pytest
 from nbclient import NotebookClient
@@ -24,7 +27,9 @@ def outputs(notebook):
 
 
 def test_step_by_step(tmp_path):
+    load_tokenizer("bert")
     shown = execute(1, tmp_path)
+    assert re.search(r"the model sees: .*kettle.*\[MASK\]", shown)
     assert "12 + 2 + 2 = 16" in shown
     assert shown.count("of the sequences") == 2  # 12/1/2 and 12/2/1
 
@@ -41,6 +46,15 @@ def test_arabic_word_embeddings(tmp_path):
     assert "فرنسا" in execute(3, tmp_path, TEXT_FILE=str(text), STEPS=5)
     sizes, *lines = (tmp_path / "arabic.vec").read_text(encoding="utf-8").splitlines()
     assert {f"{len(lines)} {len(line.split(' ')) - 1}" for line in lines} == {sizes}
+
+
+def test_with_no_file_the_arabic_notebook_reads_the_start_of_a_stream(tmp_path, monkeypatch):
+    articles = iter([{"text": "قال"}] * 100)
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: articles)
+    cells = nbformat.read(NOTEBOOKS[2], as_version=4).cells
+    names = {"TEXT_FILE": tmp_path / "missing.txt", "CHARACTERS": 10}
+    exec(next(cell.source for cell in cells if "load_dataset(" in cell.source), names)
+    assert names["text"] == "قال\n" * 3
 
 
 def test_a_bert_that_writes(tmp_path):
