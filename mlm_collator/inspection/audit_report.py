@@ -169,7 +169,8 @@ def plot_audits(audits: Mapping[str, Audit]) -> Figure:
         split.bar_label(bars, [f"{100 * share.value:.1f}" for share in shares], fontsize=7)
 
         counts = np.array(list(audit.run_lengths.values()))
-        runs.plot(list(audit.run_lengths), counts / max(counts.sum(), 1), "o-", ms=3, color=colour)
+        looks = {"color": colour, "linewidth": thickness, "markersize": 2 + 2 * thickness}
+        runs.plot(list(audit.run_lengths), counts / max(counts.sum(), 1), "o-", **looks)
 
     rates.set(xlabel="targets per eligible token", ylabel="sequences", title="Rate in a sequence")
     rates.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))

@@ -73,6 +73,12 @@ class Job:
         return OBJECTIVES[self.model.objective]
 
     @property
+    def counts_epochs(self) -> bool:
+        """Whether it trains for a number of epochs, for which the rows must have a length."""
+        has_budget = self.training.max_steps > 0 or self.adaptation.max_tokens
+        return self.do_train and not (has_budget or self.prepare_only)
+
+    @property
     def result_flags(self) -> dict[str, Any]:
         """The flags that were given and that bear on the result, as JSON gives them back."""
         names = sorted(self.given.keys() - _INCIDENTAL - _PATHS)
@@ -180,8 +186,7 @@ def _check(job: Job) -> None:
         raise ValueError("There is nothing to train or evaluate. Add --do_train or a model.")
     if job.do_train and job.data.validation_file and not job.data.train_names:
         raise ValueError("There is nothing to train on. Add --train_file, or --do_eval alone.")
-    has_budget = job.training.max_steps > 0 or job.adaptation.max_tokens
-    if job.do_train and job.data.streaming and not (has_budget or job.prepare_only):
+    if job.data.streaming and job.counts_epochs:
         raise ValueError("A stream has no known length. Add --max_steps or --max_tokens.")
     if job.adaptation.max_tokens and job.training.auto_find_batch_size:
         raise ValueError("--max_tokens needs a known batch size. Drop --auto_find_batch_size.")

@@ -35,10 +35,11 @@ from ..fast.replica import DataParallelWarning
 from ..fast.runner import ModelRunner, target_scores
 from ..hub.collators import settings_of
 from ..hub.settings import save_settings
-from . import checkpoint_weights, loaders, preflight
+from . import loaders, preflight
 from .batch import PreparedBatch, check_batch, without_labels
 from .callback import EpochCallback, MaskingCallback
-from .checkpoint_choice import last_whole_checkpoint
+from .checkpoints import weights as checkpoint_weights
+from .checkpoints.choice import last_whole_checkpoint
 from .fsdp import sharding_by_layer
 from .predictions import one_or_all, predictions_in, repeated_rows
 from .second_head import TokenLossWatcher
@@ -237,7 +238,7 @@ class MLMTrainer(compat.WholeWeights, Trainer):
 
     @property
     def _has_override(self) -> bool:
-        return getattr(self.compute_loss, "__func__", None) is not MLMTrainer.compute_loss
+        return getattr(self.compute_loss, "__func__", None) is not _OWN_COMPUTE_LOSS
 
     @property
     def _has_users_loss(self) -> bool:
@@ -531,6 +532,9 @@ class MLMTrainer(compat.WholeWeights, Trainer):
             scores = target_scores(loss.outputs, batch.inputs["labels"], shift)
             self._evaluation.add(float(of_tokens), batch.targets, scores, batch.on_host)
         return loss
+
+
+_OWN_COMPUTE_LOSS = MLMTrainer.compute_loss  # so that a patch of the class counts as an override
 
 
 def _share(count: float, of_step: Tensor | int | None) -> Tensor | float:

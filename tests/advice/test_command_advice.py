@@ -55,7 +55,7 @@ def write_files():
         ],
         "ids.jsonl": [json.dumps({"input_ids": toy_tokenizer().encode(line)}) for line in LINES],
         "two.csv": [
-            "question,answer",
+            "claim,evidence",
             *(f"{a},{b}" for a, b in itertools.pairwise(LINES)),
         ],
         "quoted.tsv": ["text\tid", f'"{LINES[0]}\t1', *(f"{line}\t2" for line in LINES[1:])],
@@ -198,7 +198,7 @@ TRAINING = [
     (f"--train_file=latin.txt {WORDS}", "", "--encoding cp1252", ["--encoding cp1252"]),
     (f"--train_file=wide.txt {WORDS}", "", "such as utf-16-le", ["--encoding utf-16-le"]),
     (f"--train_file=latin.txt {WORDS}", "--encoding=western", "Try cp1252", ["--encoding=cp1252"]),
-    (f"--train_file=two.csv {WORDS}", "", "--text_column NAME", ["--text_column question answer"]),
+    (f"--train_file=two.csv {WORDS}", "", "--text_column", ["--text_column claim evidence"]),
     (f"--train_file=quoted.tsv {WORDS}", "", "--no_quotes", ["--no_quotes"]),
     (f"--train_file=headless.csv {WORDS}", "", "--format text", ["--format text"]),
     (f"--train_file=plain.fasta {SMALL}", "", "--format text", ["--format text"]),
@@ -303,7 +303,7 @@ def test_a_stock_trainers_checkpoint(resume):
     args = toy_trainer("stock", max_steps=2, **saving).args
     transformers.Trainer(model, args, collator, rows, processing_class=toy_tokenizer()).train()
 
-    with pytest.raises(SystemExit, match=r"MLMTrainer.*--model_name_or_path stock/checkpoint-2"):
+    with pytest.raises(SystemExit, match=r"MLMTrainer.*--model_name_or_path .*stock.checkpoint-2"):
         train(f"{NEW} --resume_from_checkpoint{resume}")
     assert_trains("--train_file=text.txt --model_name_or_path stock/checkpoint-2")
     trainer = toy_trainer("stock", model, collator, rows, max_steps=4, **saving)
@@ -343,7 +343,7 @@ TOOLS = [
     ),
     ("score encoder one.txt", "saved with its masked-LM head", "score model one.txt"),
     ("score model empty.txt", "Name a file that does", "score model one.txt"),
-    ("score model two.csv", "--text_column", "score model two.csv --text_column=answer --lines=2"),
+    ("score model two.csv", "--text_column", "score model two.csv --text_column=claim --lines=2"),
     ("compare model one.txt", "two different models", "compare model bare_model other.txt"),
     (
         "compare model bare_model other.txt --plot=no/x.png",

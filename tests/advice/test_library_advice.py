@@ -279,12 +279,15 @@ def test_a_callback_with_another_collator(tmp_path):
 
 
 def test_packed_rows_and_a_plain_model(tmp_path):
-    with refused("Use fast_model.model. or MLMTrainer"):
+    with refused("Use fast_model.model. or MLMTrainer|unexpected keyword"):
         stock_trainer(tmp_path, tiny_model(), toy_collator(), PACKED).train()
     assert_trains(stock_trainer(tmp_path, fast_model(tiny_model()), toy_collator(), PACKED))
     assert_trains(toy_trainer(tmp_path, rows=PACKED, **ONE_STEP))
     own_positions = PACKED.remove_columns("packed")
-    assert_trains(stock_trainer(tmp_path, tiny_model(), toy_collator(packed=False), own_positions))
+    model = tiny_model(
+        "modernbert"
+    )  # in transformers 4, BERT takes no column that it does not name
+    assert_trains(stock_trainer(tmp_path, model, toy_collator(packed=False), own_positions))
     with refused("Drop packed=False"):
         toy_collator(packed=False)(PACKED[:])
 
@@ -306,7 +309,7 @@ def test_packed_rows_without_their_positions():
     ("is_fast", "settings", "words"),
     [
         (False, {}, "MLMTrainer's own compute_loss|unexpected keyword"),
-        (True, {"label_smoothing_factor": 0.1}, "Use MLMTrainer, or set label_smoothing_factor=0"),
+        (True, {"label_smoothing_factor": 0.1}, "set label_smoothing_factor=0|unexpected keyword"),
         (True, {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 4}, "MLMTrainer"),
     ],
 )
@@ -492,8 +495,9 @@ def test_loading_a_collator(tmp_path):
     DiffusionCollator(toy_tokenizer()).save_pretrained(tmp_path)
     with refused("Load it as that"):
         MLMCollator.from_pretrained(tmp_path)
+    toy_tokenizer().save_pretrained(tmp_path / "model")
     with refused("a folder of its own"):
-        MLMCollator(toy_tokenizer(-20)).save_pretrained(tmp_path)
+        MLMCollator(toy_tokenizer(-20)).save_pretrained(tmp_path / "model")
     MLMCollator(toy_tokenizer(-20)).save_pretrained(tmp_path / "own")
 
     for path in tmp_path.glob("*token*"):

@@ -136,7 +136,10 @@ class Wrapper(torch.nn.Module):
 
 
 def model_of(case):
-    model = tiny_model(case.family, case.attention, initializer_range=0.3)
+    # In transformers 4, ESM's token dropout counts the padding, so batching changes its loss.
+    is_batch_dependent = case.family == "esm" and transformers.__version__ < "5"
+    settings = {"token_dropout": False} if is_batch_dependent else {}
+    model = tiny_model(case.family, case.attention, initializer_range=0.3, **settings)
     return BertForPreTraining(model.config) if case.has_second_head else model
 
 

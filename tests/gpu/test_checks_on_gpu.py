@@ -107,11 +107,11 @@ def test_longformer_with_its_published_window_trains_and_refuses_packing(tmp_pat
 
 
 class EmulatedTF32(torch.overrides.TorchFunctionMode):
-    """Cuts each factor of a linear layer to TF32's 10 bits, which the stand-in never does."""
+    """Cuts the input of a linear layer to TF32's 10 bits, which the stand-in never does."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if func is F.linear and args[0].is_cuda:
-            args = (*map(self.rounded, args[:2]), *args[2:])
+            args = (self.rounded(args[0]), *args[1:])
         return func(*args, **kwargs or {})
 
     @staticmethod
@@ -121,6 +121,7 @@ class EmulatedTF32(torch.overrides.TorchFunctionMode):
 
 
 @pytest.mark.thorough
+@needs_flash  # older cards have no TF32
 @needs_transformers_5
 @pytest.mark.parametrize("name", ["roberta", "modernbert"])
 @pytest.mark.parametrize("precision", ["TF32", "half"])

@@ -111,7 +111,8 @@ def test_masked_tensors_stay_on_their_device():
 
 
 @pytest.mark.parametrize("scale", [1e-7, 1, 1e5])
-def test_muon_iterates_in_half_precision_whatever_the_gradients_size(scale):
+def test_muon_iterates_in_half_precision_whatever_the_gradients_size(scale, monkeypatch):
+    monkeypatch.setattr(muon.processor, "has_bfloat16", lambda: False)  # for the reference
     torch.manual_seed(0)
     gradients = scale * torch.randn(2, 96, 384)
     found = muon._orthogonalize(gradients.cuda())

@@ -3,6 +3,7 @@
 A folder with the published model's name takes its place, so that they need no network.
 """
 
+import os
 import re
 import runpy
 import sys
@@ -85,6 +86,7 @@ def test_electra(example):
 
 
 @pytest.mark.thorough
+@pytest.mark.skipif(os.environ.get("POSE") == "T4", reason="a CPU takes minutes in float16")
 def test_embeddings(example):
     _, (similarity,) = example("embeddings")
     assert 0.5 < similarity <= 1

@@ -173,7 +173,7 @@ def test_no_fast_model_computes_every_logit_for_the_same_result(monkeypatch):
 
         with monkeypatch.context() as patch:  # a hook would turn the savings off
             patch.setattr(torch.nn.functional, "linear", noting)
-            return train(f"{TEXT} {flags}", out)["eval_loss"], rows.count((8, 24))
+            return train(f"{TEXT} --bf16=false {flags}", out)["eval_loss"], rows.count((8, 24))
 
     (fast, whole_batches), plain = seen("", "out"), seen("--no_fast_model", "plain")
     assert whole_batches == 0
@@ -239,7 +239,7 @@ def test_the_saved_tokenizer_truncates_nothing_and_names_a_class_that_any_versio
 
 
 def test_it_opens_with_what_it_will_do_and_labels_every_bar(capsys):
-    train(f"{TEXT} --tokenizer_name=tokenizer --optim=adamw_torch")
+    train(f"{TEXT} --tokenizer_name=tokenizer --optim=adamw_torch --bf16=false")
     corpus = prepared(TEXT).corpus
     tokens = sum(map(len, corpus.train["input_ids"]))
     parameters = AutoModelForMaskedLM.from_pretrained("out").num_parameters()
@@ -251,9 +251,15 @@ def test_it_opens_with_what_it_will_do_and_labels_every_bar(capsys):
         "training  3 steps of 8 rows, learning rate 0.002",
         "device    CPU, 1 thread(s), float32",
     ]
-    train(f"{TEXT} --model_name_or_path=out --line_by_line", "adapted")
+    train(f"{TEXT} --model_name_or_path=out --line_by_line --disable_tqdm=false", "adapted")
     labels = {line.split(":")[0] for line in re.split(r"[\r\n]|\x1b\[A", capsys.readouterr().err)}
-    assert set(map(str.strip, labels)) == {"", "Tokenizing text.txt", "Training", "Evaluating"}
+    assert set(map(str.strip, labels)) == {
+        "",
+        "Loading out ...",
+        "Tokenizing text.txt",
+        "Training",
+        "Evaluating",
+    }
 
 
 def test_a_stream_from_a_named_dataset():
@@ -341,7 +347,7 @@ def test_help_is_short_and_help_all_has_every_flag_with_its_default(capsys):
         (f"{TEXT} --tokenizer_type=kmer", "1mer to 12mer, got 'kmer'"),
         (f"{TEXT} --encoding=klingon", "--encoding klingon is unknown"),
         (f"{TEXT} --mlm_probability=15", "from 0 to 1"),
-        (f"{TEXT} --max_seq_lenght=3", "unrecognized arguments: --max_seq_lenght"),
+        (f"{TEXT} --max_seq_lenght=3", "is unrecognized. Use --max_seq_length"),
         (f"{TEXT} --streaming --max_steps=-1", "Add --max_steps"),
         (f"{TEXT} --tokenizer_name=tokenizer --no_lowercase", "--lowercase has no effect"),
         (f"{TEXT} --config_overrides=relu", "name=value"),

@@ -82,7 +82,7 @@ def test_two_machines_stop_and_resume_to_the_unbroken_weights(shared):
     first, second = (report(rank, folder)["calls"] for rank, folder in enumerate(folders))
     assert (first["train"], second.get("train")) == (1, None)
     assert first.get("_windows", 0) + second.get("_windows", 0) == (1 if shared else 2)
-    assert first.get("_write", 0) + second.get("_write", 0) == (2 if shared else 4)
+    assert first.get("_write", 0) + second.get("_write", 0) == (1 if shared else 2)
 
     assert launchers(folders) == [0, 0]
     first, second = (report(rank, folder) for rank, folder in enumerate(folders))

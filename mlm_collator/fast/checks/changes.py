@@ -50,6 +50,7 @@ _HARMLESS_HOOKS = (
 _GENERATION_SETTINGS = vars(GenerationConfig()).keys() - {"output_hidden_states"}
 _NO_SETTINGS = {
     *("training", "max_seq_len_cached", "seq_len", "pooling_mult", "problem_type"),
+    "reference_compile",  # ModernBERT sets it at its first call, in transformers 4
     *("dtype", "name_or_path", "transformers_version", *_GENERATION_SETTINGS),
 }
 _SETTING_TYPES = {bool, int, float, str}

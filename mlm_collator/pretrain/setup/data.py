@@ -261,10 +261,11 @@ class Data:
             lambda: preparation.corpus(self.sources, selection, evaluates=evaluates),
         )
         is_endless = isinstance(corpus.train, stream.RowStream)
-        if is_endless and self.job.do_train and args.max_steps <= 0 and not self.job.prepare_only:
+        if is_endless and self.job.counts_epochs:
             raise ValueError(
                 "With these --file_weights, an epoch would repeat the smaller sources many times "
-                "over before it has seen the largest. Set the run's length with --max_steps."
+                "over before it has seen the largest. Set the run's length with --max_steps or "
+                "--max_tokens."
             )
         return corpus
 

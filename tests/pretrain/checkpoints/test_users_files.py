@@ -207,7 +207,7 @@ def test_finished_means_the_same_content(flags, file, name, capsys):
     edit(file)
     with pytest.raises(SystemExit, match=f"holds a finished model, but {name} differs"):
         train(job)
-    train(f"{job} {OVERWRITE}")
+    train(job.replace(AUTO, OVERWRITE))
     assert saved("mlm_run")["run"] != run
 
 

@@ -127,7 +127,7 @@ def test_a_run_that_overwrites_keeps_the_old_model_until_the_end_and_its_own_sta
     job = f"{TEXT} --model_name_or_path=out/checkpoint-16 --max_steps=6 {AUTO}"
     unbroken = train(job, "unbroken")
     job += " --overwrite_output_dir"
-    launch(job, before=partial(faults.signal_in_step, signal.SIGTERM, 2, 0))
+    launch(job.replace(AUTO, ""), before=partial(faults.signal_in_step, signal.SIGTERM, 2, 0))
     assert old.items() <= contents(Path("out")).items()
     assert train(job)["before_loss"] == unbroken["before_loss"]
     assert model_bytes() == model_bytes("unbroken")
@@ -147,15 +147,15 @@ def test_a_full_disk_ends_in_one_line_and_leaves_the_old_model(size):
 
 
 def test_a_kill_while_the_model_is_replaced_leaves_the_old_or_the_new():
-    job = f"{JOB} --max_steps=2 --vocab_size=60 --overwrite_output_dir {AUTO}"
+    job = f"{JOB} --max_steps=2 --vocab_size=60 --overwrite_output_dir"
     train(f"{JOB} --max_steps=1")
     old = visible()
     train(job, "new")
     parts = ["model.safetensors", "config.json", "tokenizer.json"]
     old, new = ([model[name] for name in parts] for model in (old, visible("new")))
     found = []
-    for renames in (4, 12, 20):
-        launch(job, before=partial(faults.die_in_replacing, renames))
+    for renames, resume in ((4, ""), (12, AUTO), (20, AUTO)):
+        launch(f"{job} {resume}", before=partial(faults.die_in_replacing, renames))
         found.append([old, new].index([visible()[name] for name in parts]))
     assert (found[0], found[-1]) == (0, 1)
     train(job)

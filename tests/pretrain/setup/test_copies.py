@@ -168,7 +168,8 @@ def test_a_source_that_is_new_to_a_model_gets_a_score_beside_the_old_one(how):
     old, new = file("old.txt", corpora.wikipedia(400)), file("new.txt", queries()[:400])
     train(f"--train_file {old} {NEW}")
     before = corpus_of(f"{FURTHER} --train_file {old}").validation
-    results = train(f"{FURTHER} --train_file {old} {new} --learning_rate=1e-2 {how}", "further")
+    flags = f"--learning_rate=2e-3 --max_steps=20 {how}"
+    results = train(f"{FURTHER} --train_file {old} {new} {flags}", "further")
     changes, targets = (
         [results[f"eval_{name}.txt_{key}"] for name in ("old", "new")]
         for key in ("loss_change", "targets")

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .. import compat
-from ..calling import forked_generators
-from ..fast.install import unwrapped
-from ..models.loading import WITHOUT_HUB_KERNELS, other_names, quiet_transformers
+from ... import compat
+from ...calling import forked_generators
+from ...fast.install import unwrapped
+from ...models.loading import WITHOUT_HUB_KERNELS, other_names, quiet_transformers
 
 
 def unshared(state: dict[str, Tensor]) -> dict[str, Tensor]:

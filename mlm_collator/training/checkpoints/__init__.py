@@ -1,0 +1,1 @@
+"""What `MLMTrainer` adds to the loading and saving of checkpoints."""
