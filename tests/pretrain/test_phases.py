@@ -201,25 +201,25 @@ def test_each_source_has_a_loss_at_every_evaluation(objective):
 
 def test_the_card_has_each_phase_as_it_ran_and_jumps_are_announced():
     job = f"{two_sources()} --rate_schedule 0:0.3 1:0.1 --learning_rate=0.01 --do_train"
-    train(f"{job} --max_steps=20 --file_weights 0.7 0.3 --warmup_steps=0.2")
+    train(f"{job} --max_steps=20 --file_weights 0.7 0.3 --warmup_steps=4")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        train(f"{job} --max_steps=40 --file_weights 0.5 0.5 --warmup_steps=0.2")
+        train(f"{job} --max_steps=40 --file_weights 0.5 0.5 --warmup_steps=4")
     told = " ".join(str(each.message) for each in caught)
     assert "masking rate jumps from 11.0% to 20.0% after step 20" in told
-    assert "learning rate jumps from 0 to 0.00625 after step 20" in told
+    assert "learning rate jumps from 0 to 0.00556 after step 20" in told
     first, second = Path("out/README.md").read_text().split("steps 1 to 20")[1].split("steps 21 to")
     assert all(x in first for x in ("[0.7, 0.3]", "4 steps of warm-up", "from 30.0% to 11.0%"))
     assert all(x in second for x in ("[0.5, 0.5]", "0 steps of warm-up and 19 of decay"))
 
 
 def test_packed_sequences_are_described_and_short_ones_are_no_long_phase(capsys):
-    train(f"{MODERN} --packing --do_train")
+    train(f"{JOB} --packing --do_train")
     lengths = [len(line.split()) for line in toy_text()]
     (median,) = re.findall(r"sequences with a median of (\d+)", capsys.readouterr().out)
     assert np.median(lengths) <= int(median) <= np.median(lengths) + 4
     with pytest.warns(UserWarning, match=r"Only 0\.0% of the tokens .* more than 64"):
-        train(f"{MODERN} --packing --do_train --max_steps=4 --max_seq_length=128")
+        train(f"{JOB} --packing --do_train --max_steps=4 --max_seq_length=128")
 
 
 def test_without_a_terminal_each_log_is_a_line(capsys):
