@@ -42,14 +42,15 @@ def print_table(rows: Iterable[Row]) -> list[Row]:
 
 def draw_speedups(results: list[Result], path: Path) -> None:
     shown = [result for result in results if result.is_speedup]
-    figure = Figure(figsize=(8, 0.9 + 0.36 * len(shown)), layout="constrained")
+    figure = Figure(figsize=(10, 0.9 + 0.36 * len(shown)), layout="constrained")
     axes = figure.subplots()
     values = [result.value for result in shown]
     bars = axes.barh([result.name for result in shown], [v - 1 for v in values], 0.65, left=1)
     axes.bar_label(bars, [f"{value:.{0 if value >= 10 else 1}f}×" for value in values], padding=3)
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}×")
+    axes.xaxis.set_minor_formatter("{x:g}×" if max(values) < 10 else "")
     axes.invert_yaxis()
-    axes.set_xlabel("speed over transformers' collator and Trainer")
+    axes.set_xlabel("speed over the peer")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

@@ -90,6 +90,7 @@ def new_parser(own_defaults: Mapping[str, Any]) -> Parser:
         action.help = _help_of(action, own_defaults)
         action.default = argparse.SUPPRESS
 
+    parser.add_argument("-h", "--help", action="help", help="Show the usual flags.")  # see `main`
     parser.add_argument("--help_all", action="help", help="Show every flag.")
     parser.add_argument("--version", action="version", version=f"mlm_collator {__version__}")
     return parser

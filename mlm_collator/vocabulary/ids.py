@@ -63,7 +63,8 @@ class Vocabulary:
         pad_id = tokenizer.pad_token_id
         framing = (tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.sep_token_id)
         special_ids = added.union(tokenizer.all_special_ids)
-        if len(tokens) - len(special_ids) < 2:
+        text_tokens = (token for index, token in enumerate(tokens) if index not in special_ids)
+        if all(token == "▁" for token in text_tokens):  # which an empty T5 tokenizer has too
             raise ValueError(
                 f"The tokenizer has only special tokens, {len(tokens)} in all, so it has not read "
                 "its vocabulary. transformers 5 ignores vocab_file=. Load the folder that holds "

@@ -64,6 +64,7 @@ def test_another_optimizers_state_is_refused():
 @pytest.mark.parametrize("width", [16, 320])  # whose matrices fit in one stack, and in several
 def test_in_float32_each_matrix_moves_as_under_torchs_muon(monkeypatch, width):
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    monkeypatch.setattr("mlm_collator.fast.cpu.processor.has_bfloat16", lambda: False)
     ours = muon_optimizer(tiny_model(hidden_size=width), 1e-2, weight_decay=0.3)
     matrices = ours.param_groups[0]["params"]
     twins = [each.detach().clone() for each in matrices]
