@@ -115,7 +115,8 @@ def test_attention_costs_the_squares_of_the_sequences_and_never_of_the_row(famil
     shapes = [event.input_shapes for event in profile.events() if event.input_shapes]
     calls = [e for e in profile.events() if e.name == "aten::scaled_dot_product_attention"]
     squares = sum(e.input_shapes[0][0] * e.input_shapes[0][2] ** 2 for e in calls)
-    assert squares == 2 * sum(len(row["input_ids"]) ** 2 for row in rows)  # in two layers
+    least = 2 * sum(len(row["input_ids"]) ** 2 for row in rows)  # in two layers
+    assert least <= squares < 1.25 * least  # a few short sequences share a call, under a mask
     sizes = [torch.Size(s).numel() for each in shapes for s in each if s and type(s[0]) is int]
     assert max(sizes) < 100 * tokens(batch)
 

@@ -14,6 +14,7 @@ import faults
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from jobs import (  # noqa: F401
     TEXT,
     TINY,
@@ -308,3 +309,14 @@ def test_the_guides_commands_survive_a_kill_in_the_second_phase():
     for events in Path("unbroken/modern").rglob("events.*"):
         tags |= set(accumulator.EventAccumulator(str(events)).Reload().Tags()["scalars"])
     assert tags >= {"eval/english.txt_loss", "eval/arabic.txt_loss", "train/tokens"}
+
+
+def test_a_further_phases_card_has_its_name_and_plot_and_the_first_ones_licence():
+    train(JOB)
+    Path("out/README.md").write_text("---\nlicense: mit\nlanguage: [en, ar]\ntags: [old]\n---\n")
+    train(f"{TEXT} --model_name_or_path=out", "second-phase")
+    card = ModelCard.load("second-phase/README.md")
+    assert (card.data.license, card.data.language) == ("mit", ["en", "ar"])
+    assert "old" not in card.data.tags
+    assert "\n# second-phase\n" in card.text
+    assert "](loss.png)" in card.text

@@ -133,6 +133,7 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
         return *scaled, None, None, None, None
 
 
+@torch.compiler.disable
 def _chunks(targets: int, most: int) -> list[slice]:
     """Of about one size, as even a short chunk has to read all the weights."""
     size = math.ceil(targets / math.ceil(targets / most))
@@ -140,26 +141,30 @@ def _chunks(targets: int, most: int) -> list[slice]:
 
 
 class _OutputLayer:
-    """A chunk's three products.
+    """A chunk's three products, which gain nothing from being compiled.
 
     oneDNN copies the operand that it takes for a weight, so it gets the vocabulary as its rows. Its
     logits are then the transpose of a contiguous (vocabulary, targets) block.
     """
 
+    @torch.compiler.disable
     def __init__(self, weight: Tensor, bias: Tensor, hidden: Tensor) -> None:
         self._weight, self._bias = weight, bias
         self._by_onednn = products.suits_onednn(hidden, weight)
 
+    @torch.compiler.disable
     def logits(self, states: Tensor) -> Tensor:
         if self._by_onednn:
             return products.linear(self._weight, states).T.add_(self._bias)
         return torch.addmm(self._bias, states, self._weight.T)
 
+    @torch.compiler.disable
     def grad_states(self, grad_logits: Tensor) -> Tensor:
         if self._by_onednn:
             return products.summed_over_rows(grad_logits.T, self._weight)
         return grad_logits @ self._weight
 
+    @torch.compiler.disable
     def grad_weight(self, grad_logits: Tensor, states: Tensor) -> Tensor:
         if self._by_onednn:
             return products.linear(grad_logits.T, states.T.contiguous())
