@@ -79,6 +79,11 @@ class Job:
         return self.do_train and not (has_budget or self.prepare_only)
 
     @property
+    def has_mixed_precision(self) -> bool:
+        """Whether Trainer or the launcher has Accelerate compute in half precision."""
+        return self.training.bf16 or self.training.fp16 or _launcher_precision() != "no"
+
+    @property
     def result_flags(self) -> dict[str, Any]:
         """The flags that were given and that bear on the result, as JSON gives them back."""
         names = sorted(self.given.keys() - _INCIDENTAL - _PATHS)
@@ -107,7 +112,7 @@ class Job:
             print(f"{work} ...", file=sys.stderr, flush=True)
 
 
-def launcher_precision() -> str:
+def _launcher_precision() -> str:
     """That of `accelerate launch`, or "no"."""
     return os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
 
@@ -190,13 +195,13 @@ def _check(job: Job) -> None:
         raise ValueError("A stream has no known length. Add --max_steps or --max_tokens.")
     if job.adaptation.max_tokens and job.training.auto_find_batch_size:
         raise ValueError("--max_tokens needs a known batch size. Drop --auto_find_batch_size.")
-    pairs_in(job.model.config_overrides)
+    pairs_in(job.model.config_overrides)  # which refuses a malformed one before any work
     if job.do_train and job.model.dtype == "float16":
         raise ValueError(
             "Weights in float16 turn to NaN in training. Drop --dtype, and pass --fp16 to compute "
             "in float16."
         )
-    scales_loss = job.training.fp16 or launcher_precision() == "fp16"
+    scales_loss = job.training.fp16 or _launcher_precision() == "fp16"
     if job.do_train and job.model.dtype == "bfloat16" and scales_loss:
         raise ValueError(
             "fp16, which is the default on a GPU before Ampere, cannot train weights in bfloat16. "
@@ -230,8 +235,7 @@ def _check_flash_attention(job: Job) -> None:
     """Its kernel would refuse only at the first step."""
     args, name = job.training, job.model.attn_implementation
     is_cuda = args.device.type == "cuda"
-    is_mixed = args.bf16 or args.fp16 or launcher_precision() != "no"
-    is_half = is_mixed or job.model.dtype != "float32"
+    is_half = job.has_mixed_precision or job.model.dtype != "float32"
     if args.device.type == "cpu" or (is_cuda and torch.cuda.get_device_capability() < (8, 0)):
         raise ValueError(f"{name} needs a GPU from Ampere on. Drop --attn_implementation.")
     if not is_half:
@@ -286,7 +290,7 @@ def _training_values(given: dict[str, Any], data: DataArguments) -> dict[str, An
     if "warmup_steps" not in given:  # transformers 5 takes a ratio in place of the steps
         name = "warmup_ratio" if "warmup_ratio" in _TRAINING_NAMES else "warmup_steps"
         values[name] = given.get("warmup_ratio", 0.05)
-    is_chosen = launcher_precision() != "no" or "bf16" in given or "fp16" in given
+    is_chosen = _launcher_precision() != "no" or "bf16" in given or "fp16" in given
     if not (on_cpu or is_chosen) and torch.cuda.is_available():
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
         values["bf16" if has_bfloat16 else "fp16"] = True

@@ -15,7 +15,7 @@ from transformers.trainer_utils import has_length
 
 from ..fast.cpu import processor
 from . import distributed
-from .arguments import Job, launcher_precision
+from .arguments import Job
 from .checkpoints.manager import CheckpointManager
 from .checkpoints.record import STATE
 from .flags import DATA_FLAGS
@@ -53,8 +53,7 @@ def _saved_learning_rate(checkpoint: Path | None) -> float | None:
 
 def _uses_cpu_bfloat16(job: Job, setup: Setup, manager: CheckpointManager) -> bool:
     args = job.training
-    is_accelerates = args.bf16 or args.fp16 or launcher_precision() != "no"
-    if args.device.type != "cpu" or is_accelerates:
+    if args.device.type != "cpu" or job.has_mixed_precision:
         return False
     if (chosen := manager.record.settings.get("bf16")) is not None:
         return chosen

@@ -18,13 +18,13 @@ from .record import CORPUS, STATE, Checkpoint, Record, checkpoints, step_of
 
 PROCESSES = "the number of processes"
 
-_NOT_STORED = {
+_MAY_CHANGE_ON_RESUME = {
     *("dtype", "use_fast_tokenizer", "fast_model", "attn_implementation"),
     *("config_overrides", "trust_remote_code"),
 }
 # A checkpoint brings these with it, in its model, its optimizer and its state.
 _FROM_THE_CHECKPOINT = {
-    *(MODEL_FLAGS - _NOT_STORED),
+    *(MODEL_FLAGS - _MAY_CHANGE_ON_RESUME),
     "recipe",  # a flag of format 2
     *("new_vocabulary", "add_tokens", "lora_rank", "validation_split_percentage"),
     *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
