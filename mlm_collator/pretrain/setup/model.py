@@ -120,7 +120,7 @@ def _with_same_weights(config: PretrainedConfig, pairs: dict[str, str], job: Job
         raise ValueError(
             f"--config_overrides would add, drop or resize {len(differing)} trained weight(s), "
             f"such as {differing[0]}. Leave the sizes out of it, or train a new model. For more "
-            "positions, use --extend_positions."
+            "positions, start a new run from this model with --extend_positions."
         )
     return changed
 
