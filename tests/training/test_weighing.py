@@ -138,7 +138,7 @@ def test_so_does_a_compiled_model_with_a_second_head(tmp_path, fresh_compiler):
     torch.testing.assert_close(found, one_plain_batch("a second head"), atol=2e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", SETUPS.keys() - {"the same with diffusion"})
+@pytest.mark.parametrize("name", sorted(SETUPS.keys() - {"the same with diffusion"}))
 def test_a_batch_with_no_target_adds_only_its_second_heads_share(tmp_path, monkeypatch, name):
     kind, make, rows, options = SETUPS[name]
     empty = {"input_ids": [2, 3]} | {key: [1, 2] for key in rows[0] if key == "ner_labels"}
