@@ -75,8 +75,6 @@ class Plan:
         masked, such as a prompt.
         """
         if not step.training:
-            if not step.reads_protected_text:
-                return None
             return self._digests_of_protected_text(batch, sequences, eligible)
         row_numbers = batch.get(EXAMPLE_NUMBER, step.examples)
         if row_numbers is None or len(sequences) == len(row_numbers):

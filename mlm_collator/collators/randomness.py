@@ -24,7 +24,6 @@ class Step(NamedTuple):
     examples: Array | None = None  # (rows,) each row's number, which tells copies apart
     progress: float | None = None  # the share of training that is done, for a rate schedule
     training: bool = True  # if not, copies of an example share a mask whatever their numbers
-    reads_protected_text: bool = True  # outside training, to tell examples apart by their prompts
 
     @classmethod
     def of_epoch(

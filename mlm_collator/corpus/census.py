@@ -74,12 +74,12 @@ class Tally(NamedTuple):
             )
 
 
-def check_unknown(sources: Mapping[str, Mapping[str, tuple[int, int]]], *, strict: bool) -> None:
+def check_unknown(sources: Mapping[str, Mapping[str, tuple[int, int]]]) -> None:
     """Refuse a source that is mostly unknown, and warn of a file. Each has (unknown, all)."""
     for name, own in sources.items():
         unknown = sum(count for count, _ in own.values())
         tokens = sum(count for _, count in own.values())
-        if strict and unknown > _USELESS * tokens:
+        if unknown > _USELESS * tokens:
             raise ValueError(
                 f"{unknown / tokens:.0%} of the tokens in {name} are unknown to the tokenizer. Use "
                 "one that was made for such text or, for a new one, a larger --vocab_size or "

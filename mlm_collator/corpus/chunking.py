@@ -17,7 +17,6 @@ from ..batches.packing import Frame, pack_dataset
 from ..ragged import Array, Ragged
 from .cache import digest
 from .copies.windows import codes_of
-from .readers.reading import VERSION
 from .texts import Texts
 from .tokenize import Encoder
 
@@ -71,15 +70,13 @@ class RowFormat:
         kind: Kind,
         length: int,
         respelled: dict[int, list[int]] | None = None,
-        *,
-        version: int = VERSION,  # 1 kept no line break, and 2 put no spaces in proteins.
     ) -> None:
         self.tokenizer, self.kind, self.length = tokenizer, kind, length
-        self._encode = Encoder(tokenizer, respelled, may_space=version > 2)
+        self._encode = Encoder(tokenizer, respelled)
         self._frame = Frame.of(tokenizer)
         self._room = self._frame.room(length)
         self._piece_size = Passages.for_rows(kind, length).size
-        self._line_breaks = version > 1 and kind == "blocks" and self._encode.keeps_line_breaks
+        self._line_breaks = kind == "blocks" and self._encode.keeps_line_breaks
 
     @property
     def folds_case(self) -> bool:

@@ -123,14 +123,13 @@ class Preparation:
     def corpus(self, sources: Sources, selection: RowSelection, *, evaluates: bool) -> Corpus:
         """Tokenize both sides of the split, pack, apply the limits and mix."""
         counted = Counted({}, {})
-        sides = [self._tokenized(source, selection, counted) for source in sources.train]
+        sides = [self._tokenized(source, selection.split, counted) for source in sources.train]
         train = [rows for rows, _ in sides]
         held_out = [rows for _, rows in sides]
         given = []
         if evaluates:
-            whole = replace(selection, split=NO_SPLIT)
-            given = [self._tokenized(source, whole, counted)[0] for source in sources.validation]
-        check_unknown(counted.unknown, strict=not selection.is_legacy)
+            given = [self._tokenized(source, NO_SPLIT, counted)[0] for source in sources.validation]
+        check_unknown(counted.unknown)
         tally = Tally.total(counted.tallies.values())
         if selection.first_rows:
             train, given = _split_first_rows(train, selection.first_rows)
@@ -214,7 +213,7 @@ class Preparation:
             distinct, sizes = sum(sizes), mixture(sizes, weights)
             # Such an epoch's order alone would fill the memory, so draw the rows as a stream does.
             longest = max(_LONGEST_EPOCH, _MOST_REPEATS * distinct)
-            if sum(sizes) > longest and not selection.is_legacy:
+            if sum(sizes) > longest:
                 shares = [distinct * weight / sum(weights) for weight in weights]
                 return RowStream(list(map(self._pool, sources)), weights), shares
             pairs = zip(sources, sizes, strict=True)
@@ -226,11 +225,9 @@ class Preparation:
         as_they_are = RowFormat(self.layout.tokenizer, "lines", self.layout.length)
         return Pool(rows.name, Source(rows.name, (table,)).pieces(), as_they_are, seed=self.seed)
 
-    def _tokenized(
-        self, source: Source, selection: RowSelection, counted: Counted
-    ) -> list[SourceRows]:
+    def _tokenized(self, source: Source, split: Split, counted: Counted) -> list[SourceRows]:
         """A source's training and held-out rows."""
-        split, content = selection.split, self.cache.identity(source)
+        content = self.cache.identity(source)
         if source.is_tokenized:
             saved = source.saved or [self._converted(source)]
             sizes = np.array([len(part) for part in saved])
@@ -252,9 +249,7 @@ class Preparation:
                 path = entry / side
                 sides.append(SourceRows(source.name, _load(path), (key, side), sizes, path))
         counted.unknown[source.name] = unknown
-        if selection.by_file:
-            return sides
-        return [replace(rows, sizes=np.array([rows.sizes.sum()])) for rows in sides]
+        return sides
 
     def _converted(self, source: Source) -> datasets.Dataset:
         """The token ids of files, as a dataset in the cache."""

@@ -24,10 +24,7 @@ class RowSelection:
     checks_overlap: bool = True  # whether to leave out the scored rows that stand in training
     trained_before: Sequence[Sketch] = ()  # what earlier runs trained the model on
     held_out: Sequence[str] = ()  # the digests by which a sketch may know the held-out text
-    # For runs that began in an earlier format:
     first_rows: float = 0.0  # the percentage of each file's rows to hold out, in place of `split`
-    by_file: bool = True  # if not, a source's rows are chosen as if it were one file
-    is_legacy: bool = False  # it mixes by whole epochs, and takes any share of unknown tokens
 
 
 class LeftOut(NamedTuple):

@@ -165,7 +165,7 @@ def _column(
 ) -> TextColumns | None:
     """None if a dataset's rows are to be taken as they are, since they have `input_ids`."""
     named = {*reading.columns} & {*names}
-    asks_for_other = bool(named - {"input_ids"}) and not reading.is_legacy
+    asks_for_other = bool(named - {"input_ids"})
     if reading.ids and "input_ids" in names and not asks_for_other:
         return None
     return choose(name, start or [dict.fromkeys(names, "")], reading)
@@ -342,21 +342,6 @@ def from_hub(name: str, /, reading: Reading, *, needs_train: bool, **loading: An
 
     train = [source("train")] if "train" in splits else []
     return Sources(train, [source(validation)] if validation else [])
-
-
-def joined(sources: Sequence[Source]) -> list[Source]:
-    """Several sources as one."""
-    if len(sources) < 2:
-        return list(sources)
-    return [
-        Source(
-            ", ".join(source.name for source in sources),
-            tuple(part for source in sources for part in source.parts),
-            tuple(path for source in sources for path in source.paths),
-            "".join(source.description for source in sources),
-            sources[0].is_tokenized,
-        )
-    ]
 
 
 def thinned(sources: Sequence[Source], weights: Sequence[float] | None, size: int) -> list[Source]:

@@ -199,7 +199,7 @@ def stretches(size: int, count: int, length: int | None = None) -> Array:
 
 
 def first_rows(sizes: Array, percentage: float) -> Array:
-    """The split of formats 1 and 2: whether each row is among the first of its file."""
+    """Whether each row is among the first of its file, which a migrated run holds out."""
     files = Ragged.of_sizes(sizes)
     return files.ranks < files.spread(shares(_held_out_count(sizes.sum(), percentage), sizes))
 

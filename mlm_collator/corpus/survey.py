@@ -56,7 +56,7 @@ def survey(
         sample.tally.check(source.name)
         counted = Census.of([sample.texts.rows], vocabulary).unknown(vocabulary)
         unknown[source.name] = {source.name: counted}
-    check_unknown(unknown, strict=not selection.is_legacy)
+    check_unknown(unknown)
 
     tally = Tally.total(sample.tally for _, sample in shown)
     found, counts, guard, sketches = None, None, None, []

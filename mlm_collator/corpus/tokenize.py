@@ -37,27 +37,23 @@ class Encoder:
     """
 
     def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        respelled: dict[int, list[int]] | None = None,
-        *,
-        may_space: bool = True,
+        self, tokenizer: PreTrainedTokenizerBase, respelled: dict[int, list[int]] | None = None
     ) -> None:
         self._tokenizer, self._respelled = tokenizer, respelled or {}
         # This call also ends any truncation or padding that an earlier one left in the backend.
         self.keeps_line_breaks = "\n" in tokenizer.decode(self._probe("a\nb"))
         self.folds_case = self._probe("C") == self._probe("c") != [tokenizer.unk_token_id]
-        self._spaces_letters = may_space and self._wants_spaces()
+        self.spaces_letters = self._wants_spaces()
         settings = self._backend_settings()
         self._is_direct = settings is not None
         self._by_word = settings is not None and words_are_independent(settings)
         # A digest of all that decides the ids, wherever the tokenizer was loaded from.
         saved = json.dumps(settings or self._saved_files(), sort_keys=True)
-        self.identity = digest(saved, self._spaces_letters, self._respelled)
+        self.identity = digest(saved, self.spaces_letters, self._respelled)
 
     def __call__(self, texts: list[str]) -> tuple[Array, Array]:
         """The ids of all texts, with no special tokens, and how many each text has."""
-        if self._spaces_letters:
+        if self.spaces_letters:
             texts = [" ".join("".join(text.split())) for text in texts]
         try:
             return encode_by_word(texts, self._encode) if self._by_word else self._encode(texts)

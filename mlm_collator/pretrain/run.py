@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from .checkpoints import resume
 from .checkpoints.files import ADAPTER, CARD, PLOT
 from .checkpoints.held_out import StreamNotes
 from .checkpoints.manager import CheckpointManager
+from .checkpoints.record import DATA_VERSION
 from .checkpoints.results import results_text, save_scores
 from .report import console, phases, scores, task
 from .report.model_card import Results, model_card
@@ -81,9 +82,8 @@ def _prepare_only(job: Job) -> None:
 
 def _find_start(job: Job, job_task: JobTask | None, manager: CheckpointManager) -> Data:
     """Have the manager find where to start, and return the data as that run reads it."""
-    load_data = cache(partial(Data.load, job))
-    manager.find_start(lambda each: resume.differences(each, load_data(each.data_version)))
-    data = load_data(manager.record.data_version)
+    data = Data.load(job)
+    manager.find_start(data)
     manager.protect([*data.paths, *map(Path, job.adaptation.task_file or ())])
     manager.open_repository()
 
@@ -104,8 +104,7 @@ def _train(data: Data, manager: CheckpointManager, job_task: JobTask | None) -> 
     job, checkpoint = data.job, manager.checkpoint
     record, changed = resume.merge(manager.record, data)
     if checkpoint:
-        data = resume.inherit(data, checkpoint, record)
-        resume.check_split(manager.record, data)
+        data = resume.inherit(data, checkpoint, record, changed)
         job = data.job
 
     # Build the tokenizer, the collator, the model and the rows.
@@ -118,7 +117,12 @@ def _train(data: Data, manager: CheckpointManager, job_task: JobTask | None) -> 
     history = data.history_after(setup.corpus)
     hashed = history.split.percentage if isinstance(history.split, HashSplit) else None
     manager.record = replace(
-        record, held_out=data.split_identity, hashed_percentage=hashed, task=data.left_out
+        record,
+        data_version=DATA_VERSION,
+        held_out=data.split_identity,
+        hashed_percentage=hashed,
+        first_rows=history.first_rows,
+        task=data.left_out,
     )
     manager.reserve(_particular_names(setup))
     manager.carry(setup.carried)

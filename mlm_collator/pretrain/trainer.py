@@ -25,8 +25,7 @@ from .callbacks import NonFiniteStreak, find_the_best, has_finite_outputs, is_fi
 from .checkpoints.files import ARGUMENTS
 from .checkpoints.held_out import History
 from .checkpoints.manager import CheckpointManager
-from .checkpoints.record import BEFORE, FORMAT_VERSION, STATE
-from .checkpoints.version_3 import FixedWithoutPrompts
+from .checkpoints.record import BEFORE, STATE
 from .flags import MUON
 from .report.sources import examples_by_source, loss_by_source
 from .setup import lora, recipe
@@ -39,11 +38,9 @@ _PROBE = 64  # tokens on which a model is tried before it is saved
 IGNORES_FOUND_INF = ("mps",)  # its fused AdamW takes the step all the same, before torch 2.13
 
 
-def for_evaluation(collator: Any, version: int = FORMAT_VERSION) -> Any:
+def for_evaluation(collator: Any) -> Any:
     """A copy with fixed masks that favours no token, so that runs with other weights compare."""
     twin = collator.fixed(collator.randomness.seed if type(collator.randomness) is Fixed else 0)
-    if version < 4:
-        twin.randomness = FixedWithoutPrompts(twin.randomness.seed)
     if twin.options.token_weights:
         twin.token_weights = None
     return twin
@@ -74,7 +71,7 @@ class RunTrainer(compat.OwnCheckpoints, MLMTrainer):
         self.add_callback(self.watchdog)
         self.throughput = Throughput(manager.record.tokens or 0)
         self.add_callback(self.throughput)
-        self.sources = examples_by_source(scored, for_evaluation(self.data_collator, data.version))
+        self.sources = examples_by_source(scored, for_evaluation(self.data_collator))
         self.saved_step = 0
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -109,7 +106,7 @@ class RunTrainer(compat.OwnCheckpoints, MLMTrainer):
         return _with_workers_that_outlast_sigterm(super().get_train_dataloader())
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
-        with overriding(self, data_collator=for_evaluation(self.data_collator, self.data.version)):
+        with overriding(self, data_collator=for_evaluation(self.data_collator)):
             return _with_workers_that_outlast_sigterm(super().get_eval_dataloader(eval_dataset))
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Tensor | None]:

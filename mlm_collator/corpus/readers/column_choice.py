@@ -27,33 +27,28 @@ _WORD_LENGTH = 12  # characters. Strings that are longer on average are not a se
 
 
 def choose(source: str, sample: Sequence[Record], reading: Reading) -> TextColumns:
-    cells = _cells_by_path(sample, reading)
+    cells = _cells_by_path(sample)
     paths: list[Keys] = []
     for name in reading.columns or ["text"]:
         paths += _paths_for(name, source, sample, cells, reading)
     paths = list(dict.fromkeys(paths))
-    if reading.is_legacy:
-        return TextColumns(tuple(paths))
 
     holds_ids = any(_holds_ids(keys, cells.get(keys, [])) for keys in paths)
     if holds_ids and len(paths) > 1:
         raise ValueError(f"{source} holds token ids, which are read from one column. Name one.")
     word_lists = frozenset(keys for keys in paths if _holds_words(keys, cells.get(keys, [])))
-    # A run of format 3 keeps the rows of its guess.
-    is_guessed = not reading.columns and reading.version >= 4
+    is_guessed = not reading.columns
     watched = _could_hold_prose(cells) if is_guessed else frozenset()
     with_text = [row for row in sample if any(any(values_at(row, keys)) for keys in paths)]
     beside_text = frozenset(keys for row in with_text for keys, cell in leaves(row) if cell)
     return TextColumns(tuple(paths), holds_ids, word_lists, is_guessed, watched, beside_text)
 
 
-def _cells_by_path(sample: Sequence[Record], reading: Reading) -> Cells:
+def _cells_by_path(sample: Sequence[Record]) -> Cells:
     cells: Cells = {}
     for record in sample:
         for keys, cell in leaves(record):
-            is_top_level = record.get(keys[0]) is cell
-            if is_top_level or not reading.is_legacy:
-                cells.setdefault(keys, []).append(cell)
+            cells.setdefault(keys, []).append(cell)
     # An object or a list of them may be null or empty in some records. That is no column.
     parents = {keys[:end] for keys in cells for end in range(1, len(keys))}
     return {keys: own for keys, own in cells.items() if keys not in parents or any(own)}
@@ -74,13 +69,11 @@ def _paths_for(
 
     if alike:
         paths = alike[:1]
-    elif reading.is_legacy:
-        paths = [] if reading.columns else _only_top_level_strings(cells)
     elif reading.columns:  # it may name an outer part of the way, such as `messages`, or the last
         within = {k: own for k, own in cells.items() if f".{folded(name)}." in _dotted(k)}
-        paths = list(within) if len(within) == 1 else _by_layout(within, reading)
+        paths = list(within) if len(within) == 1 else _by_layout(within)
     else:
-        paths = _by_layout(cells, reading)
+        paths = _by_layout(cells)
     if not paths:
         raise _unclear(source, f"no column named {name!r}", cells)
     return paths
@@ -98,7 +91,7 @@ def _unclear(source: str, finding: str, paths: Iterable[Keys]) -> ValueError:
     )
 
 
-def _by_layout(cells: Cells, reading: Reading) -> list[Keys]:
+def _by_layout(cells: Cells) -> list[Keys]:
     """Token ids, a chat, a nested `text`, or the column that holds most of the characters."""
     ids = [keys for keys in cells if folded(keys[-1]) == "input_ids"]
     if len(ids) == 1:
@@ -110,8 +103,6 @@ def _by_layout(cells: Cells, reading: Reading) -> list[Keys]:
     texts = [keys for keys in cells if folded(keys[-1]) == "text"]
     if len(texts) == 1:
         return texts
-    if reading.version < 4:
-        strings = [keys for keys in strings if not _was_metadata(keys)]
     unlabelled = [keys for keys in strings if not _LABEL.fullmatch(folded(keys[-1]))]
     if len(strings) == 1:
         return unlabelled
@@ -175,15 +166,3 @@ def _could_hold_prose(cells: Cells) -> frozenset[str]:
         for name, own in kinds.items()
         if bytes not in own and (str in own or own <= {type(None)})
     )
-
-
-# What runs of earlier formats guessed, which keep their rows.
-
-
-def _only_top_level_strings(cells: Cells) -> list[Keys]:
-    strings = [keys for keys, own in cells.items() if str in map(type, own)] or _nulls(cells)
-    return strings if len(strings) == 1 else []
-
-
-def _was_metadata(keys: Keys) -> bool:
-    return len(keys) > 1 and (keys[0].startswith(("meta", "info")) or keys[-1] == "path")

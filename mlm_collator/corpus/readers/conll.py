@@ -31,10 +31,9 @@ class Layout:
     counter: int | None  # the column that numbers the tokens
     word: int
     last_cells: frozenset[str]  # that the first tokens have
-    version: int
 
     @classmethod
-    def of(cls, start: list[Block], version: int) -> Layout:
+    def of(cls, start: list[Block]) -> Layout:
         lines = [line for block in start for _, line in block]
         tokens = [line for line in lines if not _NO_TOKEN.match(line)]
         separator = "\t" if all("\t" in line for line in tokens) else None
@@ -49,12 +48,12 @@ class Layout:
         if len(names) != width:
             is_conll_u = counter == 0 and width == len(_CONLL_U)
             names = _CONLL_U if is_conll_u else tuple(str(at + 1) for at in range(width))
-        if version >= 4 and "form" in names:
+        if "form" in names:
             word = names.index("form")
-        elif version >= 4 and width > 1 and _are_entity_tags([cells[0] for cells in table]):
+        elif width > 1 and _are_entity_tags([cells[0] for cells in table]):
             word = 1  # as in MIT's movie and restaurant corpora
         last_cells = frozenset(cells[-1] for cells in table)
-        return cls(separator, names, counter, word, last_cells, version)
+        return cls(separator, names, counter, word, last_cells)
 
     def is_comment(self, line: str, cells: list[str], *, opens_sentence: bool) -> bool:
         """A line that opens with # may also be a hashtag's, or that sign's."""
@@ -62,7 +61,7 @@ class Layout:
             return False
         if self.counter is not None or len(cells) != len(self.names) or " = " in line:
             return True
-        if self.version < 4 or not opens_sentence or cells[0] != "#":
+        if not opens_sentence or cells[0] != "#":
             return False
         return not (cells[-1] in self.last_cells or is_plain_tag(cells[-1]))
 
@@ -71,7 +70,7 @@ def records(file: Input) -> Iterator[Record]:
     lines = enumerate(map(str.strip, file.lines()), 1)
     blocks = (list(block) for filled, block in groupby(lines, lambda each: bool(each[1])) if filled)
     start = list(islice(blocks, SAMPLE))
-    layout = Layout.of(start, file.reading.version)
+    layout = Layout.of(start)
 
     for block in chain(start, blocks):
         text = None

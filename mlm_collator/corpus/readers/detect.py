@@ -57,7 +57,7 @@ def format_of(file: Input, head: bytes) -> str:
     for name, pattern in _OPENINGS.items():
         if re.match(pattern, opening, re.I) and (name != "json" or _is_json(lines[0])):
             return name
-    if file.reading.version >= 4 and re.search(_LOCUS, opening, re.M):  # below a release's header
+    if re.search(_LOCUS, opening, re.M):  # below a release's header
         return "genbank"
     for pattern, kind in _UNREAD.items():
         if re.match(pattern, opening, re.I):

@@ -22,7 +22,7 @@ import pyarrow as pa
 
 from . import detect
 from .column_choice import choose
-from .formats import FORMATS, endings, plain_texts
+from .formats import ENDINGS, FORMATS, plain_texts
 from .json_records import is_json_lines
 from .reading import MAX_LINE_LENGTH, SAMPLE, Reading, tidy
 from .records import Record
@@ -82,11 +82,8 @@ def _visible_files(folder: Path) -> Iterator[Path]:
 
 
 def _of_corpus_format(folder: Path, visible: list[Path], reading: Reading) -> list[Path]:
-    known = endings(reading)
-    kept = {file for file in visible if ending_of(file) in known}
-    others = [
-        f for f in visible if f not in kept and not (reading.is_legacy or _NOTES.match(f.name))
-    ]
+    kept = {file for file in visible if ending_of(file) in ENDINGS}
+    others = [file for file in visible if file not in kept and not _NOTES.match(file.name)]
     formats = {file: _format_of_stray(File(file, reading)) for file in others}
     has_others = bool(kept)
     for file, name in formats.items():
@@ -100,7 +97,7 @@ def _of_corpus_format(folder: Path, visible: list[Path], reading: Reading) -> li
     remedy = f"Name the files to read with a pattern, such as '{folder}/**' for all of them."
     if not kept:
         raise ValueError(
-            f"{folder} holds no file that ends in {', '.join(known)}, and no documents or source "
+            f"{folder} holds no file that ends in {', '.join(ENDINGS)}, and no documents or source "
             f"code. {remedy}"
         )
     unread = [file for file, name in formats.items() if name and file not in kept]
@@ -165,10 +162,10 @@ class File:
         ending, reading = ending_of(self.path), self.reading
         if ending in _ARCHIVES:
             raise ValueError(f"{self.path} is an archive. Unpack it, and name the folder.")
-        name = endings(reading).get(ending, "text")
+        name = ENDINGS.get(ending, "text")
         if reading.format and (name == "text" or reading.overrides_endings):
             return reading.format
-        if name != "text" or reading.is_legacy or ending in _DOCUMENTS:
+        if name != "text" or ending in _DOCUMENTS:
             return name
         return detect.format_of(self, self.head())
 

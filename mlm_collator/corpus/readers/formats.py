@@ -82,12 +82,4 @@ FORMATS = {
     "smiles": Format(smiles.records, ".smi .smiles .ism", False, "smiles"),
 }
 
-_ENDINGS = {ending: name for name, each in FORMATS.items() for ending in each.endings.split()}
-# What runs of checkpoint formats 1 and 2 knew. They read any other file as plain text.
-_LEGACY = ".txt .text .csv .tsv .jsonl .ndjson .json .parquet .fasta .fa .faa .fna .ffn .fas"
-_LEGACY_ENDINGS = {ending: _ENDINGS[ending] for ending in _LEGACY.split()}
-
-
-def endings(reading: Reading) -> dict[str, str]:
-    """Each known ending's format."""
-    return _LEGACY_ENDINGS if reading.is_legacy else _ENDINGS
+ENDINGS = {ending: name for name, each in FORMATS.items() for ending in each.endings.split()}

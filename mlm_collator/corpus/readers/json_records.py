@@ -48,11 +48,10 @@ def is_json_lines(file: Input) -> bool:
     """Whether the first line is a whole object, and another one follows."""
     if file.reading.format == "jsonl":
         return True
-    empty = ("",) if file.reading.is_legacy else ("", "null")
-    blocks = dropwhile(lambda block: block.strip() in empty, file.blocks())
+    blocks = dropwhile(lambda block: block.strip() in ("", "null"), file.blocks())
     block = next(blocks, "")
-    if file.reading.is_legacy or not block.lstrip().startswith("{"):
-        return block.lstrip().startswith("{")
+    if not block.lstrip().startswith("{"):
+        return False
 
     # The first line may be a whole document, so only its end is kept.
     line_end = block

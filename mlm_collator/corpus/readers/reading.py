@@ -11,7 +11,6 @@ from .records import folded
 
 MAX_LINE_LENGTH = 2**27  # characters
 SAMPLE = 20  # lines or records from which to tell a file's layout
-VERSION = 4  # the checkpoint format that began to read a corpus in today's way
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,6 @@ class Reading:
     header_names: Sequence[str] = ()  # others than `column` that would show a table's header
     numbers_columns: bool = False  # a table may lack a header. Its columns are then "1", "2", ...
     keeps_blanks: bool = False  # a row with no text gives "", so that results line up with rows
-    version: int = VERSION
 
     def __post_init__(self) -> None:
         try:
@@ -57,22 +55,13 @@ class Reading:
         return not {*map(folded, wanted)}.isdisjoint(map(folded, names))
 
     @property
-    def is_legacy(self) -> bool:
-        """A run of format 1 or 2 keeps its rows, even of a file that it misread."""
-        return self.version < 3
-
-    @property
     def description(self) -> str:
         """Part of the corpus digest that checkpoints store, so keep this text as it is."""
-        added = ""
-        if self.format or not self.is_legacy:
-            added += f", {self.format, self.overrides_endings}"
-        if self.version >= 4:
-            added += f", version={self.version}"
         return (
             f"Reading(encoding={self.encoding!r}, column={self.column!r}, "
             f"separator={self.separator!r}, quotes={self.quotes!r}, "
-            f"sample_by={self.sample_by!r}, indentation={self.version > 1}{added})"
+            f"sample_by={self.sample_by!r}, indentation=True, "
+            f"{self.format, self.overrides_endings}, version=4)"
         )
 
 
@@ -95,11 +84,10 @@ class Input(Protocol):
 
 def tidy(cells: Iterable[str | None], reading: Reading) -> Iterator[str]:
     """Drop null and blank cells, and strip what an editor may have added to the others."""
-    keeps_indentation = reading.version > 1
     for cell in cells:
         if cell and (text := cell.removeprefix("\ufeff").rstrip()):
             start = len(text) - len(text.lstrip())
-            if start and keeps_indentation:
+            if start:  # drop blank lines, and keep the first line's indentation
                 start = text.rfind("\n", 0, start) + 1
             yield text[start:].replace("\r\n", "\n")
         elif reading.keeps_blanks:

@@ -29,12 +29,12 @@ def _filled(file: Input) -> Iterator[tuple[int, str]]:
     return ((n, line) for n, line in enumerate(map(str.strip, file.lines()), 1) if line)
 
 
-def _stretches(name: str, lines: Iterable[str], file: Input) -> Iterator[Record]:
+def _stretches(name: str, lines: Iterable[str]) -> Iterator[Record]:
     """A sequence without its line breaks and spaces. A very long one gives several records."""
     text, lines = "", iter(lines)
     while more := "".join(islice(lines, _LINES)):
         text += "".join(more.split())
-        if len(text) > _LONGEST and not file.reading.is_legacy:
+        if len(text) > _LONGEST:
             *full, text = (text[at : at + _LONGEST] for at in range(0, len(text), _LONGEST))
             yield from ({"name": name, "text": each} for each in full)
     yield {"name": name, "text": text}
@@ -52,7 +52,7 @@ def fasta(file: Input) -> Iterator[Record]:
                 "sequence a line, pass --format text."
             )
         else:
-            yield from _stretches(name, group, file)
+            yield from _stretches(name, group)
 
 
 def fastq(file: Input) -> Iterator[Record]:
@@ -92,6 +92,6 @@ def genbank(file: Input) -> Iterator[Record]:
         if keyword.upper() in ("LOCUS", "ID"):
             name = "".join(rest[:1]).rstrip(";")
         elif keyword.upper() in ("ORIGIN", "SQ"):
-            yield from _stretches(name or "", residues(), file)
+            yield from _stretches(name or "", residues())
     if name is None and any(map(str.strip, file.lines())):
         raise ValueError(f"{file.name} has no GenBank record, which opens with LOCUS.")

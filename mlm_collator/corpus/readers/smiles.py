@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
 
 from .reading import SAMPLE, Input
@@ -42,10 +42,7 @@ def records(file: Input) -> Iterator[Record]:
         return
 
     separator = None
-    if file.reading.version < 4:  # which took the first column with the symbols of SMILES
-        misfits = _misfits(start, has_only_smiles_symbols)
-        column = misfits.index(min(misfits))
-    elif header is None:
+    if header is None:
         column = _column_of_molecules(file.name, start)
     else:
         separator = next((each for each in "\t,;" if each in header), None)
@@ -57,7 +54,7 @@ def records(file: Input) -> Iterator[Record]:
         if separator is not None:  # an extension may follow it, as in `c1ccccc1 |c:1|`
             molecule = molecule.partition(" ")[0]
         is_missing = separator is not None and not molecule
-        if file.reading.version >= 4 and not (is_missing or is_smiles(molecule)):
+        if not (is_missing or is_smiles(molecule)):
             raise ValueError(
                 f"Line {number} of {file.name} holds no SMILES where the others do: {line!r:.60}. "
                 "Correct or remove it."
@@ -76,17 +73,13 @@ def _is_header(line: str) -> bool:
     return "smiles" in line.lower() and not any(map(has_only_smiles_symbols, cells))
 
 
-def _misfits(lines: list[tuple[int, str]], fits: Callable[[str], bool]) -> list[int]:
-    """For each of the first columns, how many of the lines have no molecule there."""
+def _column_of_molecules(name: str, lines: list[tuple[int, str]]) -> int:
+    """Of the first columns, the one in which the fewest lines have no molecule."""
     table = [_cells(line) for _, line in lines]
-    return [
-        sum(not (at < len(cells) and fits(cells[at])) for cells in table)
+    misfits = [
+        sum(not (at < len(cells) and is_smiles(cells[at])) for cells in table)
         for at in range(_FIRST_COLUMNS)
     ]
-
-
-def _column_of_molecules(name: str, lines: list[tuple[int, str]]) -> int:
-    misfits = _misfits(lines, is_smiles)
     if misfits.count(0) > 1:
         raise ValueError(
             f"Several columns of {name} could be its molecules. Add a header that calls one smiles."

@@ -96,8 +96,6 @@ class TextColumns:
                 raise ValueError(f"{source} has no text in {self.name!r}, but {cell!r:.60}.")
             cell = cell.get("text")
         items = [item for item in items_in([cell]) if item is not None]
-        if reading.version < 4:  # which passed over bytes and dates
-            items = [item for item in items if isinstance(item, str | int | float)]
         try:
             return [
                 item.decode(reading.encoding) if isinstance(item, bytes) else str(item)

@@ -29,6 +29,7 @@ class History(NamedTuple):
     split: Split | None = None  # None if it held out nothing, or a validation file
     trained: Sequence[Sketch] = ()  # one for each corpus that the model was trained on
     percentage: float = DataArguments.validation_split_percentage  # that the split was made with
+    first_rows: float | None = None  # of a run that holds out rows by their place in a file
 
     @classmethod
     def read(cls, folder: Path) -> History:
@@ -42,7 +43,7 @@ class History(NamedTuple):
         else:
             trained = [version_4.sketch(folder, record, split)]
         percentage = record.settings.get("validation_split_percentage", cls().percentage)
-        return cls(split, trained, percentage)
+        return cls(split, trained, percentage, record.first_rows)
 
     def save(self, folder: Path) -> None:
         """A `HashSplit` is a number in the record."""

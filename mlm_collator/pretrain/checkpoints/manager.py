@@ -17,7 +17,8 @@ from transformers import TrainerState
 from ... import atomic
 from .. import distributed
 from ..arguments import Job
-from . import files, resume, version_1
+from ..setup.data import Data
+from . import files, resume, version_1, version_3
 from .carried import Carried
 from .files import ADAPTER, CARD
 from .ownership import Ownership
@@ -115,31 +116,30 @@ class CheckpointManager:
 
     # Finding the start
 
-    def find_start(self, differences: Callable[[Record], list[str]]) -> None:
-        """Decide whether to resume, start or do nothing, and refuse what would lose a file.
-
-        `differences` tells how this command differs from the one that wrote a record.
-        """
+    def find_start(self, data: Data) -> None:
+        """Decide whether to resume, start or do nothing, and refuse what would lose a file."""
         job = self._job
         surveys = distributed.run_on(self._writes, lambda: Survey.of(job))
         serial = max(survey.serial for survey in surveys)
-        model_record = surveys[0].model
+        model_record = surveys[0].model and version_3.with_todays_digests(surveys[0].model, data)
 
         # With --resume_from_checkpoint auto, the command that made a finished model may come again.
         changes: list[str] = []
         is_repeated = False
         if model_record and model_record.files and job.resume == "auto":
-            changes = differences(model_record)
+            changes = resume.differences(model_record, data)
             is_repeated = not changes
             if is_repeated and all(survey.ends_with_model(serial) for survey in surveys):
                 return self._take_as_finished(model_record)
 
         chosen = resume.choose(job, surveys)
         record = chosen.record if chosen else Record(run=_new_run(job, surveys), tokens=0)
+        record = version_3.with_todays_digests(record, data)
         is_same_run = chosen is not None and model_record and model_record.run == record.run
         if model_record and is_same_run and job.resume == "auto":
             # A script of several phases is run again from its top.
-            if any(not differences(replace(record, **each)) for each in record.finished):
+            earlier = [replace(record, **each) for each in record.finished]
+            if not all(resume.differences(each, data) for each in earlier):
                 return self._take_as_finished(model_record)
             if changes and model_record.command not in record.finished:
                 record = replace(record, finished=[*record.finished, model_record.command])

@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from ...corpus.cache import digest
-from ...corpus.readers.reading import VERSION
 from ...corpus.split import Split
 from . import version_1, version_2
 
 FORMAT_VERSION = 5
+DATA_VERSION = 4  # the format that began to read and split a corpus in today's way
 
 CORPUS, VALIDATION = "the corpus", "the validation data"  # among a record's `contents`
+PROCESSES = "the number of processes"  # among its `settings`, as `CORPUS` is too
 
 RECORD = "mlm_run.json"
 STATE = "trainer_state.json"
@@ -33,7 +34,7 @@ class Record:
     """The fields are the file's keys. Renaming one needs a new format and a migration in `read`."""
 
     format_version: int = FORMAT_VERSION
-    data_version: int = VERSION  # the rules by which the run reads and splits its corpus
+    data_version: int = DATA_VERSION  # if it is lower, see version_3.py
     run: str | None = None  # the same through all of a run's resumes
     serial: int = 0  # counts the saves into a folder, whichever run made them
     flags: dict[str, Any] = field(default_factory=dict)  # of the latest command
@@ -41,6 +42,7 @@ class Record:
     settings: dict[str, Any] = field(default_factory=dict)  # in effect, inherited ones included
     held_out: str | None = None  # a digest of the split
     hashed_percentage: float | None = None  # of a split by hash, which needs no file of keys
+    first_rows: float | None = None  # the percentage of each file's rows, if it is split by place
     task: str | None = None  # a digest of the test texts that the run has kept out of training
     phases: list[dict[str, Any]] = field(default_factory=list)  # see report/phases.py
     before: dict[str, float] | None = None  # a pretrained model's scores before training

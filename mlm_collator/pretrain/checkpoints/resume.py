@@ -13,10 +13,9 @@ from ..arguments import Job
 from ..flags import MODEL_FLAGS, MUON, token_count
 from ..setup.data import Data
 from ..setup.overrides import pairs_in
-from . import files, version_2
-from .record import CORPUS, STATE, Checkpoint, Record, checkpoints, step_of
-
-PROCESSES = "the number of processes"
+from . import files, version_3
+from .held_out import History
+from .record import CORPUS, DATA_VERSION, PROCESSES, STATE, Checkpoint, Record, checkpoints, step_of
 
 _MAY_CHANGE_ON_RESUME = {
     *("dtype", "use_fast_tokenizer", "fast_model", "attn_implementation"),
@@ -30,6 +29,7 @@ _FROM_THE_CHECKPOINT = {
     *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
     *("save_steps", "eval_steps", "logging_steps"),
 }
+_SHAPE_ROWS = {CORPUS, "max_seq_length", "line_by_line", "packing"}
 
 
 class Survey(NamedTuple):
@@ -146,19 +146,9 @@ def _find(wanted: Checkpoint, among: list[Checkpoint]) -> Checkpoint | None:
 
 def differences(record: Record, data: Data) -> list[str]:
     """How this command differs from the one that wrote `record`. Files count by their content."""
-    job = data.job
-    if record.format_version == 2:
-        # --recipe is gone, so no command can repeat it.
-        dropped = {name: value for name, value in record.settings.items() if name == "recipe"}
-        command = version_2.command_digest(
-            dict(sorted((job.result_flags | dropped).items())), job.given
-        )
-        then = record.contents | {CORPUS: record.settings.get(CORPUS)}
-        now = {version_2.COMMAND: command, CORPUS: data.identity}
-    else:
-        then, now = record.flags | record.contents, job.result_flags | data.contents
-        # If an input no longer exists, its path is compared in place of its digest.
-        then |= {name: record.flags.get(name) for name in record.contents.keys() - data.contents}
+    then, now = record.flags | record.contents, data.job.result_flags | data.contents
+    # If an input no longer exists, its path is compared in place of its digest.
+    then |= {name: record.flags.get(name) for name in record.contents.keys() - data.contents}
     return sorted(_title(name) for name in {*then, *now} if then.get(name) != now.get(name))
 
 
@@ -194,8 +184,11 @@ def merge(record: Record, data: Data) -> tuple[Record, set[str]]:
     return replace(record, flags=job.result_flags, contents=data.contents, settings=now), changed
 
 
-def inherit(data: Data, checkpoint: Path, record: Record) -> Data:
-    """The data and its job, with the objective and the split that the checkpoint decides."""
+def inherit(data: Data, checkpoint: Path, record: Record, changed: set[str]) -> Data:
+    """The data and its job, with the objective and the split that the checkpoint decides.
+
+    Refuses a command that would evaluate on text that the run may have trained on.
+    """
     job = data.job
     objective, percentage = (
         record.settings.get(name, job.default(name))
@@ -203,30 +196,20 @@ def inherit(data: Data, checkpoint: Path, record: Record) -> Data:
     )
     flags = replace(job.data, validation_split_percentage=percentage)
     job = replace(job, model=replace(job.model, objective=objective), data=flags)
-    return replace(data, job=job, checkpoint=checkpoint)
-
-
-def check_split(record: Record, data: Data) -> None:
-    """Refuse to evaluate on text that the run may have trained on."""
-    if record.format_version == 1:
-        is_same = None
-    elif record.format_version == 2:
-        flags = {k: v for k, v in record.settings.items() if k not in (CORPUS, PROCESSES)}
-        is_same = version_2.has_same_validation(record.contents, flags, data.job.given)
+    data = replace(data, job=job, resumed=History.read(checkpoint))
+    if record.data_version < DATA_VERSION:
+        data, has_same_split = version_3.resumed(data, checkpoint, record)
     else:
-        is_same = record.held_out == data.split_identity
-    if is_same is None:
-        warnings.warn(
-            "The checkpoint's format does not record its validation data. The held-out score is "
-            "valid only if --validation_file is as it was when the run began.",
-            stacklevel=2,
-        )
-    elif not is_same:
+        has_same_split = record.held_out == data.split_identity
+    if not has_same_split:
         raise ValueError(
             "The held-out text differs from the checkpoint's, so the run may have trained on it. "
             "Give --validation_file, --streaming and --sample_by as they were, or start a new run "
             "from the checkpoint with --model_name_or_path."
         )
+    # The first rows of other text, or of another shape, may have been trained on.
+    is_split_by_place = bool(data.history.first_rows)
+    return data.with_untestable_past() if is_split_by_place and changed & _SHAPE_ROWS else data
 
 
 def _title(name: str) -> str:

@@ -19,6 +19,16 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def flags_of(
+    contents: dict[str, str], settings: dict[str, Any], flags: dict[str, Any], given: dict[str, Any]
+) -> dict[str, Any]:
+    """For its record: this command's `flags`, with one more if the stored command was another."""
+    # --recipe is gone, so no command can repeat it.
+    dropped = {name: value for name, value in settings.items() if name == "recipe"}
+    is_same = contents[COMMAND] == command_digest(dict(sorted((flags | dropped).items())), given)
+    return flags if is_same else flags | contents
+
+
 def command_digest(settings: dict[str, Any], given: dict[str, Any]) -> str:
     paths = [given.get(name) for name in ("dataset_name", "train_file", "validation_file")]
     return digest(settings, paths)

@@ -15,8 +15,7 @@ from ...training.trainer import MLMTrainer
 from ..arguments import Job
 from ..checkpoints.manager import CheckpointManager
 from ..checkpoints.publish import public_name
-from ..checkpoints.record import STATE, Record
-from ..checkpoints.resume import PROCESSES
+from ..checkpoints.record import PROCESSES, STATE, Record
 
 # As `mlm_run.json` holds it: the phase's settings, and under "ran" what its steps really used.
 Phase = dict[str, Any]

@@ -20,7 +20,6 @@ from ...evaluation.metrics import Measurement, sums_for
 from ...stats import Interval, mean_per_token, table
 from ...training.trainer import MLMTrainer
 from ...vocabulary import spelled
-from ..checkpoints.record import FORMAT_VERSION
 from ..setup.adapt import NEW_HEAD, NEW_VOCABULARY
 from ..setup.build import Setup
 from ..setup.vocabulary import held_out_passages
@@ -120,8 +119,7 @@ def score(trainer: MLMTrainer, setup: Setup) -> RunScores:
         by_source[name] = own | _change_in_part(trainer)
     scores = RunScores(evaluate(trainer), by_source=by_source)
     if setup.log_frequencies is not None and trainer.args.should_save:
-        version = trainer.data.version if isinstance(trainer, RunTrainer) else FORMAT_VERSION
-        collator = for_evaluation(setup.collator, version)
+        collator = for_evaluation(setup.collator)
         collator.label_pad = IGNORE_INDEX
         scores.baseline = frequency_baseline(setup.log_frequencies, rows, collator)
     if isinstance(trainer, RunTrainer):

@@ -209,6 +209,8 @@ def why_nothing_is_scored(corpus: Corpus, checkpoint: Path | None) -> str:
             "Too few held-out rows are new to the model, as it was trained on their text before. "
             "Give a --validation_file of other text."
         )
+    if checkpoint:
+        return "The run's record tells too little of its training text to test the held-out text."
     return (
         "The starting model's record tells too little of its training text to test the held-out "
         f"text against. If you know that text to be new, start from a copy without {RECORD}."

@@ -16,12 +16,10 @@ from ...corpus.chunking import Passages, RowFormat
 from ...corpus.copies.sketch import Sketch
 from ...corpus.prepare import Preparation
 from ...corpus.readers.files import Ignore, ending_of
-from ...corpus.readers.reading import VERSION
 from ...corpus.selection import Corpus, RowSelection
 from ...corpus.sources import Source, Sources
 from ...corpus.split import (
     NO_SPLIT,
-    HashSplit,
     Kept,
     KeySplit,
     Split,
@@ -44,36 +42,29 @@ _MOST_DIGESTED = 2**30  # bytes. A larger stream is known only by its files' siz
 
 @dataclass(frozen=True)
 class Data:
-    """A job's data. A run keeps the rows and the split of the format `version` that it began in.
-
-    Formats 1 and 2 held out the first rows of each file, and read a file of any ending that they
-    did not know as plain text. Format 1 also read all files as one, and kept no indentation or
-    line break.
-    """
+    """A job's sources, and what follows from them: their digests, the split and the rows."""
 
     job: Job
     sources: Sources
     identities: list[str]  # of the training sources' content
     cache: Cache
-    version: int
-    checkpoint: Path | None = None  # whose held-out texts stay held out, even if the corpus changed
+    resumed: History | None = None  # the checkpoint's, whose held-out texts stay held out
     left_out: str | None = None  # a digest of the texts that `without` took out of the sources
 
     @classmethod
-    def load(cls, job: Job, version: int = VERSION) -> Data:
+    def load(cls, job: Job) -> Data:
         is_first = job.training.local_process_index == 0
         cache = Cache.at(job.model.cache_dir, refresh=job.data.overwrite_cache and is_first)
 
         def identity(source: Source) -> str:
-            is_unread = job.data.streaming and (version < 3 or source.size > _MOST_DIGESTED)
-            return glimpse(source) if is_unread else cache.identity(source)
+            return (
+                glimpse(source) if is_too_large_to_digest(source, job) else cache.identity(source)
+            )
 
         def load() -> Data:
             is_output = files.output_filter()
-            found = _sources(job, version, ignore=lambda file: is_output(file) or cache.holds(file))
-            if version == 1:
-                found = Sources(*map(sources.joined, found))
-            return cls(job, found, list(map(identity, found.train)), cache, version)
+            found = _sources(job, ignore=lambda file: is_output(file) or cache.holds(file))
+            return cls(job, found, list(map(identity, found.train)), cache)
 
         data = distributed.run_first_on(is_first, load)
         if len(set(distributed.gather(data.identity))) > 1:
@@ -84,6 +75,11 @@ class Data:
         """Less the copies of some texts. The corpus keeps its identity."""
         train = [source.without(unwanted, identity) for source in self.sources.train]
         return replace(self, sources=self.sources._replace(train=train), left_out=identity)
+
+    def with_untestable_past(self) -> Data:
+        """For a resumed run that may have trained on any text, so that none is scored."""
+        trained = [*self.history.trained, Sketch.of_nothing_known(held_out="")]
+        return replace(self, resumed=self.history._replace(trained=trained))
 
     @property
     def training_text_key(self) -> object:
@@ -123,8 +119,8 @@ class Data:
 
     def _split(self) -> Split:
         flags, (train, validation), percentage = self.job.data, self.sources, self._percentage
-        if self.version < 3:
-            return HashSplit(percentage) if flags.streaming else NO_SPLIT
+        if self._first_rows is not None:
+            return NO_SPLIT
         if flags.evaluates_on_training_text:
             warnings.warn(
                 "--validation_file names the training files, so the scores are of text that the "
@@ -137,7 +133,7 @@ class Data:
         if not percentage:
             return NO_SPLIT
         earlier = self.history.split
-        if earlier is not None and self.checkpoint:
+        if earlier is not None and self.resumed:
             return earlier
         if isinstance(earlier, KeySplit):
             read = sources.thinned(train, None, READ_AHEAD) if flags.streaming else train
@@ -152,13 +148,17 @@ class Data:
     @cached_property
     def history(self) -> History:
         """That of the checkpoint, or of a starting model of ours."""
-        start = self.checkpoint or self.job.model.model_name_or_path
-        return History.read(Path(start)) if start else History()
+        start = self.job.model.model_name_or_path
+        return self.resumed or (History.read(Path(start)) if start else History())
+
+    @property
+    def _first_rows(self) -> float | None:
+        return self.resumed.first_rows if self.resumed else None
 
     def _sketches(self, tokenizer: PreTrainedTokenizerBase) -> list[Sketch]:
         """What the model was trained on so far. This run may give it another tokenizer."""
         start, sketches = self.job.model.model_name_or_path, list(self.history.trained)
-        if self.checkpoint or not (start and sketches):
+        if self.resumed or not (start and sketches):
             return sketches
         old = own_tokenizer(start, **self.job.model.hub_arguments(start))
         if old is None or old.get_vocab() == tokenizer.get_vocab():
@@ -176,14 +176,22 @@ class Data:
     def split_identity(self) -> str:
         flags = self.job.data
         identity = self.split.identity, bool(self.sources.validation), flags.sample_by
-        if self.version >= 4 and not self.sources.validation:  # a stream scores other rows
+        if not self.sources.validation:  # a stream scores other rows
             return digest(identity, flags.streaming)
         return digest(*identity)
+
+    @property
+    def held_out_name(self) -> str:
+        """The digest by which a sketch knows the texts that this run holds out."""
+        if self.sources.validation:
+            return self._validation_identity
+        return split_name(self.split, self.job.data.sample_by)
 
     def history_after(self, corpus: Corpus) -> History:
         """What the run's saves store."""
         has_own_split = not self.sources.validation and self.split != NO_SPLIT
-        return History(self.split if has_own_split else None, corpus.trained)
+        split = self.split if has_own_split else None
+        return History(split, corpus.trained, first_rows=self._first_rows)
 
     @property
     def is_tokenized(self) -> bool:
@@ -197,12 +205,10 @@ class Data:
         respelled: dict[int, list[int]] | None = None,
     ) -> Corpus:
         flags, evaluates = self.job.data, self.job.do_eval
-        if self.version == 1 and flags.file_weights:
-            raise ValueError("A run begun by version 0.1 cannot take --file_weights. Drop them.")
         asks_for_none = self.job.given.get("validation_split_percentage") == 0
         if evaluates and asks_for_none and not self.sources.validation:
             raise ValueError("There is nothing to evaluate on. Add --validation_file.")
-        layout = RowFormat(tokenizer, flags.row_kind, length, respelled, version=self.version)
+        layout = RowFormat(tokenizer, flags.row_kind, length, respelled)
         if layout.folds_case and any("smiles" in each.notations for each in self.sources.train):
             warnings.warn(
                 "This tokenizer folds case, so benzene (c1ccccc1) and cyclohexane (C1CCCCC1) get "
@@ -213,8 +219,7 @@ class Data:
         scored_rows = flags.max_eval_samples if flags.streaming else None
         rows = self.training_text_key, layout.identity(), flags.max_train_samples
         name = digest(rows, flags.streaming, scored_rows, self.split_identity)
-        held_out = split_name(self.split, flags.sample_by)
-        held_out = self._validation_identity if self.sources.validation else held_out
+        held_out = self.held_out_name
         sketches = self._sketches(tokenizer)
         earlier = [each for each in sketches if each.corpus != name]
         selection = RowSelection(
@@ -222,12 +227,10 @@ class Data:
             flags.file_weights,
             flags.max_train_samples,
             flags.max_eval_samples,
-            checks_overlap=self.version >= 4 and not flags.evaluates_on_training_text,
+            checks_overlap=not flags.evaluates_on_training_text,
             trained_before=earlier,
             held_out=[held_out] if self.sources.validation else [held_out, self.split_identity],
-            first_rows=self._percentage if self.version < 3 else 0,
-            by_file=self.version > 1,
-            is_legacy=self.version < 3,
+            first_rows=self._first_rows or 0,
         )
         columns = dict.fromkeys(n for part in self.sources for each in part for n in each.columns)
         corpus = self._corpus(layout, vocabulary, selection)._replace(columns=list(columns))
@@ -270,14 +273,17 @@ class Data:
         return corpus
 
 
-def _sources(job: Job, version: int, ignore: Ignore) -> Sources:
+def is_too_large_to_digest(source: Source, job: Job) -> bool:
+    return job.data.streaming and source.size > _MOST_DIGESTED
+
+
+def _sources(job: Job, ignore: Ignore) -> Sources:
     data = job.data
     endings = {ending_of(Path(name)) for name in (*data.train_names, *(data.validation_file or ()))}
     reading = replace(
         data.reading(),
         overrides_endings=len(endings) == 1 and "" not in endings,  # so it can mean no other file
         trusts_quotes=job.given.get("quotes", False),
-        version=version,
     )
     if data.is_builtin:
         return sources.from_builtin(reading)

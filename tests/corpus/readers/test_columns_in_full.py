@@ -136,18 +136,3 @@ def test_every_line_of_molecules_is_checked(tmp_path, content, message):
     (path := tmp_path / "a.smi").write_text(content)
     with pytest.raises(ValueError, match=message):
         read(path)
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "texts"),
-    [
-        ("a.jsonl", json.dumps(SQUAD), ["nine"]),
-        ("a.jsonl", json.dumps({"body": ASKED, "meta": {"note": PASSAGE}}), [ASKED]),
-        ("a.smi", "id\tsmiles\nC00469\tCCO", ["C00469"]),
-        ("a.conll", "# id 7\tdomain=en\nrobert _ _ B-PER", ["# robert"]),
-        ("a.bio", "O\tshow\nB-GENRE\tcomedy", ["O B-GENRE"]),
-    ],
-)
-def test_a_run_of_format_3_keeps_even_what_it_misread(tmp_path, name, content, texts):
-    (path := tmp_path / name).write_text(content)
-    assert read(path, version=3) == texts

@@ -104,8 +104,6 @@ def test_a_format_is_read_by_its_ending_its_content_or_its_name(tmp_path, name, 
     assert read(path) == read(path, format=named) == texts * 3
     lines = [line.rstrip() for line in content.decode("utf-8-sig").splitlines() if line.strip()]
     assert read(path, format="text") == lines
-    if named != "fasta":  # which formats 1 and 2 knew
-        assert read(tmp_path / name.upper(), version=2) == lines
 
 
 @pytest.mark.parametrize(
@@ -318,20 +316,3 @@ def test_memory_is_flat_at_ten_times_the_size(tmp_path, name):
         tracemalloc.stop()
         assert size == count * len(LINE)
     assert peaks[1] < 2 * peaks[0]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "texts"),
-    [
-        ("a.jsonl", json.dumps({"id": "a", "messages": TURNS}), ["a"]),
-        ("a.jsonl", '{"name": "a", "input_ids": [1]}\n{"other": ["b c"]}', ["a"]),
-        ("a.json", '{"version": "1", "data": [{"text": "a"}]}', ["1"]),
-        ("a.csv", 'id,text\n1,"a\n2,b"\nc', ["a\n2,b"]),
-        ("a.csv", "MKT\nAYI", ["AYI"]),
-    ],
-)
-def test_a_run_of_format_2_keeps_even_what_it_misread(tmp_path, name, content, texts):
-    (tmp_path / name).write_text(content)
-    (tmp_path / "b.smi").write_text("CCO")
-    with pytest.warns(UserWarning, match="Skipping"):
-        assert read(tmp_path, version=2) == texts

@@ -181,15 +181,20 @@ def test_a_released_checkpoint_resumes_whole(released):
 
 
 def test_a_released_run_keeps_its_split_through_every_resume(released):
-    """That version held out the first rows of all files as one: halving the file is no change."""
+    for _ in ("from format 1", "from the checkpoint that this wrote"):
+        main([*released["flags"], "--output_dir=out", RESUME, "--overwrite_output_dir"])
+        assert saved("all_results")["baseline_loss"] == pytest.approx(released["baseline_loss"])
+
+
+def test_a_released_run_that_read_two_files_as_one_goes_on_with_no_score(released):
+    """It trained on the second file's first rows, which would be held out today."""
     lines = Path("text.txt").read_text().splitlines()
     write_lines(Path("a.txt"), lines[:50])
     write_lines(Path("b.txt"), lines[50:])
-    flags = [*released["flags"], "--train_file", "a.txt", "b.txt", "--output_dir=out", RESUME]
-    for _ in range(2):
-        main([*flags, "--overwrite_output_dir"])
-        assert saved("all_results")["baseline_loss"] == pytest.approx(released["baseline_loss"])
-        shutil.rmtree("out/checkpoint-4", ignore_errors=True)
+    with pytest.warns(UserWarning, match="read its corpus into other rows"):
+        main([*released["flags"], "--train_file", "a.txt", "b.txt", "--output_dir=out", RESUME])
+    assert saved("trainer_state")["global_step"] == 8
+    assert "eval_loss" not in saved("all_results")
 
 
 def test_a_released_run_that_saved_its_model_and_did_not_finish_replaces_that(released):

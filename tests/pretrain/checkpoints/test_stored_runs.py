@@ -42,11 +42,11 @@ def train(run, flags):
         *((VERSION_4, name) for name in ("muon", "stream", "packed", "adapted")),
     ],
 )
-@pytest.mark.parametrize("how", ["", "auto", "auto --overwrite_output_dir"])
-def test_a_checkpoint_resumes_on_its_rows_and_its_split(release, name, how, batches):  # noqa: F811
+def test_a_checkpoint_resumes_on_its_rows_and_its_split(release, name, batches):  # noqa: F811
     run = stored_run(name, release)
+    how = {"muon": "", "stream": "auto"}.get(name, "auto --overwrite_output_dir")
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*(checkpoint|saved state|held against)")
+        warnings.filterwarnings("error", ".*(checkpoint|saved state|held against|other rows)")
         train(run, f"{RESUME} {how}")
     assert [batch["input_ids"].tolist() for batch in batches] == run["batches"]
     results = saved("all_results")
@@ -74,6 +74,33 @@ def test_a_checkpoint_resumes_on_a_moved_corpus_and_says_what_it_cannot_check():
     with pytest.warns(UserWarning, match="does not record its validation data"):
         train(run, f"{RESUME} --train_file a.txt c.txt")
     assert saved("all_results")["baseline_loss"] == pytest.approx(run["scores"]["baseline_loss"])
+
+
+@pytest.mark.parametrize("change", ["--train_file b.txt a.txt", "--max_seq_length 12"])
+def test_a_run_that_held_out_first_rows_has_no_score_once_its_rows_have_changed(change, capsys):
+    """Those rows may now hold text that it has trained on, even after the change is taken back."""
+    run = stored_run("muon")
+    for flags in (change, "--max_steps 9"):
+        train(run, f"{RESUME} auto {flags}")
+        assert "The run has no held-out score" in capsys.readouterr().out
+        assert "eval_loss" not in saved("all_results")
+
+
+@pytest.mark.parametrize(
+    ("release", "name", "is_scored"),
+    [(STORED, "muon", False), (STORED, "stream", False), (VERSION_3, "muon", True)],
+)
+def test_a_corpus_that_was_read_otherwise_is_scored_only_on_texts_with_stored_keys(
+    release, name, is_scored
+):
+    run = stored_run(name, release)
+    for file in (Path("a.txt"), Path("b.txt")):
+        sentences = file.read_text().splitlines()
+        file.write_text("".join(f"# text = {line}\n1\tword\n\n" for line in sentences))
+    with pytest.warns(UserWarning, match="read its corpus into other rows"):
+        train(run, f"{RESUME} --format conll")
+    assert saved("trainer_state")["global_step"] == 8
+    assert ("eval_loss" in saved("all_results")) == is_scored
 
 
 def test_a_finished_run_is_still_finished(capsys):

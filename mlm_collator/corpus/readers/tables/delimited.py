@@ -36,9 +36,9 @@ def records(file: Input, separators: str) -> Iterator[Record]:
         needed = _cells_needed(name, header, start[above + 1 :], reading, has_header=has_header)
     spaced = [cell.startswith(" ") for cell in header]  # as in `id, text`
     full_separator = f"{separator} " if any(spaced) else separator
-    names = _distinct(header) if reading.version >= 4 else header
+    names = _distinct(header)
 
-    may_join_rows = reading.trusts_quotes or reading.is_legacy
+    may_join_rows = reading.trusts_quotes
     for number, cells, own_lines in rows:
         if not cells and len(header) > 1:  # an empty line, which is a row only of one column
             continue
@@ -106,7 +106,7 @@ def _cells_needed(
     places = [at for at, cell in enumerate(header) if reading.has_column([cell])]
     if len({header[at] for at in places}) < len(places):
         raise ValueError(f"{name} has several columns named {header[places[0]]!r}. Rename one.")
-    if reading.column or reading.header_names or reading.is_legacy:
+    if reading.column or reading.header_names:
         return 0
     if len(header) > 1 and not has_header:
         raise ValueError(
