@@ -98,12 +98,12 @@ class Collator(LikeStockDataclass, Saving):
         # Nobody sees the batch between the halves, so it stays in NumPy and is masked in place.
         plan = self.plan
         batch = self._padded(examples, plan.vocabulary)
-        return _finished(self._masked(batch, plan, kind), plan, kind)
+        return finished(self._masked(batch, plan, kind), plan, kind)
 
     def _collate_through_overrides(self, examples: Any, kind: str) -> BatchEncoding:
         if kind == self.options.return_tensors:
             return self.mask(self.pad(examples))
-        return _finished(self.mask(exported(self.pad(examples), kind)), self.plan, kind)
+        return finished(self.mask(exported(self.pad(examples), kind)), self.plan, kind)
 
     def pad(self, examples: Any) -> BatchEncoding:
         """The first half of a call. A subclass may override it.
@@ -134,7 +134,7 @@ class Collator(LikeStockDataclass, Saving):
         for name in masked.keys() & batch.keys() - {"input_ids"}:
             if masked[name] is arrays[name]:
                 masked[name] = batch[name]
-        return _finished(masked, plan, self.options.return_tensors)
+        return finished(masked, plan, self.options.return_tensors)
 
     def _padded(self, examples: Any, vocabulary: Vocabulary) -> dict[str, Any]:
         batch = pad_examples(examples, vocabulary, self._padding())
@@ -144,10 +144,7 @@ class Collator(LikeStockDataclass, Saving):
 
     def _masked(self, batch: dict[str, Any], plan: Plan, kind: str) -> dict[str, Any]:
         plan.refuse_masked_rows(batch)
-        batch = self._masked_columns(batch, plan, kind)
-        for name in GUIDE_COLUMNS:
-            batch.pop(name, None)
-        return batch
+        return without_guides(self._masked_columns(batch, plan, kind))
 
     def _masked_columns(self, batch: dict[str, Any], plan: Plan, kind: str) -> dict[str, Any]:
         """A padded batch -> a model's inputs. It may overwrite the dict and its `input_ids`."""
@@ -302,7 +299,14 @@ def exported(batch: Mapping[str, Any], kind: str) -> BatchEncoding:
     return encoding
 
 
-def _finished(batch: Mapping[str, Any], plan: Plan, kind: str) -> BatchEncoding:
+def without_guides(batch: dict[str, Any]) -> dict[str, Any]:
+    """Drop the columns that only guide the masking, such as `word_ids`."""
+    for name in GUIDE_COLUMNS:
+        batch.pop(name, None)
+    return batch
+
+
+def finished(batch: Mapping[str, Any], plan: Plan, kind: str) -> BatchEncoding:
     encoding = exported(batch, kind)
     if plan.label_pad != IGNORE_INDEX or LOSS_WEIGHTS in batch or "position_ids" in batch:
         from .guards import guard  # an ordinary batch needs none

@@ -1,6 +1,6 @@
 """The stand-in for transformers' `DataCollatorForLanguageModeling`.
 
-A call pads the examples (`base.py`), and hands the batch to `_masked_columns` below.
+Start reading at `MLMCollator._collate`, which is one whole call.
 """
 
 from __future__ import annotations
@@ -11,13 +11,13 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from transformers import DataCollatorForLanguageModeling
+from transformers import BatchEncoding, DataCollatorForLanguageModeling
 
 from ..batches.padding import check_length
 from ..batches.reading import to_numpy
 from ..columns import Batch
 from ..ragged import Array
-from .base import Collator, exported
+from .base import Collator, exported, finished, without_guides
 from .options import BatchFields, MaskingFields, option, with_documented_options
 from .plan import Plan
 from .randomness import hashed
@@ -53,6 +53,29 @@ class MLMCollator(MaskingFields, BatchFields, Collator, DataCollatorForLanguageM
     # Two collators with equal options still give different masks.
     __eq__, __hash__ = object.__eq__, object.__hash__
 
+    def _collate(self, examples: Any, kind: str) -> BatchEncoding:
+        """Pad, choose, corrupt and label. With 1 as the mask token and 0 as the padding:
+
+        examples    [22, 43, 19, 33], [35, 31]
+        padded      [22, 43, 19, 33], [35, 31, 0, 0]
+        targets     the positions 2 and 4, of which the first is masked and the second replaced
+        input_ids   [22, 43, 1, 33], [87, 31, 0, 0]
+        labels      [-100, -100, 19, -100], [35, -100, -100, -100]
+        """
+        plan = self.plan
+        if not plan.options.mlm or self.overrides("pad", "mask", "decide", HOOKS[kind]):
+            return super()._collate(examples, kind)
+
+        batch = self._padded(examples, plan.vocabulary)
+        plan.refuse_masked_rows(batch)
+        # Choose the targets, and the token that each will show. `masking/pipeline.py` does that.
+        masked = plan.decide(batch, self._next_step(batch))
+        # Write those tokens into the ids, and the original ones into the labels.
+        batch["labels"] = masked.overwrite(batch["input_ids"], plan.label_pad)
+        return finished(without_guides(batch), plan, kind)
+
+    # The rest serves `mask`, `mlm=False`, and subclasses that override the stock collator's hooks.
+
     def _masked_columns(self, batch: dict[str, Any], plan: Plan, kind: str) -> dict[str, Any]:
         if not plan.options.mlm:
             batch["labels"] = plan.causal_labels(batch)
@@ -63,11 +86,7 @@ class MLMCollator(MaskingFields, BatchFields, Collator, DataCollatorForLanguageM
         return batch
 
     def _mask_in_place(self, batch: Batch, plan: Plan) -> Array:
-        """Choose the targets, corrupt them in the ids, and return the labels."""
-        masked = self._decisions(batch, plan)  # by `masking/pipeline.py`
-        return masked.overwrite(batch["input_ids"], plan.label_pad)
-
-    # The stock collator's hooks. A plain call of this class passes through none of the rest.
+        return self._decisions(batch, plan).overwrite(batch["input_ids"], plan.label_pad)
 
     generator = None  # subclasses of the stock collator pass this to their samplers
 

@@ -7,10 +7,14 @@ from textwrap import indent
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+import numpy as np
+
 from .._version import __version__
+from ..inspection.audit import audit
 
 _METADATA = "---\nlibrary_name: mlm_collator\ntags:\n- data-collator\n- masked-lm\n---\n\n"
 _END = "<!-- end of the part that push_to_hub rewrites -->"
+_ROWS, _LENGTH = 2000, 128  # of the sample on which the rates are measured
 
 
 class CardFacts(NamedTuple):
@@ -19,6 +23,10 @@ class CardFacts(NamedTuple):
     class_name: str
     vocabulary_size: int
     rates: tuple[str, str] | None  # how they were measured, and their table
+
+    @classmethod
+    def of(cls, collator: Any, class_name: str) -> CardFacts:
+        return cls(class_name, collator.vocabulary.size, _delivered_rates(collator))
 
 
 def updated(
@@ -71,3 +79,22 @@ def _usage(name: str, repo_id: str, subfolder: str, include_code: bool, has_sche
 def _settings(settings: dict[str, Any]) -> str:
     rows = [f"| {name} | `{reprlib.repr(value)}` |" for name, value in settings.items()]
     return "\n".join(["## Settings", "", "| setting | value |", "|---|---|", *rows])
+
+
+def _delivered_rates(collator: Any) -> tuple[str, str] | None:
+    ordinary = np.setdiff1d(np.flatnonzero(collator.plan.maskable), collator.plan.marks)
+    if not collator.options.mlm or not len(ordinary):
+        return None
+    layout = {"word_ids": list(range(_LENGTH))}
+    if collator.options.packed:
+        layout["position_ids"] = list(range(_LENGTH))
+    sequences = np.random.default_rng(0).choice(ordinary, (_ROWS, _LENGTH)).tolist()
+    report = audit(collator.fixed(), [{"input_ids": ids, **layout} for ids in sequences])
+    method = f"Measured on {_ROWS:,} sequences of {_LENGTH} random tokens, each token a word."
+    if schedule := collator.options.rate_schedule:
+        points = ", ".join(f"{rate:.1%} at {progress:.0%}" for progress, rate in schedule)
+        method += (
+            " These are the rates of evaluation. In training, the masking rate follows the share "
+            f"of the steps that is done: {points}."
+        )
+    return method, str(report)

@@ -25,6 +25,7 @@ from .. import compat
 from ..calling import Inputs
 from ..collators.base import Collator
 from ..collators.guards import padded_with, repadded, unguarded
+from ..collators.saving import settings_of
 from ..columns import IGNORE_INDEX, LOSS_WEIGHTS, STORED_COLUMNS, other_label_columns
 from ..compat import overriding
 from ..evaluation.metrics import Evaluation, Measurement, TreatmentSums, sums_for
@@ -33,7 +34,6 @@ from ..fast.checks.findings import Findings
 from ..fast.install import unwrapped
 from ..fast.replica import DataParallelWarning
 from ..fast.runner import ModelRunner, target_scores
-from ..hub.collators import settings_of
 from ..hub.settings import save_settings
 from . import loaders, preflight
 from .batch import PreparedBatch, check_batch, without_labels

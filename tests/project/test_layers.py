@@ -17,9 +17,9 @@ ALLOWED = {
     "masking": {"kernel"},
     "vocabulary": {"kernel"},
     "batches": {"kernel", "vocabulary"},
-    "collators": CORE,
-    "inspection": CORE,
-    "hub": CORE | {"inspection"},
+    "inspection": CORE - {"collators"},
+    "hub": {"vocabulary", "inspection"},
+    "collators": CORE | {"hub"},  # which it loads only to save, push or load
     "corpus": CORE,
     "fast": CORE,
     "models": CORE | {"fast", "corpus"},
@@ -49,8 +49,6 @@ def imports(module):
 
 # The package's own __init__ is left out. It loads the public names only when they are used.
 GRAPH = {m: set(imports(m)) & MODULES.keys() - {m} for m in MODULES.keys() - {"mlm_collator"}}
-# So does a collator's `save_pretrained` and the like, which only passes its call on.
-GRAPH["mlm_collator.collators.saving"].remove("mlm_collator.hub.collators")
 
 
 def package_of(module):
