@@ -46,8 +46,10 @@ def pytest_itemcollected(item):
         item.add_marker("slow")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # each Trainer.train() collects garbage, and would visit all that is loaded by now
+def pytest_runtest_logstart():
+    """Each Trainer.train() collects garbage, and would visit all that is loaded by now."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -1,9 +1,14 @@
 """Runs a function on several gloo ranks, forked from a server that has the libraries loaded."""
 
+import gc
+import io
 import multiprocessing
 import os
+import runpy
 import socket
+import sys
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
@@ -40,12 +45,28 @@ def on_ranks(ranks, function, *arguments):
         return [call.result(600) for call in calls]
 
 
+def run_script(path, *words, folder=".", ranks=1):
+    """What the first rank prints, as with `python` or `accelerate launch` but without the wait."""
+    return on_ranks(ranks, _script, str(path), list(map(str, words)), os.path.abspath(folder))[0]
+
+
 def _rank(variables, function, arguments):
     from mlm_collator.pretrain import distributed
 
-    # transformers 4 cannot load an optimizer onto "cpu:0", which Accelerate calls a gloo rank.
-    os.environ.update(variables, ACCELERATE_TORCH_DEVICE="cpu")
+    gc.freeze()  # as in conftest.py
+    if variables["WORLD_SIZE"] != "1":
+        # transformers 4 cannot load an optimizer onto "cpu:0", which Accelerate calls a gloo rank.
+        os.environ.update(variables, ACCELERATE_TORCH_DEVICE="cpu")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     multiprocessing.set_start_method("fork", force=True)
     result = function(*arguments)
     distributed.close()
     return result
+
+
+def _script(path, words, folder):
+    os.chdir(folder)
+    sys.argv[1:] = words
+    with redirect_stdout(io.StringIO()) as printed:
+        runpy.run_path(path, run_name="__main__")
+    return printed.getvalue()

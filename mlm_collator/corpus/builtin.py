@@ -8,6 +8,7 @@ import sysconfig
 import warnings
 import zlib
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 _NOT_PROSE = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
@@ -16,9 +17,14 @@ _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 def paragraphs() -> list[str]:
     """Each distinct paragraph once. Documents are mixed, so that any part is a fair sample."""
+    return list(_paragraphs())
+
+
+@cache  # as parsing the library takes seconds
+def _paragraphs() -> tuple[str, ...]:
     documents = sorted(_documents(), key=lambda text: zlib.crc32(text.encode(errors="replace")))
     blocks = (block for document in documents for block in re.split(r"\n\s*\n", document))
-    return list(dict.fromkeys(filter(_is_prose, (" ".join(block.split()) for block in blocks))))
+    return tuple(dict.fromkeys(filter(_is_prose, (" ".join(block.split()) for block in blocks))))
 
 
 def _documents() -> Iterator[str]:

@@ -4,18 +4,16 @@ import copy
 import io
 import pickle
 import re
-import sys
 from functools import partial
 
 import datasets
 import pytest
 import torch
 import transformers
+from ranks import on_ranks
 from support import (
     PAD,
     ROOT,
-    launch_command,
-    run,
     tiny_model,
     toy_collator,
     toy_rows,
@@ -31,7 +29,6 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from mlm_collator import DiffusionCollator, MLMTrainer, fast_model, pack_dataset
-from mlm_collator.pretrain import distributed
 
 ROWS = datasets.Dataset.from_list(toy_rows(16, 3, 25))
 KINDS = {
@@ -378,7 +375,7 @@ def test_with_fast_model_the_columns_that_guide_masking_reach_the_collator(tmp_p
 
 @pytest.mark.slow
 def test_on_two_ranks(tmp_path):
-    assert run([*launch_command(2), __file__, tmp_path]).stdout.count("right or refused") == 2
+    assert on_ranks(2, on_each_rank, tmp_path) == ["right or refused"] * 2
 
 
 def on_each_rank(folder):
@@ -403,9 +400,4 @@ def on_each_rank(folder):
     if trainer.is_world_process_zero():  # which alone collates a stream, and sends its batches on
         with pytest.raises(ValueError, match="dispatch_batches"):
             next(iter(trainer.get_train_dataloader()))
-    print("right or refused", flush=True)
-
-
-if __name__ == "__main__":
-    on_each_rank(sys.argv[1])
-    distributed.close()
+    return "right or refused"

@@ -2,19 +2,18 @@
 
 import copy
 import pickle
-from pathlib import Path
 
 import datasets
 import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
+from ranks import on_ranks
 from support import (
     contents,
-    launch_command,
+    gradients,
     missing,
     rows_through,
-    run,
     tiny_model,
     toy_collator,
     toy_rows,
@@ -23,6 +22,7 @@ from support import (
     weights,
 )
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from transformers import Trainer
 from twins import (
@@ -225,5 +225,15 @@ def test_any_loop_learns_from_padded_or_packed_rows_what_it_ordinarily_learns(lo
 
 @pytest.mark.slow
 def test_ddp_with_a_rank_that_has_no_padding_and_then_no_target():
-    result = run([*launch_command(2), Path(__file__).with_name("ddp_script.py")])
-    assert result.stdout.count("same gradients") == 2
+    assert on_ranks(2, compare_gradients_under_ddp) == [3, 3]
+
+
+def compare_gradients_under_ddp():
+    torch.distributed.init_process_group("gloo")
+    rank = torch.distributed.get_rank()
+    models = [DistributedDataParallel(model) for model in twins()]
+    rows, rates = toy_rows(4, 20, 20) if rank else toy_rows(4), (0.15, 0.15 * rank, 0.15)
+    for rate in rates:
+        batch = padded(rows, mlm_probability=rate)
+        torch.testing.assert_close(*(gradients(each, each(**batch).loss) for each in models))
+    return len(rates)

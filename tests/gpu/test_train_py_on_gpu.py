@@ -18,7 +18,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 # Under fp16, the first steps overflow until the loss scale is found.
 COMMON = "--train_file=text.txt --cache_dir=cache --max_seq_length=24 --max_steps=12 --save_steps=8"
 COMMON += " --per_device_train_batch_size=8"
-NEW, ADAPTED = "--tokenizer_name=tokenizer", "--model_name_or_path=model --learning_rate=3e-3"
+NEW = "--tokenizer_name=tokenizer --config_overrides=hidden_size=32,intermediate_size=64"
+ADAPTED = "--model_name_or_path=model --learning_rate=3e-3"
 FLASH = "--attn_implementation=flash_attention_2"
 
 

@@ -1,14 +1,16 @@
 """The real huggingface_hub client, in its own process, against a Hub on a loopback port."""
 
 import re
-import shutil
 import sys
 from pathlib import Path
 
 import huggingface_hub
 import pytest
 from loopback_hub import TOKEN, serve
-from support import fresh_environment, missing, run
+from support import ROOT, fresh_environment, run, toy_collator
+
+from mlm_collator.collators.saving import settings_of
+from mlm_collator.hub.card import CardFacts, updated
 
 pytestmark = pytest.mark.skipif(
     huggingface_hub.__version__ < "1", reason="this client checks cards against the real Hub"
@@ -44,6 +46,16 @@ for name, collator in both.items():
 """)  # fmt: skip
     card = hub.repos["user/spans"]["main"]["README.md"].decode()
     assert "collator = SpanCorruptionCollator.from_pretrained('user/spans')" in card
+
+
+def test_the_card_of_a_collator_with_a_schedule_says_who_follows_it():
+    collator = toy_collator(rate_schedule={0: 0.4, 1: 0.1})
+    facts = CardFacts.of(collator, "MLMCollator")
+    text = updated(None, settings_of(collator).options, facts, "a/b", "", include_code=True)
+    assert "`MLMTrainer`, which alone follows its `rate_schedule`" in text
+    assert "rates of evaluation" in text
+    assert "40.0% at 0%, 10.0% at 100%" in text
+    assert "hf download a/b --local-dir collator && pip install ./collator" in text
 
 
 def test_push_then_load(hub, tmp_path):
@@ -122,18 +134,17 @@ import huggingface_hub
 huggingface_hub.snapshot_download("user/coded", local_dir="collator")
 """)  # fmt: skip
     python, outside = fresh_environment(tmp_path / "venv"), {"cwd": tmp_path}
-    outside["env"] = hub.environment(tmp_path / "home") | {"PYTHONPATH": ""}
+    outside["env"] = hub.environment(tmp_path / "home") | {"PYTHONPATH": "", "CC": "no-compiler"}
     run(
         [python, "-m", "pip", "install", "--ignore-installed", "--no-deps", "./collator"], **outside
     )
     code = """
-import mlm_collator.kernel
+import mlm_collator
 collator = mlm_collator.MLMCollator.from_pretrained("user/coded")
 collator.save_pretrained("again", include_code=True)
 print(mlm_collator.__file__, int((collator([[9] * 100])["labels"] == 9).sum()))
-print(mlm_collator.kernel.status())
 """
-    where, targets, status = run([python, "-c", code], **outside).stdout.split(maxsplit=2)
+    where, targets = run([python, "-c", code], **outside).stdout.split()
     assert (where.startswith(str(tmp_path / "venv")), targets) == (True, "25")
     assert "Apache" in (tmp_path / "again" / "mlm_collator" / "LICENSE").read_text()
 
@@ -142,6 +153,8 @@ print(mlm_collator.kernel.status())
     copied = {path.relative_to(again).as_posix() for path in kernel_files}
     assert copied == {name for name in hub.repos["user/coded"]["main"] if "/kernel/" in name}
     assert {Path(name).suffix for name in copied} == {".py", ".pyi", ".pyx", ".pxi"}
-    if not shutil.which("cc"):
-        missing("needs a C compiler to build the kernel")
-    assert status == "compiled\n"
+    # So it builds the kernel as we do, which tests/project/test_install.py compiles.
+    ours, theirs = ((folder / "pyproject.toml").read_text() for folder in (ROOT, again))
+    building = re.findall(r"^(?:requires|build-backend|cmdclass\S*|sources) = .*", ours, re.M)
+    assert len(building) == 4
+    assert all(line in theirs for line in building)

@@ -1,15 +1,12 @@
 """`MLMTrainer` with loss weights, and with an encoder and a decoder."""
 
-import json
 import math
-import sys
 from functools import partial
 
 import pytest
 import torch
+from ranks import on_ranks
 from support import (
-    launch_command,
-    run,
     tiny_model,
     toy_collator,
     toy_rows,
@@ -20,7 +17,6 @@ from support import (
 from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 from mlm_collator import DiffusionCollator
-from mlm_collator.pretrain import distributed
 
 ROWS = toy_rows(16)
 diffusion = partial(toy_collator, cls=DiffusionCollator)
@@ -90,12 +86,17 @@ def test_an_accumulated_step_is_that_of_the_whole_batch(tmp_path, name, fast, sm
 
 @pytest.mark.slow
 def test_two_ranks_give_that_step_and_that_bound_too(tmp_path):
-    run([*launch_command(2), __file__, tmp_path])
-    torch.testing.assert_close(torch.load(tmp_path / "weights.pt"), after_one_step("diffusion"))
+    (trained, scores), _ = on_ranks(2, step_and_scores, tmp_path)
+    torch.testing.assert_close(torch.from_numpy(trained), after_one_step("diffusion"))
     expected = plain_loss(SETUPS["diffusion"][0](), diffusion().fixed()(ROWS[:13])).item()
-    assert json.loads((tmp_path / "scores.json").read_text())["eval_loss"] == pytest.approx(
-        expected
-    )
+    assert scores["eval_loss"] == pytest.approx(expected)
+
+
+def step_and_scores(folder):
+    trainer = one_step_trainer(folder, "diffusion", 4, 2, per_device_eval_batch_size=3)
+    scores = trainer.evaluate(ROWS[:13])
+    trainer.train()
+    return weights(trainer.model).numpy(), scores
 
 
 @pytest.mark.parametrize("size", [1, 5])
@@ -132,16 +133,3 @@ def test_a_loss_function_that_would_not_see_the_weights_is_refused(tmp_path):
     extra = {"compute_loss_func": lambda outputs, labels, **_: outputs.logits.sum()}
     with pytest.raises(ValueError, match="never sees the batch's loss_weights"):
         toy_trainer(tmp_path, None, diffusion(), ROWS, extra).train()
-
-
-if __name__ == "__main__":
-    from pathlib import Path
-
-    folder = Path(sys.argv[1])
-    trainer = one_step_trainer(folder, "diffusion", 4, 2, per_device_eval_batch_size=3)
-    scores = trainer.evaluate(ROWS[:13])
-    trainer.train()
-    if trainer.is_world_process_zero():
-        torch.save(weights(trainer.model), folder / "weights.pt")
-        (folder / "scores.json").write_text(json.dumps(scores))
-    distributed.close()

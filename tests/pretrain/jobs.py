@@ -1,5 +1,6 @@
 """Small train.py jobs: in this process, or in real ones, forked with the libraries loaded."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 from ranks import FORKS, free_port
 from support import toy_text, toy_tokenizer, write_lines
 
@@ -85,6 +87,7 @@ def finish(flags, out="out", **settings):
 
 
 def _rank(argv, variables, place, log, before):
+    gc.freeze()  # as in conftest.py
     os.setsid()  # so that it can signal its workers, and nothing else
     os.chdir(place)
     multiprocessing.set_start_method("fork", force=True)
@@ -98,11 +101,13 @@ def _rank(argv, variables, place, log, before):
 
 
 @pytest.fixture(autouse=True)
-def workplace(tmp_path, monkeypatch):
+def workplace(tmp_path, monkeypatch, request):
     """A test that imports this works in a folder with text.txt and a tokenizer for it."""
     monkeypatch.chdir(tmp_path)
     write_lines(Path("text.txt"), toy_text())
     toy_tokenizer().save_pretrained("tokenizer")
+    if not request.node.get_closest_marker("draws"):  # which takes a third of a small job's time
+        monkeypatch.setattr(Figure, "savefig", lambda _, path, **__: Path(path).write_text("plot"))
 
 
 @pytest.fixture

@@ -31,6 +31,7 @@ from mlm_collator.pretrain import main
 from mlm_collator.pretrain.arguments import parse
 
 
+@pytest.mark.draws
 def test_it_learns_from_context_and_saves_a_model_that_fills_masks(capsys):
     results = train(f"{TEXT} --max_steps=200")
     assert results["eval_masked_loss"] < results["baseline_masked_loss"] - 1.5

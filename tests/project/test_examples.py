@@ -5,11 +5,11 @@ import math
 import random
 import re
 import shutil
-import sys
 
 import pytest
 import torch
-from support import ROOT, environment, launch_command, missing, run, write_lines
+from ranks import run_script
+from support import ROOT, missing, write_lines
 from transformers import AutoTokenizer
 
 import mlm_collator
@@ -26,12 +26,12 @@ def example(tmp_path):
         AutoTokenizer.from_pretrained("google/bert_uncased_L-2_H-128_A-2")
     except OSError:
         missing("needs to download google/bert_uncased_L-2_H-128_A-2")
-    short = [text for text in paragraphs() if len(text) < 130]
-    write_lines(tmp_path / "text.txt", short[:1500])
+    write_lines(tmp_path / "text.txt", [x for x in paragraphs() if len(x) < 130][:1500])
 
-    def run_example(name, launcher=(sys.executable,)):
-        command = [*launcher, ROOT / "examples" / f"{name}.py", "text.txt"]
-        return run(command, cwd=tmp_path, env=environment(OMP_NUM_THREADS="1")).stdout
+    def run_example(name, ranks=1):
+        return run_script(
+            ROOT / "examples" / f"{name}.py", "text.txt", folder=tmp_path, ranks=ranks
+        )
 
     return run_example
 
@@ -70,18 +70,14 @@ def test_a_plain_loop_learns_with_exact_counts(example):
 
 @pytest.mark.slow
 def test_two_ranks_resume_to_the_same_weights(example, tmp_path):
-    accelerate, *_, address, port = launch_command(2)
-    config = ROOT / "docs/accelerate/cpu.yaml"
-    launcher = [accelerate, "-m", "accelerate.commands.launch", f"--config_file={config}"]
-    launcher += [address, port]
     last = tmp_path / "loop" / "100"
 
-    example("accelerate_loop", launcher)
+    example("accelerate_loop", ranks=2)
     assert (last / "random_states_1.pkl").exists()
     unbroken = torch.load(last / "pytorch_model.bin")
     shutil.rmtree(last)
 
-    assert "Resuming after step 75" in example("accelerate_loop", launcher)
+    assert "Resuming after step 75" in example("accelerate_loop", ranks=2)
     torch.testing.assert_close(torch.load(last / "pytorch_model.bin"), unbroken, rtol=0, atol=0)
 
 

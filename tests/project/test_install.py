@@ -3,7 +3,6 @@
 import shutil
 import sys
 
-import pytest
 from support import ROOT, environment, fresh_environment, missing, run, toy_text, write_lines
 
 STATUS = "from mlm_collator import kernel; print(kernel.status())"
@@ -21,10 +20,6 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-def folder(source):
-    return source
-
-
 def install(package, tmp_path, **variables):
     """The new environment's Python, and how to run it away from the checkout."""
     source, elsewhere = tmp_path / "source", tmp_path / "elsewhere"
@@ -40,8 +35,8 @@ def install(package, tmp_path, **variables):
     return python, outside
 
 
-def test_with_no_compiler_it_installs_and_masks_alike(tmp_path):
-    python, outside = install(folder, tmp_path, CC=str(tmp_path / "no-compiler"))
+def test_from_git_with_no_compiler_it_installs_and_masks_alike(tmp_path):
+    python, outside = install(git_url, tmp_path, CC=str(tmp_path / "no-compiler"))
     labels = """
 from mlm_collator import MLMCollator
 collator = MLMCollator.from_ids(vocab_size=99, pad_token_id=0, mask_token_id=1).fixed()
@@ -52,9 +47,8 @@ print(collator([list(range(99))])["labels"].tolist())
     assert masks == run([sys.executable, "-c", labels]).stdout
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_the_job_runs_once_installed(package, tmp_path):
-    python, outside = install(package, tmp_path)
+def test_from_a_wheel_the_job_runs_and_the_kernel_is_built(tmp_path):
+    python, outside = install(wheel, tmp_path)
     elsewhere = outside["cwd"]
     write_lines(elsewhere / "text.txt", toy_text())
     launch = [python, "-m", "accelerate.commands.launch", "-m", "mlm_collator.pretrain"]

@@ -122,7 +122,7 @@ def test_a_models_own_loss_and_a_users_loss_function_are_used(tmp_path):
 )
 @pytest.mark.slow
 def test_either_half_works_with_the_stock_other(tmp_path, bert, trainer_class, make):
-    rows = [dict(bert("unbelievably broken kettles " * n)) for n in range(1, 9)]
+    rows = [dict(bert("unbelievably broken kettles " * n)) for n in range(1, 4)]
     args = training_arguments(tmp_path, max_steps=25, learning_rate=2e-2)
     model = tiny_model(vocab_size=len(bert))
     trainer = trainer_class(model, args, make(bert), rows, rows)

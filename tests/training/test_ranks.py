@@ -4,14 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
-import transformers
+from ranks import run_script
 from runs import ROWS, make_trainer, masks_of_epoch
-from support import environment, launch_command, run, toy_collator
+from support import toy_collator
 
 pytestmark = pytest.mark.xdist_group("ranks")
 CELLS = [(n, f"{kind}-{w}") for n in (1, 2) for kind in ("map", "stream") for w in (0, 2)]
-# Transformers 4 cannot load an optimizer onto "cpu:0", which is what Accelerate calls a gloo rank.
-DEVICE = {"ACCELERATE_TORCH_DEVICE": "cpu"} if transformers.__version__ < "5" else {}
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +18,7 @@ def worlds(tmp_path_factory):
     reports, script = {}, Path(__file__).with_name("rank_script.py")
     for ranks in (1, 2):
         folder = tmp_path_factory.mktemp("ranks")
-        run([*launch_command(ranks), script, folder, ranks], env=environment(**DEVICE))
+        run_script(script, folder, ranks, ranks=ranks)
         reports[ranks] = [json.loads((folder / f"rank-{n}.json").read_text()) for n in range(ranks)]
     return reports
 

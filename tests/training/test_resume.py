@@ -1,15 +1,13 @@
 """A mask depends on seed, epoch and example, so a resumed run ends as an unbroken one."""
 
 import signal
-import sys
-from pathlib import Path
 
 import datasets
 import pytest
 import transformers
+from ranks import FORKS
 from runs import ROWS, make_trainer, masks_of_epoch
 from support import (
-    run,
     tiny_model,
     toy_collator,
     toy_rows,
@@ -100,19 +98,22 @@ def test_a_stream_can_be_resumed_twice(tmp_path):
     assert weights(twice.model).equal(weights(whole.model))
 
 
+def train_until_killed(folder):
+    class Kill(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 10:
+                signal.raise_signal(signal.SIGKILL)
+
+    trainer = make_trainer(folder, save_steps=4)
+    trainer.add_callback(Kill())
+    trainer.train()
+
+
 def test_a_killed_process_resumes_to_the_same_bits(tmp_path):
-    code = f"""
-import os, signal, runs, transformers
-class Kill(transformers.TrainerCallback):
-    def on_step_end(self, args, state, control, **_):
-        if state.global_step == 10:
-            os.kill(os.getpid(), signal.SIGKILL)
-trainer = runs.make_trainer({str(tmp_path / "killed")!r}, save_steps=4)
-trainer.add_callback(Kill())
-trainer.train()
-"""
-    killed = run([sys.executable, "-c", code], succeeds=False, cwd=Path(__file__).parent)
-    assert killed.returncode == -signal.SIGKILL
+    killed = FORKS.Process(target=train_until_killed, args=[tmp_path / "killed"])
+    killed.start()
+    killed.join(300)
+    assert killed.exitcode == -signal.SIGKILL
     whole, resumed = make_trainer(tmp_path / "whole"), make_trainer(tmp_path / "killed", **WORKERS)
     whole.train()
     resumed.train(resume_from_checkpoint=True)

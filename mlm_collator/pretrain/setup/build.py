@@ -106,7 +106,7 @@ def set_up(job: Job, checkpoint: Path | None, data: Data | None = None) -> Setup
     # The weights that start from the text.
     guess = None if corpus.counts is None else log_frequencies(corpus.counts, collator)
     if is_new and guess is not None and not job.prepare_only:
-        recipe.start(model, collator, corpus.train, guess, job)
+        recipe.start(model, collator, corpus, guess, job)
     start = adapt.Start()
     if pretrained and not (checkpoint or job.prepare_only):
         start = adapt.fit_new_parts(built.loaded, built.replaced_tokenizer, collator, corpus, data)

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import TrainingArguments, get_scheduler
 
 from ...collators.base import Collator
+from ...corpus.selection import Corpus
 from ...models.scratch.attention_init import is_known, start_locally
 from ...models.scratch.count_init import SAMPLE_TOKENS, sample, start_from_sample
 from ...models.scratch.muon import default_rate, muon_optimizer
@@ -26,20 +27,25 @@ PRETRAINED_LEARNING_RATE = 5e-5
 LORA_LEARNING_RATE = 5e-4
 TINY_LEARNING_RATE = 2e-3  # for a new model of width 128. It falls to 1.4e-4 at BERT-base's 768.
 _NEXT_PHASE = 0.25  # of a new model's default rate with Muon. See docs/guides/from_scratch.md.
+_MOST_PASSES = 16  # over a small corpus, whose counts more would not change
 
 
 def _starts_from_counts(job: Job, model: Any) -> bool:
     return not job.model.model_name_or_path and is_known(model)
 
 
-def start(model: Any, collator: Collator, rows: Any, log_frequencies: Tensor, job: Job) -> None:
+def start(
+    model: Any, collator: Collator, corpus: Corpus, log_frequencies: Tensor, job: Job
+) -> None:
     """Set a new model's weights. One rank takes the sample, so that all count the same."""
     if not _starts_from_counts(job, model):
         start_locally(model, log_frequencies)
         return
     job.announce("Starting the weights from the text's counts")
     is_first = job.training.process_index == 0
-    (sequences,) = distributed.run_on(is_first, lambda: sample(rows, collator, SAMPLE_TOKENS))
+    distinct = sum(int(census.counts.sum()) for census in corpus.censuses)
+    tokens = min(SAMPLE_TOKENS, _MOST_PASSES * distinct)  # a mixture's stream never ends
+    (sequences,) = distributed.run_on(is_first, lambda: sample(corpus.train, collator, tokens))
     start_from_sample(model, sequences, log_frequencies)
 
 

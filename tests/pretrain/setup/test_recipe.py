@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from jobs import TEXT, model_bytes, prepared, saved, train, workplace  # noqa: F401
-from support import toy_text, weights, write_lines
+from support import toy_text, toy_tokenizer, weights, write_lines
 
 from mlm_collator.pretrain.setup import recipe
 
@@ -89,3 +89,11 @@ def test_a_model_of_ours_goes_on_with_muon_at_a_rate_that_fits_it(start, flags, 
         train(f"{TEXT} --model_name_or_path={previous} --max_seq_length=48 {flags}", phase)
         record = saved("mlm_run", phase)
         assert (record["muon"], record["phases"][0]["learning_rate"]) == (muon, rate)
+
+
+def test_a_small_mixture_that_never_ends_is_counted_only_a_few_times_over(monkeypatch):
+    counted = []
+    monkeypatch.setattr(recipe, "start_from_sample", lambda _, rows, __: counted.append(rows))
+    prepared("--train_file text.txt text.txt --file_weights 1 3 --streaming")
+    distinct = sum(map(len, toy_tokenizer()(toy_text())["input_ids"]))
+    assert 10 * distinct < len(counted[0].values) < 40 * distinct
