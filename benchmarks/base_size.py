@@ -10,6 +10,8 @@ from typing import Any
 import datasets
 import numpy as np
 
+from mlm_collator.fast.cpu.processor import has_bfloat16
+
 from .inputs import Texts, grouped_by_length, paragraphs, tokenizer
 from .results import Result
 from .runs import Run, Subject, in_new_process, train
@@ -21,8 +23,10 @@ BERT, MODERNBERT = Subject("BERT-base"), Subject("ModernBERT-base", "ModernBERT"
 
 def measure(texts: Texts) -> Iterator[Result]:
     lines = random.Random(0).sample(texts.lines(), 200 * PARAGRAPHS)
+    # Where bfloat16 is emulated, nobody trains in it.
+    precisions = ["float32", "bfloat16"] if has_bfloat16() else ["float32"]
     for subject in (BERT, MODERNBERT):
-        for precision in ("float32", "bfloat16"):
+        for precision in precisions:
             yield _on_full_rows(subject, lines, precision)
             yield _on_paragraphs(subject, lines, precision)
     yield _on_paragraphs(replace(BERT, lora=True), lines, "float32")
@@ -52,9 +56,8 @@ def _compared(
         return in_new_process(train, subject, rows, batch_size, how=how, bf16=bf16)
 
     peer = replace(subject, sparse_prediction=subject == MODERNBERT)
-    aids = ["length grouping"] * (kind == "paragraphs") + [
-        "sparse_prediction"
-    ] * peer.sparse_prediction
+    aids = ["length grouping"] if kind == "paragraphs" else []
+    aids += ["sparse_prediction"] if peer.sparse_prediction else []
     theirs, ours = run(peer, peers_rows, "stock"), run(subject, rows, "ours")
     speeds = ours.tokens_per_second, theirs.tokens_per_second
     sizes = ours.activation_megabytes, theirs.activation_megabytes

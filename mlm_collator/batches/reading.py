@@ -9,6 +9,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import groupby, islice
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from ..ragged import Array, Ragged
 
 # A list or an array for each row, or else whatever was given, such as one number for each row.
 Column = Ragged | list[Any]
+_TEXTS_AT_ONCE = 256
 
 
 class ColumnBatch(Sequence[Any]):
@@ -212,9 +214,7 @@ def as_rows(examples: Any, tokenizer: Any) -> list[Any]:
     if isinstance(examples, Mapping):
         examples = by_row(examples)
     rows: list[Any] = []
-    for example in [examples] if isinstance(examples, str) else examples:
-        if isinstance(example, str) and tokenizer is not None:
-            example = tokenizer(example, truncation=True)
+    for example in _tokenized([examples] if isinstance(examples, str) else examples, tokenizer):
         if isinstance(example, Mapping) and "input_ids" in example:
             rows.append({k: _plain(v) for k, v in example.items() if not isinstance(v, str)})
         elif isinstance(example, list | tuple) or getattr(example, "ndim", 0) == 1:
@@ -227,6 +227,14 @@ def as_rows(examples: Any, tokenizer: Any) -> list[Any]:
     if not rows:
         raise ValueError("There are no examples. Pass at least one.")
     return rows
+
+
+def _tokenized(examples: Iterable[Any], tokenizer: Any) -> Iterator[Any]:
+    """Texts go to the tokenizer in batches, which it spreads over the cores."""
+    for is_text, run in groupby(examples, lambda example: isinstance(example, str)):
+        while batch := list(islice(run, _TEXTS_AT_ONCE)):
+            can_tokenize = is_text and tokenizer is not None
+            yield from by_row(tokenizer(batch, truncation=True)) if can_tokenize else batch
 
 
 def _plain(values: Any) -> Any:

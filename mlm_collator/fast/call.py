@@ -15,6 +15,7 @@ from .checks import changes
 from .checks.findings import USER_CODE, Findings
 from .checks.verify import CHUNKS, LAST_LAYER, Savings
 from .cpu import operators
+from .cpu.processor import is_underused_by_mkl
 from .cpu.products import IMAGES
 from .hooks import HookPlan, SavingHooks
 from .loss.batch_loss import BatchLoss
@@ -143,7 +144,7 @@ class Call:
             length = int(np.count_nonzero(layout.real))
             if bucketed:
                 length = bucket(length)
-            elif self.swaps_operators and length > 16 * IMAGES:
+            elif self.swaps_operators and is_underused_by_mkl() and length > 16 * IMAGES:
                 length += -length % IMAGES
             return UnpaddedRow(layout, savings.unpadding, self._device, length=length)
         if rows is Rows.NO_MASK:

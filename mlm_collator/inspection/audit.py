@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import pickle
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, overload
@@ -141,8 +142,13 @@ def without_schedule(collator: Any) -> Any:
 
 def padded_arrays(collator: Any, examples: list[Any]) -> Batch:
     """The batch that a collator of ours masks."""
-    columns = collator.pad(copy.deepcopy(examples)).items()
+    columns = collator.pad(_copied(examples)).items()
     return {name: to_numpy(values) for name, values in columns if hasattr(values, "shape")}
+
+
+def _copied(examples: list[Any]) -> list[Any]:
+    """Some collators write into their examples. `deepcopy` would take most of an audit's time."""
+    return pickle.loads(pickle.dumps(examples))
 
 
 def _candidates(collator: Any, batches: list[list[Any]], size: int) -> tuple[Array, Array | None]:
@@ -203,7 +209,7 @@ def _collate(collator: Any, batches: list[list[Any]]) -> _Outputs:
     # labml's layout is (length, batch), on which exact counts depend.
     is_batch_first = getattr(collator, "batch_first", True)
     for batch in tqdm(batches, "Auditing", unit=" batches", delay=2, leave=False):
-        given: Any = copy.deepcopy(batch)  # some collators write into their examples
+        given: Any = _copied(batch)
         start = time.perf_counter()
         if hasattr(collator, "padding_token"):  # labml's class, which takes a padded tensor
             ids = [torch.tensor(r["input_ids"] if isinstance(r, Mapping) else r) for r in given]

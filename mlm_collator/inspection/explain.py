@@ -7,6 +7,7 @@ import shutil
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -165,6 +166,7 @@ def _is_right_to_left(text: str) -> bool:
     return any(unicodedata.bidirectional(character) in ("R", "AL") for character in text)
 
 
+@lru_cache(maxsize=2**14)
 def _width(text: str) -> int:
     """The cells that `text` takes in a terminal."""
     spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me"))

@@ -67,12 +67,13 @@ def test_a_fast_model_multiplies_by_onednn_and_gives_the_plain_step(monkeypatch,
 
 
 @pytest.mark.parametrize(
-    "features", [{}, ZEN | {"cpu_name": "Intel Xeon"}, {"cpu_name": "AMD Ryzen 7 5800X"}]
+    ("features", "draws_cheaply"),
+    [({}, False), (ZEN | {"cpu_name": "Intel Xeon"}, False), ({"cpu_name": "AMD Ryzen 7"}, True)],
 )
-def test_no_other_processor_gets_them(monkeypatch, features):
+def test_another_processor_gets_only_what_it_gains_from(monkeypatch, features, draws_cheaply):
     monkeypatch.setattr(processor, "_features", lambda: features)
     calls = operators_of(fast_model(tiny_model(dropout=0.1)), padded())
-    assert (calls["convolution"], calls["randint"]) == (0, 0)
+    assert (calls["convolution"], calls["randint"] > 0) == (0, draws_cheaply)
 
 
 def test_a_second_derivative_and_a_second_backward_pass_are_the_plain_ones():

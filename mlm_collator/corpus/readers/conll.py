@@ -82,24 +82,24 @@ def records(file: Input) -> Iterator[Record]:
                     text = found[1].strip()
             elif cells[0].upper() != "-DOCSTART-":
                 rows.append(cells)
-                _check(f"Line {number} of {file.name}", rows, layout)
+                _check(rows, layout, file, number)
         if rows:
             yield _sentence(rows, layout, text)
 
 
-def _check(place: str, rows: list[list[str]], layout: Layout) -> None:
+def _check(rows: list[list[str]], layout: Layout, file: Input, number: int) -> None:
     """Check a sentence's latest token. CoNLL-2012 has another width in each sentence."""
     cells, counter = rows[-1], layout.counter
     is_numbered = counter is None or _is_numbered(cells, counter)
     if len(cells) != len(rows[0]) or len(cells) <= layout.word or not is_numbered:
         raise ValueError(
-            f"{place} has other columns than the lines before it: {' '.join(cells)!r:.60}. CoNLL "
-            "has a token a line."
+            f"Line {number} of {file.name} has other columns than the lines before it: "
+            f"{' '.join(cells)!r:.60}. CoNLL has a token a line."
         )
     if counter is not None and len(rows) == 1 and not re.match(r"[01]\b", cells[counter]):
         raise ValueError(
-            f"{place} follows a blank line, but is not the first token of a sentence. Keep blank "
-            "lines only between sentences."
+            f"Line {number} of {file.name} follows a blank line, but is not the first token of a "
+            "sentence. Keep blank lines only between sentences."
         )
 
 

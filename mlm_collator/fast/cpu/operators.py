@@ -4,8 +4,8 @@
     F.dropout                        dropout.py     5 times
     F.scaled_dot_product_attention   attention.py   1.4 times with dropout, and 3 times in bfloat16
 
-They were measured on an AMD processor with AVX-512, and are used on no other. The model is not
-touched, and autograd derives the backward pass from what ran.
+They are used only on AMD's processors, and these figures are for one with AVX-512. Without that,
+the products are left to torch. The model is not touched, and autograd derives the backward pass.
 """
 
 from __future__ import annotations
@@ -18,14 +18,14 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from . import attention, dropout, products
-from .processor import is_underused_by_mkl
+from .processor import is_amd_with_mkl
 
 _FEWEST_STATES = 2**15  # tokens times width. With fewer, watching each operator costs more.
 
 
 def pay_for(model: nn.Module, ids: Tensor) -> bool:
     width = getattr(getattr(model, "config", None), "hidden_size", 0)
-    return ids.is_cpu and ids.numel() * width >= _FEWEST_STATES and is_underused_by_mkl()
+    return ids.is_cpu and ids.numel() * width >= _FEWEST_STATES and is_amd_with_mkl()
 
 
 class FasterOperators(TorchFunctionMode):

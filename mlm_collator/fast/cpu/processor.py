@@ -16,10 +16,14 @@ def _features() -> Mapping[str, Any]:
     return torch.cpu.get_capabilities() if can_tell else {}
 
 
+def is_amd_with_mkl() -> bool:
+    """torch draws its random numbers with MKL, which is slow at that on AMD's processors."""
+    return str(_features().get("cpu_name")).startswith("AMD") and torch.backends.mkl.is_available()
+
+
 def is_underused_by_mkl() -> bool:
-    """torch gives float32 products and random numbers to MKL, which is slow on AMD's AVX-512."""
-    is_amd = str(_features().get("cpu_name")).startswith("AMD")
-    return is_amd and bool(_features().get("avx512_f")) and torch.backends.mkl.is_available()
+    """MKL also does the float32 products, and there it leaves AMD's AVX-512 unused."""
+    return is_amd_with_mkl() and bool(_features().get("avx512_f"))
 
 
 def has_bfloat16() -> bool:
