@@ -182,13 +182,17 @@ def test_the_end_of_a_long_text_counts_as_cut_off_and_control_characters_are_esc
 
 
 @pytest.mark.filterwarnings("ignore:The (corpus differs|checkpoint's format)")
-def test_a_checkpoint_of_format_2_keeps_its_rows_where_an_ending_has_a_new_reader(batches):  # noqa: F811
+def test_a_checkpoint_of_format_2_keeps_its_rows_if_told_that_its_files_are_text(batches):  # noqa: F811
     stored = ROOT / "tests" / "released" / "version_2"
-    shutil.copy(stored / "a.txt", "a.conllu")
+    shutil.copy(stored / "a.txt", "a.fastq")
     shutil.copy(stored / "b.txt", "b.fastq")
     shutil.copytree(stored / "classic" / "checkpoint-4", "out/checkpoint-4")
     run = json.loads((stored / "classic" / "run.json").read_text())
     flags = run["flags"].removesuffix(" --recipe=classic")
-    flags = flags.replace("a.txt", "a.conllu").replace("b.txt", "b.fastq")
-    main(f"{flags} --cache_dir=cache --output_dir=out --resume_from_checkpoint".split())
+    flags = flags.replace(".txt", ".fastq")
+    command = f"{flags} --cache_dir=cache --output_dir=out --resume_from_checkpoint".split()
+    with pytest.raises(SystemExit, match=r"no whole FASTQ record.*--format text"):
+        main(command)
+    with pytest.warns(UserWarning, match="--format is text"):
+        main([*command, "--format=text"])
     assert [batch["input_ids"].tolist() for batch in batches] == run["batches"]

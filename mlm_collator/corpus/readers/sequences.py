@@ -71,7 +71,7 @@ def fastq(file: Input) -> Iterator[Record]:
         if separator != "+" or qualities != len(read):
             raise ValueError(
                 f"Line {number} of {file.name} opens no whole FASTQ record: @name, a sequence, + "
-                "and a quality for each base."
+                "and a quality for each base. If it holds a sequence a line, pass --format text."
             )
         yield {"name": header[1:], "text": read}
 

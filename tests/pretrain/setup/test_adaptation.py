@@ -341,6 +341,7 @@ def test_early_stopping_keeps_the_best_and_a_resume_stops_there_too(more, capsys
         assert (model_bytes(), evaluations()) == (finished, losses)
 
 
+@pytest.mark.draws
 def test_the_verdict_is_that_of_compare(capsys):
     write_lines(Path("held.txt"), toy_text(60, seed=1))
     flags = "--validation_file=held.txt --line_by_line --max_steps=20 --learning_rate=1e-2"
