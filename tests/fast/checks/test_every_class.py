@@ -34,13 +34,14 @@ def own_result(model, batch):
         return None
 
 
-def own_error(model, batch):
-    """The kind that the plain model raises on this batch, if any."""
-    try:
-        model(**batch)
-    except Exception as error:
-        return [type(error)]
-    return []
+def own_errors(model, batch):
+    """The kinds that the plain model raises on this batch, with its labels and without."""
+    unlabelled = {name: column for name, column in batch.items() if name != "labels"}
+    for inputs in (batch, unlabelled):
+        try:
+            model(**inputs)
+        except Exception as error:
+            yield type(error)
 
 
 @pytest.mark.parametrize(("name", "kind"), zoo.classes("MASKED_LM", "PRETRAINING").items())
@@ -58,7 +59,7 @@ def test_the_models_own_loss_and_gradients_or_a_refusal(tmp_path, name, kind):
             trainer.compute_loss(model, batch)
     elif expected is None:  # the reason is ours, or the model's own error about what it lacks
         assert name not in MASKED or transformers.__version__ < "5"
-        with pytest.raises((ValueError, *own_error(copy.deepcopy(model), batch))):
+        with pytest.raises((ValueError, *own_errors(copy.deepcopy(model), batch))):
             trainer.compute_loss(model, batch)
     else:
         loss = trainer.compute_loss(model, batch)
