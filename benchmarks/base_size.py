@@ -17,7 +17,8 @@ from .results import Result
 from .runs import Run, Subject, in_new_process, train
 
 LENGTH, FULL_ROWS, PARAGRAPHS = 256, 8, 16  # the last two are batch sizes
-STEPS = 4  # the first is not timed
+STEPS = 5
+WARM_UP = 2  # steps not timed. The second still grows in memory, beside the optimizer's new state.
 BERT, MODERNBERT = Subject("BERT-base"), Subject("ModernBERT-base", "ModernBERT")
 
 
@@ -34,7 +35,7 @@ def measure(texts: Texts) -> Iterator[Result]:
 
 def _on_full_rows(subject: Subject, lines: list[str], precision: str) -> Result:
     ids = tokenizer(subject.tokenizer)(" ".join(lines[:400]), verbose=False)["input_ids"]
-    blocks = np.reshape(ids[: (STEPS - 1) * FULL_ROWS * LENGTH], (-1, LENGTH))
+    blocks = np.reshape(ids[: STEPS * FULL_ROWS * LENGTH], (-1, LENGTH))
     rows = datasets.Dataset.from_dict({"input_ids": blocks})
     return _compared(subject, "full rows", rows, rows, FULL_ROWS, precision)
 
@@ -42,7 +43,7 @@ def _on_full_rows(subject: Subject, lines: list[str], precision: str) -> Result:
 def _on_paragraphs(subject: Subject, lines: list[str], precision: str) -> Result:
     """The peer gets Trainer's length grouping, with batches from all over a sorted run of 50."""
     rows = paragraphs(lines, subject.tokenizer, truncation=True, max_length=LENGTH)
-    batches = np.arange(len(rows)).reshape(-1, PARAGRAPHS)[[49, 8, 25, 41]]
+    batches = np.arange(len(rows)).reshape(-1, PARAGRAPHS)[[49, 0, 8, 25, 41]]
     grouped = grouped_by_length(rows, PARAGRAPHS).select(batches.ravel())
     ours = rows.take(STEPS * PARAGRAPHS)
     return _compared(subject, "paragraphs", ours, grouped, PARAGRAPHS, precision)
@@ -52,8 +53,8 @@ def _compared(
     subject: Subject, kind: str, rows: Any, peers_rows: Any, batch_size: int, precision: str
 ) -> Result:
     def run(subject: Subject, rows: Any, how: str) -> Run:
-        bf16 = precision == "bfloat16"
-        return in_new_process(train, subject, rows, batch_size, how=how, bf16=bf16)
+        settings = {"how": how, "warm_up": WARM_UP, "bf16": precision == "bfloat16"}
+        return in_new_process(train, subject, rows, batch_size, **settings)
 
     peer = replace(subject, sparse_prediction=subject == MODERNBERT)
     aids = ["length grouping"] if kind == "paragraphs" else []
