@@ -76,6 +76,16 @@ def test_another_processor_gets_only_what_it_gains_from(monkeypatch, features, d
     assert (calls["convolution"], calls["randint"] > 0) == (0, draws_cheaply)
 
 
+def test_many_unlikely_tokens_count_in_the_loss():
+    """Each of them is too small to change a running sum of float32 probabilities."""
+    hidden, weight, bias = torch.ones(32, 1), torch.zeros(250_000, 1), torch.zeros(250_000)
+    bias[0] = 18
+    labels = torch.zeros(32, dtype=torch.long)
+    scores = cross_entropy.score_in_chunks(hidden, weight, bias, labels, 0, guess=False)
+    exact = F.cross_entropy(bias.double(), labels[0]).item()
+    assert scores.losses.tolist() == pytest.approx([exact] * 32, abs=2e-6)
+
+
 def test_a_second_derivative_and_a_second_backward_pass_are_the_plain_ones():
     results = []
     for model in twins(attention="eager"):

@@ -174,15 +174,22 @@ class _OutputLayer:
 def _score_chunk(
     logits: Tensor, labels: Tensor, weights: Tensor | None, smoothing: float, differentiate: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each target's loss, its term of the total, and the gradient, which may overwrite `logits`."""
+    """Each target's loss, its term of the total, and the gradient, which may overwrite `logits`.
+
+    The softmax is written out. On transposed logits, torch's own adds the probabilities one by one,
+    which loses the small ones.
+    """
     scores = logits.to(torch.promote_types(logits.dtype, torch.float32))
     targets = labels[:, None]
-    block, dimension = (scores, 1) if scores.is_contiguous() else (scores.T, 0)
-    torch.log_softmax(block, dimension, out=block)
-    losses = -scores.gather(1, targets)[:, 0]
-    terms = losses.lerp(-scores.mean(1), smoothing) if smoothing else losses
+    scores -= scores.amax(1, keepdim=True)
+    chosen = scores.gather(1, targets)[:, 0]
+    smoothed = chosen.lerp(scores.mean(1), smoothing) if smoothing else chosen
+    sums = scores.exp_().sum(1)
+    log_sums = sums.log()
+    losses, terms = log_sums - chosen, log_sums - smoothed
     if differentiate:  # the softmax less the smoothed one-hot target
-        scores.exp_().scatter_add_(1, targets, scores.new_full(targets.shape, smoothing - 1))
+        scores /= sums[:, None]
+        scores.scatter_add_(1, targets, scores.new_full(targets.shape, smoothing - 1))
         if smoothing:
             scores -= smoothing / scores.shape[1]
         if weights is not None:

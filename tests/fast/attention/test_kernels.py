@@ -122,7 +122,7 @@ def test_the_flash_operator_and_the_loss_compile_with_the_model(monkeypatch):
     assert (found - expected).norm() < 0.05 * expected.norm()
     assert any("_flash_attention_forward" in graph for graph in graphs)
     assert "_flash_attention_forward" in graphs[0] or torch.__version__ < "2.7"  # which splits it
-    assert "log_softmax" in graphs[-1]
+    assert "exp_" in graphs[-1]  # the softmax of a chunk
 
 
 def flat_gradients(model, loss):
