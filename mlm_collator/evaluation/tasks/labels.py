@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections import Counter
 from enum import Enum
 
@@ -14,6 +15,7 @@ DECLARED = ("accuracy", "spearman", "entity_f1")
 
 _MOST_CLASSES = 20  # whole numbers, unless they count up with no gap
 _MISSING = ("na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?")
+_FULL_STOP = re.compile(r"(?<=\w)\.$")  # after a word, as punctuation may itself be a class
 _WITH_COMMA = re.compile(r"[-+]?\d+,\d+")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
@@ -61,7 +63,7 @@ def of_texts(
     """Given how many texts have each label. A table with semicolons writes 4.25 as 4,25."""
     if metric == "entity_f1":
         raise ValueError("--metric entity_f1 needs a list of tokens, and a tag for each.")
-    spelling = _without_case(counts)
+    spelling = _usual_spelling(counts)
     with_comma = list(filter(_WITH_COMMA.fullmatch, counts))
     numbers = {*filter(is_number, counts), *with_comma}
     if metric == "accuracy":
@@ -96,10 +98,14 @@ def of_texts(
     return Kind.CLASSES, spelling | {label: f"{values[label]:.0f}" for label in with_comma}
 
 
-def _without_case(counts: Counter[str]) -> Spelling:
-    """Labels that differ only in their letter case take the commonest spelling."""
-    usual = {label.casefold(): label for label, _ in reversed(counts.most_common())}
-    return {label: usual[label.casefold()] for label in counts}
+def _usual_spelling(counts: Counter[str]) -> Spelling:
+    """Labels that differ only in letter case, Unicode form or a full stop take the commonest."""
+
+    def plain(label: str) -> str:
+        return _FULL_STOP.sub("", unicodedata.normalize("NFKC", label).casefold())
+
+    usual = {plain(label): label for label, _ in reversed(counts.most_common())}
+    return {label: usual[plain(label)] for label in counts}
 
 
 def _check_commas(with_comma: list[str], numbers: int, *, is_declared: bool) -> None:

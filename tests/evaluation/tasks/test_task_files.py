@@ -85,6 +85,16 @@ def test_the_labels_tell_the_kind(labels, kind):
     assert read(jsonl(rows)).kind is kind
 
 
+@pytest.mark.parametrize("typed", ["Café", "café.", "cafe\u0301", "\uff43afé"])
+def test_a_label_that_is_typed_another_way_is_no_new_class(typed):
+    names = ["café", "cafe", ".", "..", "..."]
+    rows = [{"text": text, "label": names[number % 5]} for number, text in enumerate(TEXTS)]
+    retyped = [rows[0] | {"label": typed}, *rows[1:]]
+    task = read(jsonl(retyped))
+    assert task == read(jsonl(rows))
+    assert sorted(task.classes) == sorted(names)
+
+
 def test_labels_are_compared_by_their_meaning():
     numbered = [row | {"label": int(row["label"] == "fox")} for row in ROWS]
     as_floats = [row | {"label": f"{row['label']}.0"} for row in numbered]
