@@ -150,7 +150,7 @@ def _describe_labels(kind: Kind, examples: list[Example]) -> str:
     if kind is Kind.NUMBERS:
         lowest, highest = min(map(float, counts)), max(map(float, counts))
         return f"The training file's labels run from {lowest:g} to {highest:g}."
-    shown = [f"{label!r:.40} {count:,}" for label, count in counts.most_common(_SHOWN_LABELS)]
+    shown = [f"{label[:60]!r} {count:,}" for label, count in counts.most_common(_SHOWN_LABELS)]
     more = f", and {len(counts) - len(shown):,} more" if len(counts) > len(shown) else ""
     return f"The training file's commonest labels: {', '.join(shown)}{more}."
 
