@@ -86,6 +86,21 @@ def test_many_unlikely_tokens_count_in_the_loss():
     assert scores.losses.tolist() == pytest.approx([exact] * 32, abs=2e-6)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+def test_the_output_layers_gradient_is_summed_in_blocks_of_ids(monkeypatch, dtype, tolerance):
+    monkeypatch.setattr(cross_entropy, "chunk_rows", lambda *_: 15)
+    torch.manual_seed(0)
+    hidden, labels = torch.randn(40, 64).to(dtype), torch.randint(20_000, (40,))
+    weight, bias = torch.randn(20_000, 64).div(8).requires_grad_(), torch.zeros(20_000)
+    with counting() as calls:
+        scores = cross_entropy.score_in_chunks(hidden, weight, bias, labels, 0, guess=False)
+    plain = F.cross_entropy(F.linear(hidden.float(), weight), labels, reduction="sum")
+    (found,), (expected,) = (torch.autograd.grad(each, weight) for each in (scores.total, plain))
+    assert (found - expected).norm() < tolerance * expected.norm()
+    chunks, blocks = 3, 3
+    assert calls["convolution"] + calls["addmm"] + calls["mm"] == chunks * (1 + blocks)
+
+
 def test_a_second_derivative_and_a_second_backward_pass_are_the_plain_ones():
     results = []
     for model in twins(attention="eager"):

@@ -21,6 +21,7 @@ from torch.nn import functional as F
 from ..cpu import products
 
 _FEWEST_ROWS = 128  # with fewer, the time goes to reading the weights
+_BLOCK = 2**19  # on a CPU, the most values of the weight's gradient that one product gives
 
 
 def chunk_rows(vocabulary: int, device: torch.device) -> int:
@@ -95,7 +96,7 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
         layer = _OutputLayer(weight.to(hidden.dtype), bias.to(hidden.dtype), hidden)
         grad_hidden = torch.empty_like(hidden, dtype=dtype) if needs_hidden else None
         grad_bias = torch.zeros_like(bias, dtype=dtype) if needs_bias else None
-        grad_weight = None
+        grad_weight = torch.zeros_like(weight, dtype=dtype) if needs_weight else None
         losses = hidden.new_empty(len(labels), dtype=dtype)
         terms = torch.empty_like(losses)
 
@@ -112,9 +113,8 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
                 grad_bias += grad_logits.sum(0, dtype=dtype)
             if grad_hidden is not None:
                 grad_hidden[chunk] = layer.grad_states(grad_logits)
-            if needs_weight:
-                part = layer.grad_weight(grad_logits, states)
-                grad_weight = part.to(dtype) if grad_weight is None else grad_weight.add_(part)
+            if grad_weight is not None:
+                layer.add_grad_weight(grad_weight, grad_logits, states)
 
         ctx.gradients = [grad_hidden, grad_weight, grad_bias]
         ctx.mark_non_differentiable(losses)
@@ -165,10 +165,15 @@ class _OutputLayer:
         return grad_logits @ self._weight
 
     @torch.compiler.disable
-    def grad_weight(self, grad_logits: Tensor, states: Tensor) -> Tensor:
-        if self._by_onednn:
-            return products.linear(grad_logits.T, states.T.contiguous())
-        return grad_logits.T @ states
+    def add_grad_weight(self, total: Tensor, grad_logits: Tensor, states: Tensor) -> None:
+        """A CPU adds a block of ids at a time, as a large new tensor costs many page faults."""
+        vocabulary, width = total.shape
+        ids = _BLOCK // width if total.is_cpu else vocabulary
+        for block, grads in zip(total.split(ids), grad_logits.T.split(ids), strict=True):
+            if self._by_onednn:
+                block += products.linear(grads, states.T.contiguous())
+            else:
+                block += grads @ states
 
 
 def _score_chunk(
