@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,10 @@ def draw_speedups(results: list[Result], path: Path) -> None:
     bars = axes.barh([result.name for result in shown], [v - 1 for v in values], 0.65, left=1)
     axes.bar_label(bars, [f"{value:.{0 if value >= 10 else 1}f}×" for value in values], padding=3)
     axes.set_xscale("log")
+    axes.margins(x=0.15)  # room for the labels
+    axes.minorticks_off()
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}×")
-    axes.xaxis.set_minor_formatter("{x:g}×" if max(values) < 10 else "")
     axes.invert_yaxis()
     axes.set_xlabel("speed over the peer")
     axes.spines[["top", "right"]].set_visible(False)
