@@ -107,8 +107,9 @@ def test_smoothing_keeps_a_decoders_shift(tmp_path, decoder, fast):
     )
     logits, wanted = model(**batch).logits[:, :-1].mT, batch["labels"][:, 1:]
     model.training = True  # but with no dropout in its parts
-    expected = cross_entropy(logits, wanted, label_smoothing=0.1)
-    torch.testing.assert_close(trainer.compute_loss(model, batch), expected, atol=1e-4, rtol=0)
+    # In float32, torch's softmax of transposed logits loses 1e-4 over a vocabulary this large.
+    expected = cross_entropy(logits.double(), wanted, label_smoothing=0.1).item()
+    assert trainer.compute_loss(model, batch).item() == pytest.approx(expected, abs=5e-5)
 
 
 def two_heads(kind, family, column):
