@@ -21,7 +21,7 @@ from torch.nn import functional as F
 from ..cpu import products
 
 _FEWEST_ROWS = 128  # with fewer, the time goes to reading the weights
-_BLOCK = 2**19  # on a CPU, the most values of the weight's gradient that one product gives
+_VALUES_PER_BLOCK = 2**19  # of the weight's gradient, on a CPU: 2 MB in float32
 
 
 def chunk_rows(vocabulary: int, device: torch.device) -> int:
@@ -166,14 +166,17 @@ class _OutputLayer:
 
     @torch.compiler.disable
     def add_grad_weight(self, total: Tensor, grad_logits: Tensor, states: Tensor) -> None:
-        """A CPU adds a block of ids at a time, as a large new tensor costs many page faults."""
+        """Add `grad_logits.T @ states` to `total`, which is (vocabulary, width).
+
+        A CPU takes the vocabulary in blocks, as a new tensor of that size costs many page faults.
+        """
         vocabulary, width = total.shape
-        ids = _BLOCK // width if total.is_cpu else vocabulary
-        for block, grads in zip(total.split(ids), grad_logits.T.split(ids), strict=True):
-            if self._by_onednn:
-                block += products.linear(grads, states.T.contiguous())
-            else:
-                block += grads @ states
+        ids_per_block = _VALUES_PER_BLOCK // width if total.is_cpu else vocabulary
+        linear = products.linear if self._by_onednn else F.linear
+        columns = states.T.contiguous() if self._by_onednn else states.T
+        totals, grads = total.split(ids_per_block), grad_logits.T.split(ids_per_block)
+        for block_total, block_grads in zip(totals, grads, strict=True):
+            block_total += linear(block_grads, columns)
 
 
 def _score_chunk(
